@@ -1,0 +1,1 @@
+"""Back ends compute one pass on plain tensors, or say why they decline. See `selection`."""

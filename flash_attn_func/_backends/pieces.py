@@ -1,0 +1,187 @@
+"""Runs packed or segmented input as dense batches, one for each shape of sequence."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._problem import Layout, Problem, Tensors, present, unchanged
+
+_GATHERED_ELEMENTS = 2**20  # on the CPU, a gathered batch should stay in cache
+
+
+class _Piece(NamedTuple):
+    """A run of queries and the run of keys that they attend to, within one batch row."""
+
+    row: int
+    sequence: int
+    q_start: int
+    k_start: int
+    queries: int
+    keys: int
+    offset: int
+
+
+def run_in_pieces(problem: Problem, run_dense: Callable[[Problem], Tensors]) -> Tensors:
+    pieces = _find_pieces(problem)
+    if pieces is None:
+        return run_dense(problem)
+    results = problem.blank_results()
+    if not problem.cotangents:  # with lse stored token by token, pieces write it as they do out
+        results = results[0], present(results[1]).mT.contiguous().mT
+    flat = _tokens_first(problem)
+    for group in _groups(problem, pieces):
+        group.store(results, run_dense(group.select(flat)))
+    return results
+
+
+def each_sequence(problem: Problem) -> Iterator[tuple[int, int, Problem]]:
+    """The batch row, the index and the dense problem of each non-empty packed sequence."""
+    flat = _tokens_first(problem)
+    for piece in _sequences(problem):
+        if piece.queries and piece.keys:
+            yield piece.row, piece.sequence, _Group(problem, [piece]).select(flat)
+
+
+def _find_pieces(problem: Problem) -> list[_Piece] | None:
+    """None if the problem is dense already, or its segments are not simple runs."""
+    if problem.packed:
+        return list(_sequences(problem))
+    if problem.layout.q_segments is None or problem.mask is not None:
+        return None
+    q_runs, k_runs = _runs(problem.layout.q_segments), _runs(present(problem.layout.kv_segments))
+    if q_runs is None or k_runs is None:
+        return None
+    given = problem.layout.q_offsets
+    offsets = [problem.offset] * len(problem.q) if given is None else given[:, 0].tolist()
+    return [
+        _Piece(row, 0, q_start, k_start, queries, keys, offsets[row] + q_start - k_start)
+        for (row, segment), (q_start, queries) in q_runs.items()
+        for k_start, keys in [k_runs.get((row, segment), (0, 0))]
+    ]
+
+
+def _sequences(problem: Problem) -> Iterator[_Piece]:
+    layout, shared = problem.layout, problem.options.q_offset
+    given = None if layout.q_offsets is None else layout.q_offsets.tolist()
+    rows = present(layout.cu_seqlens_q).tolist(), present(layout.cu_seqlens_k).tolist()
+    for row, (cu_q, cu_k) in enumerate(zip(*rows, strict=True)):
+        for n, ((q0, q1), (k0, k1)) in enumerate(zip(pairwise(cu_q), pairwise(cu_k), strict=True)):
+            offset = (k1 - k0) - (q1 - q0) if shared is None else shared
+            yield _Piece(
+                row, n, q0, k0, q1 - q0, k1 - k0, offset if given is None else given[row][n]
+            )
+
+
+def _runs(ids: Tensor) -> dict[tuple[int, int], tuple[int, int]] | None:
+    """(row, id) to (start, length), or None if an id comes in more than one run."""
+    starts = torch.ones_like(ids, dtype=torch.bool)
+    starts[:, 1:] = ids[:, 1:] != ids[:, :-1]
+    places = starts.flatten().nonzero()[:, 0]
+    positions, segments = torch.stack([places, ids.flatten()[places]]).tolist()
+    runs = {}
+    for (start, stop), segment in zip(pairwise([*positions, ids.numel()]), segments, strict=True):
+        row, column = divmod(start, ids.shape[1])
+        if (row, segment) in runs:
+            return None
+        if segment >= 0:
+            runs[row, segment] = column, stop - start
+    return runs
+
+
+def _tokens_first(problem: Problem) -> Problem:
+    """Merge the batch into the length once, since that copies a tensor with odd strides."""
+
+    def merged(tensor: Tensor) -> Tensor:
+        return tensor.flatten(0, 1).unsqueeze(0)
+
+    return problem.map_tensors(rows=merged, keys=merged, mask=unchanged, slopes=unchanged)
+
+
+def _groups(problem: Problem, pieces: Sequence[_Piece]) -> Iterator[_Group]:
+    by_shape: dict[tuple[int, int, int], list[_Piece]] = defaultdict(list)
+    for piece in pieces:
+        if piece.queries and piece.keys:
+            by_shape[piece.queries, piece.keys, piece.offset].append(piece)
+    per_token = problem.q.shape[2] * problem.q.shape[3]
+    for (queries, keys, _), alike in by_shape.items():
+        whole = _Group(problem, alike)
+        size = max(1, _GATHERED_ELEMENTS // (max(queries, keys) * per_token))
+        if len(alike) <= size or not problem.q.is_cpu or whole.is_view:
+            yield whole
+        else:
+            yield from (_Group(problem, alike[i : i + size]) for i in range(0, len(alike), size))
+
+
+class _Spans:
+    """Runs of one length along the first axis: a view if evenly spaced, else gathered."""
+
+    def __init__(self, starts: list[int], length: int, device: torch.device) -> None:
+        self.count, self.length, self.start = len(starts), length, starts[0]
+        steps = {after - before for before, after in pairwise(starts)} or {length}
+        self.step = steps.pop()
+        self.index: Tensor | None = None
+        if steps or self.step < length:
+            self.index = (torch.tensor(starts)[:, None] + torch.arange(length)).flatten().to(device)
+
+    def take(self, tokens: Tensor) -> Tensor:
+        if self.index is not None:
+            return tokens.index_select(0, self.index).unflatten(0, (self.count, self.length))
+        windows = tokens[self.start :].unfold(0, self.length, self.step)
+        return windows[: self.count].movedim(-1, 1)
+
+    def put(self, tokens: Tensor, value: Tensor) -> None:
+        if self.index is None:
+            self.take(tokens).copy_(value)
+        else:
+            tokens.index_copy_(0, self.index, value.flatten(0, 1).to(tokens.dtype))
+
+
+class _Group:
+    """Pieces of one shape, as one dense batch."""
+
+    def __init__(self, problem: Problem, pieces: Sequence[_Piece]) -> None:
+        self.problem, self.pieces = problem, pieces
+        length_q, length_k, device = problem.q.shape[1], problem.k.shape[1], problem.q.device
+        first = pieces[0]
+        self.rows = _Spans([p.row * length_q + p.q_start for p in pieces], first.queries, device)
+        self.keys = _Spans([p.row * length_k + p.k_start for p in pieces], first.keys, device)
+        self.is_view = self.rows.index is None and self.keys.index is None
+        self.places: Tensor | None = None  # (pieces, 4): row, sequence, q_start, k_start
+        if problem.slopes is not None or problem.layout.seeds is not None:
+            self.places = torch.tensor([piece[:4] for piece in pieces], device=device)
+
+    def select(self, flat: Problem) -> Problem:
+        """The dense problem, given the whole one with its batch merged into its length."""
+        dense = flat.map_tensors(
+            rows=lambda t: self.rows.take(t[0]),
+            keys=lambda t: self.keys.take(t[0]),
+            mask=unchanged,
+            slopes=lambda t: t[self._sequence_index()].unsqueeze(1),
+        )
+        seeds, origins = flat.layout.seeds, None
+        if seeds is not None:
+            seeds, origins = seeds[present(self.places)[:, 0]], present(self.places)[:, 2:]
+        options = flat.options._replace(q_offset=self.pieces[0].offset)
+        return dense._replace(layout=Layout(seeds=seeds), options=options, origins=origins)
+
+    def store(self, results: Tensors, values: Tensors) -> None:
+        if not self.problem.cotangents:
+            self.rows.put(present(results[0]).flatten(0, 1), present(values[0]))
+            self.rows.put(present(results[1]).mT.flatten(0, 1), present(values[1]).mT)
+            return
+        for spans, result, value in zip(
+            (self.rows, self.keys, self.keys), results, values, strict=False
+        ):
+            if result is not None:
+                spans.put(result.flatten(0, 1), present(value))
+        if results[4] is not None:
+            results[4].index_put_(self._sequence_index(), present(values[4])[:, 0], accumulate=True)
+
+    def _sequence_index(self) -> tuple[Tensor, Tensor]:
+        return present(self.places)[:, 0], present(self.places)[:, 1]

@@ -1,0 +1,110 @@
+"""Which back end runs a pass. Each is a module of this package, imported on first use."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from collections.abc import Iterator
+from functools import cache
+from typing import Protocol, cast
+
+from .._problem import Pass, Problem, Tensors
+
+NAMES = ("flash_attn_2", "aten_flash", "aten_efficient", "aten_cpu", "triton", "tiled")
+
+# Candidates by device type, best first. Other devices get the tiled engine.
+AUTOMATIC: dict[str, tuple[str, ...]] = {
+    "cuda": ("flash_attn_2", "aten_flash", "aten_efficient", "triton", "tiled"),
+    "cpu": ("aten_cpu", "tiled"),
+}
+WARN_WHEN_TILED = {"cuda"}
+_warned: set[str] = set()
+
+
+class Backend(Protocol):
+    PASSES: tuple[Pass, ...]
+    # True if its dropout comes from its own generator rather than from Layout.seeds.
+    KERNEL_DROPOUT: bool
+
+    def declines(self, problem: Problem) -> str | None:
+        """Why it cannot run one of its PASSES. Reads no tensor values: they may be fake."""
+
+    def run(self, problem: Problem) -> Tensors:
+        """(out, lse) or the five gradients, of a non-empty problem whose first cotangent has an
+        `out`. A forward pass with `kernel_dropout` or `return_dmask` adds (rng_state, S_dmask),
+        either of which may be None. Inputs have any strides, and no result may alias one."""
+
+
+class Declined(Exception):
+    """Raised by `run` for a reason that shows only at run time."""
+
+
+@cache
+def load(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f".{name}", __package__))
+
+
+def candidates(problem: Problem) -> tuple[str, ...]:
+    """A forced back end is the only candidate for the passes that it has a kernel for."""
+    forced = problem.options.backend
+    if forced is not None and (
+        problem.options.kernel_dropout or problem.kind in load(forced).PASSES
+    ):
+        return (forced,)
+    return AUTOMATIC.get(problem.q.device.type, ("tiled",))
+
+
+def why_not(name: str, problem: Problem) -> str | None:
+    backend, options = load(name), problem.options
+    if problem.kind not in backend.PASSES:
+        if options.kernel_dropout and name == options.backend:
+            return (
+                "it drew this call's dropout mask, and can replay that only in a first backward "
+                "pass; make the attention call under use_backend('triton') or use_backend('tiled')"
+            )
+        return f"it has no {problem.kind} kernel"
+    if options.dropout_p and backend.KERNEL_DROPOUT and not options.kernel_dropout:
+        return backend.declines(problem.with_options(kernel_dropout=True)) or (
+            "only its own first backward pass can replay its dropout, which does not suffice under "
+            "vmap, forward mode, nested transforms or export, or with return_lse or sinks"
+        )
+    return backend.declines(problem)
+
+
+def kernel_dropout_backend(problem: Problem) -> str | None:
+    """The back end that should draw this forward pass's dropout mask itself, if any."""
+    drawing = problem.with_options(kernel_dropout=True)
+    for name in candidates(problem):
+        if load(name).KERNEL_DROPOUT and why_not(name, drawing) is None:
+            return name
+    return None
+
+
+def run(problem: Problem) -> Tensors:
+    reasons: dict[str, str] = {}
+    for name in candidates(problem):
+        reason = why_not(name, problem)
+        if reason is None:
+            if name == "tiled" and reasons and problem.q.device.type in WARN_WHEN_TILED:
+                _warn_once(problem, reasons)
+            try:
+                return load(name).run(problem)
+            except Declined as declined:
+                reason = str(declined)
+        reasons[name] = reason
+    raise RuntimeError(f"cannot run the {problem.kind} pass: {'; '.join(_describe(reasons))}")
+
+
+def _describe(reasons: dict[str, str]) -> Iterator[str]:
+    return (f"back end {name!r} declines, as {reason}" for name, reason in reasons.items())
+
+
+def _warn_once(problem: Problem, reasons: dict[str, str]) -> None:
+    device = problem.q.device.type
+    if device not in _warned:
+        _warned.add(device)
+        warnings.warn(
+            f"flash_attn_func runs a {problem.kind} pass on {device} in its slower tiled engine: "
+            f"{'; '.join(_describe(reasons))}. use_backend('tiled') silences this.",
+            stacklevel=2,
+        )

@@ -1,0 +1,71 @@
+"""Derivatives of any order on one tile: the forward and backward formulas, evaluated on jets."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._problem import present
+from . import jets
+from .jets import Jet
+from .workspace import Workspace
+
+
+def _times_transposed(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b.mT
+
+
+def _scores(w: Workspace) -> tuple[Jet, Jet | None]:
+    """S, and dS/dZ under softcap."""
+    scale = w.scale / w.softcap if w.softcap else w.scale
+    scores = jets.product(jets.linear(lambda q: q * scale, w.q), w.k, _times_transposed)
+    slope = None
+    if w.softcap:
+        scores, slope = jets.tanh(scores)
+        scores = jets.linear(lambda t: t * w.softcap, scores)
+    value = present(scores[0])
+    w.add_bias(value)
+    for s in filter(w.has_bias_term, range(1, len(scores))):
+        term = scores[s]
+        scores[s] = term = torch.zeros_like(value) if term is None else term
+        w.add_bias_term(term, s)
+    return scores, slope
+
+
+def any_order(w: Workspace) -> None:
+    scores, slope = _scores(w)
+    p, lse = jets.softmax(scores)
+    del scores
+    last, factors = len(p) - 1, w.dropout_factors()
+
+    def dropped(jet: Jet) -> Jet:
+        return jet if factors is None else jets.linear(factors.mul, jet)
+
+    if not w.dout:
+        for store, term in (
+            (w.store_rows, jets.product_term(dropped(p), w.v, last, torch.bmm)),
+            (w.store_lse, lse[last]),
+        ):
+            if term is not None:
+                store(term)
+        return
+
+    if w.needs_v:
+        for weights, dout in jets.factor_pairs(dropped(p), w.dout, last):
+            w.add_dv(weights, dout)
+    if not w.needs_scores:
+        return
+    # dS = P dP + P (l - r(P dP))
+    weighted = jets.product(p, dropped(jets.product(w.dout, w.v, _times_transposed)))
+    shift = jets.add(w.dlse, jets.linear(lambda t: -jets.row_sum(t), weighted))
+    d_scores = jets.add(weighted, jets.product(p, shift))
+    del weighted
+    if d_scores[last] is not None:
+        w.add_bias_gradients(present(d_scores[last]))
+    d_raw = d_scores if slope is None else jets.product(d_scores, slope)
+    dq = jets.product_term(d_raw, w.k, last, torch.bmm) if w.needs_q else None
+    if dq is not None:
+        w.store_rows(dq * w.scale)
+    if w.needs_k:
+        for gradient, q in jets.factor_pairs(d_raw, w.q, last):
+            w.add_dk(gradient, q)

@@ -1,0 +1,71 @@
+"""Who draws a call's dropout mask: a vendor kernel, or our hash of per-row seeds."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+
+import torch
+
+from ._backends import selection
+from ._problem import Problem
+from ._torch_internals import (
+    backward_running,
+    has_values,
+    only_one_backward_in_sight,
+    outside_transforms,
+)
+
+# Checkpointing reruns a call outside its `use_backend` block, where another back end would draw
+# another mask. It restores the generator first, so the generator's state identifies the call.
+_forced_by_generator_state: OrderedDict[int, str] = OrderedDict()
+_REMEMBERED_CALLS = 4096
+
+
+def with_dropout_source(problem: Problem, *, lse_is_used: bool, draw_seeds: bool = True) -> Problem:
+    """Pin the problem to a vendor's dropout if a first backward pass is all that it needs."""
+    q = problem.q
+    tracing = not has_values(q)
+    if draw_seeds and not tracing:
+        problem = _with_remembered_backend(problem)
+    # A saved program must not depend on which vendor kernels were installed.
+    exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)()
+    if not lse_is_used and not exporting and only_one_backward_in_sight():
+        vendor = selection.kernel_dropout_backend(problem)
+        if vendor is not None:
+            problem = problem.with_options(backend=vendor, kernel_dropout=True)
+            # In a graph, unused seeds keep two calls on the same inputs from being merged.
+            draw_seeds = draw_seeds and tracing
+    if not draw_seeds:
+        return problem
+    # A torch random op, so manual_seed, checkpointing and vmap's `randomness` all apply to it.
+    seeds = torch.randint(2**62, (q.shape[0],), device=q.device)
+    return problem._replace(layout=problem.layout._replace(seeds=seeds))
+
+
+def _with_remembered_backend(problem: Problem) -> Problem:
+    forced, device = problem.options.backend, problem.q.device
+    if forced is None and not _forced_by_generator_state:
+        return problem
+    automatic = selection.candidates(problem.with_options(backend=None))
+    if not any(selection.load(name).KERNEL_DROPOUT for name in automatic):
+        return problem
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return problem  # the generator's state cannot be read during graph capture
+    key = _generator_state(device)
+    if forced is not None:
+        _forced_by_generator_state[key] = forced
+        if len(_forced_by_generator_state) > _REMEMBERED_CALLS:
+            _forced_by_generator_state.popitem(last=False)
+    elif backward_running():
+        return problem.with_options(backend=_forced_by_generator_state.get(key))
+    else:
+        _forced_by_generator_state.pop(key, None)
+    return problem
+
+
+def _generator_state(device: torch.device) -> int:
+    if device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index]
+        return hash((device.index, generator.initial_seed(), generator.get_offset()))
+    with outside_transforms():
+        return hash(tuple(torch.get_rng_state().tolist()))

@@ -1,0 +1,6 @@
+"""Imported the first time Dynamo traces a public function: `allow_in_graph` loads all of Dynamo."""
+
+from ._tracing import register_with_dynamo
+
+register_with_dynamo()
+REGISTERED = True

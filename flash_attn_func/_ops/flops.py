@@ -1,0 +1,106 @@
+"""FLOP formulas for `torch.utils.flop_counter`: 2 x query-key pairs x heads x product depths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from .._problem import UNBOUNDED, Problem
+from .._torch_internals import has_values, wants_tensors
+from .schemas import OPERATORS, Operator
+
+
+def _depth(problem: Problem) -> int:
+    """The inner dimensions of the pass's matrix products, summed."""
+    d, dv = problem.q.shape[-1], problem.v.shape[-1]
+    plain = 3 * d + 2 * dv if problem.cotangents else d + dv
+    if problem.kind in ("forward", "backward"):
+        return plain
+    if problem.kind == "higher":  # a product of two full jets in n directions is 3^n products
+        return int(plain * 3 ** (len(problem.inputs).bit_length() - 1))
+    tq, tk, tv = (t is not None for t in problem.inputs[1][:3])
+    if problem.kind == "tangent":
+        return d * (1 + tq + tk) + dv * (1 + tv)
+    tdout = problem.cotangents[1].out is not None
+    return plain + 2 * d * (tq + tk) + dv * (tv + 2 * tdout)
+
+
+def _readable(*tensors: Tensor | None) -> bool:
+    return all(t is None or has_values(t) for t in tensors)
+
+
+def _all_pairs(problem: Problem) -> int:
+    # Compilers estimate costs with symbolic sizes, so nothing here may loop over a size.
+    cu_q, cu_k = problem.layout.cu_seqlens_q, problem.layout.cu_seqlens_k
+    if cu_q is None or cu_k is None:
+        return problem.q.shape[0] * problem.q.shape[1] * problem.k.shape[1]
+    if _readable(cu_q, cu_k):
+        return int((cu_q.diff().long() * cu_k.diff()).sum())
+    sequences = cu_q.shape[0] * (cu_q.shape[1] - 1)
+    return sequences * problem.options.max_seqlen_q * problem.options.max_seqlen_k
+
+
+def _sequence_shapes(problem: Problem) -> list[tuple[int, int, int]]:
+    """(queries, keys, offset) for every sequence; the maxima where offsets cannot be read."""
+    layout, options = problem.layout, problem.options
+    batch = problem.q.shape[0]
+    if layout.cu_seqlens_q is None or layout.cu_seqlens_k is None:
+        lengths = [(problem.q.shape[1], problem.k.shape[1])] * batch
+    elif _readable(layout.cu_seqlens_q, layout.cu_seqlens_k):
+        sides = (cu.diff().flatten().tolist() for cu in (layout.cu_seqlens_q, layout.cu_seqlens_k))
+        lengths = list(zip(*sides, strict=True))
+    else:
+        sequences = batch * (layout.cu_seqlens_q.shape[1] - 1)
+        lengths = [(options.max_seqlen_q, options.max_seqlen_k)] * sequences
+    if layout.q_offsets is not None and _readable(layout.q_offsets):
+        offsets = layout.q_offsets.flatten().tolist()
+    else:
+        offsets = [k - q if options.q_offset is None else options.q_offset for q, k in lengths]
+    return [(q, k, offset) for (q, k), offset in zip(lengths, offsets, strict=True)]
+
+
+def _pairs_up_to(queries: int, keys: int, shift: int) -> int:
+    """The number of pairs (i, j) with j <= i + shift, by inclusion-exclusion of triangles."""
+
+    def triangle(side: int) -> int:
+        return max(side, 0) * (side + 1) // 2
+
+    last = queries + shift
+    return triangle(last) - triangle(shift) - triangle(last - keys) + triangle(shift - keys)
+
+
+def _pairs_in_window(problem: Problem) -> int:
+    left, right = problem.options.window_left, problem.options.window_right
+    total = 0
+    for queries, keys, offset in _sequence_shapes(problem):
+        total += _pairs_up_to(queries, keys, keys if right == UNBOUNDED else offset + right)
+        if left != UNBOUNDED:
+            total -= _pairs_up_to(queries, keys, offset - left - 1)
+    return total
+
+
+def _formula(operator: Operator, pairs: Callable[[Problem], int]) -> Callable[..., int]:
+    def count(*args: Any, **_: Any) -> int:
+        problem = operator.problem(args)
+        return 2 * pairs(problem) * problem.q.shape[2] * _depth(problem)
+
+    return count
+
+
+def unmasked_flop_mapping() -> dict[Any, Callable[..., int]]:
+    """Formulas for `FlopCounterMode(custom_mapping=...)` that count only the query-key pairs
+    which `causal` and `window_size` leave visible. Segments and `attn_mask` are not counted."""
+    return {
+        getattr(torch.ops.flash_attn_func, name): wants_tensors(_formula(op, _pairs_in_window))
+        for name, op in OPERATORS.items()
+    }
+
+
+for _name, _operator in OPERATORS.items():
+    register_flop_formula(getattr(torch.ops.flash_attn_func, _name), get_raw=True)(
+        _formula(_operator, _all_pairs)
+    )

@@ -1,0 +1,69 @@
+"""Tensor arguments as people write them: checked, converted and moved to the right device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._scalars import describe
+
+
+def check_rank(name: str, value: Any, axes: tuple[str, ...]) -> None:
+    if not isinstance(value, Tensor) or value.is_nested or value.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got {type(value).__name__}")
+    if value.dim() != len(axes):
+        raise ValueError(f"{name} must have shape ({', '.join(axes)}), got {tuple(value.shape)}")
+
+
+def _as_tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        if isinstance(value, (list, tuple)) and any(isinstance(item, Tensor) for item in value):
+            # torch.tensor would silently detach the items.
+            return torch.stack([_as_tensor(name, item, dtype) for item in value])
+        return torch.tensor(value, dtype=dtype)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{name} must be a tensor or a list of numbers, got {value!r}") from None
+
+
+def as_floats(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+    tensor = _as_tensor(name, value, dtype)
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must be floating point, got {describe(tensor)}")
+    return tensor.to(device, dtype)
+
+
+def as_integers(
+    name: str, value: Any, device: torch.device, dtype: torch.dtype | None = torch.int64
+) -> Tensor:
+    tensor = _as_tensor(name, value)
+    if tensor.numel() == 0 and not isinstance(value, Tensor):
+        tensor = tensor.long()
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:
+        raise TypeError(f"{name} must hold integers, got {describe(tensor)}")
+    return tensor.to(device, dtype)
+
+
+def as_broadcast(
+    name: str, tensor: Tensor, axes: dict[str, int], exact_last: bool = True
+) -> Tensor:
+    """Expand to the named sizes. With `exact_last`, the last axis must be given in full."""
+    shape, sizes = tuple(tensor.shape), tuple(axes.values())
+    fits = len(shape) <= len(sizes) and all(
+        given == size or given == 1 for given, size in zip(shape[::-1], sizes[::-1], strict=False)
+    )
+    if not fits or (exact_last and shape[-1:] != sizes[-1:]):
+        raise ValueError(f"{name} must fit ({', '.join(axes)}) = {sizes}, got shape {shape}")
+    return tensor.expand(sizes)
+
+
+def unpack(name: str, packed: Any, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """Split "kv" or "qkv" into one view for each letter of its name."""
+    axes = (*axes[:-2], str(len(name)), *axes[-2:])
+    check_rank(name, packed, axes)
+    if packed.shape[-3] != len(name):
+        raise ValueError(f"{name} must have shape ({', '.join(axes)}), got {tuple(packed.shape)}")
+    return tuple(packed.unbind(-3))

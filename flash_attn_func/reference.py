@@ -1,0 +1,200 @@
+"""Attention by the plain formula: the specification that every back end is tested against.
+
+The six functions take the same arguments as the fused ones, in tidy form and unchecked. They
+compute in the inputs' dtype and in quadratic memory. The keyword `dropout_mask` (True keeps) fixes
+the dropout pattern. It is indexed like S_dmask, so `~S_dmask.signbit()` replays a fused call.
+"""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | Tensor | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    attn_mask: Tensor | None = None,
+    q_segment_ids: Tensor | None = None,
+    kv_segment_ids: Tensor | None = None,
+    q_offset: int | Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    *,
+    dropout_mask: Tensor | None = None,
+) -> Any:
+    """The plain version of `flash_attn_func.flash_attn_func`."""
+    (_, length_q, heads, dim), length_k = q.shape, k.shape[1]
+    k, v = (x.repeat_interleave(heads // k.shape[2], dim=2) for x in (k, v))
+    scale = dim**-0.5 if softmax_scale is None else softmax_scale
+    scores = (q * scale).transpose(1, 2) @ k.permute(0, 2, 3, 1)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+
+    offset = length_k - length_q if q_offset is None else q_offset
+    if isinstance(offset, Tensor):
+        offset = offset.reshape(-1, 1, 1, 1)
+    positions = torch.arange(length_q, device=q.device)[:, None] + offset
+    ahead = torch.arange(length_k, device=q.device) - positions
+    if alibi_slopes is not None:
+        scores = (scores - alibi_slopes[..., None, None] * ahead.abs()).to(q.dtype)
+
+    left, right = window_size[0], 0 if causal else window_size[1]
+    visible = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+    if q_segment_ids is not None:
+        q_ids = q_segment_ids[:, None, :, None]
+        kv_ids = (q_segment_ids if kv_segment_ids is None else kv_segment_ids)[:, None, None, :]
+        visible = visible & (q_ids == kv_ids) & (q_ids >= 0)
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        visible = visible & attn_mask
+    elif attn_mask is not None:
+        scores = (scores + attn_mask).to(q.dtype)
+        visible = visible & (attn_mask != -torch.inf)
+
+    weights, lse = _softmax(scores.masked_fill(~visible, -torch.inf), sinks)
+    keep = torch.ones_like(weights, dtype=torch.bool)
+    if dropout_mask is not None:
+        keep = dropout_mask[..., :length_q, :length_k]
+    elif dropout_p:
+        keep = torch.rand_like(weights, dtype=torch.float32) >= dropout_p
+    kept = weights * keep / (1 - dropout_p) if dropout_p else weights
+    out = (kept @ v.transpose(1, 2)).transpose(1, 2)
+    if not return_attn_probs:
+        return (out, lse) if return_lse else out
+    dmask = F.pad(torch.where(keep, weights, -weights), (0, -length_k % 128, 0, -length_q % 128))
+    lse = lse.detach().masked_fill(lse == -torch.inf, torch.inf)
+    return out, lse, dmask.detach() if dropout_p else q.new_empty(0)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Softmax and logsumexp with a sink column; a row of -inf has zero derivatives."""
+    column = scores.new_full((*scores.shape[:-1], 1), -torch.inf)
+    if sinks is not None:
+        column = sinks[:, None, None].to(scores.dtype).expand_as(column)
+    logits = torch.cat([scores, column], dim=-1)
+    peak = logits.detach().amax(-1, keepdim=True)
+    empty = peak == -torch.inf
+    peak = peak.masked_fill(empty, 0.0)
+    numerators = (logits - peak).exp()
+    total = numerators.sum(-1, keepdim=True) + empty
+    lse = (total.log() + peak).masked_fill(empty, -torch.inf).squeeze(-1)
+    return (numerators / total)[..., :-1], lse.to(torch.promote_types(lse.dtype, torch.float32))
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | Tensor | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    q_offset: int | Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    *,
+    dropout_mask: Tensor | None = None,
+) -> Any:
+    """The plain version of `flash_attn_func.flash_attn_varlen_func`: a loop over sequences."""
+    bounds_q, bounds_k = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
+    sequences = len(bounds_q) - 1
+    # Tokens past the last offset are one more sequence, which has no keys.
+    spans_q, spans_k = pairwise([*bounds_q, q.shape[0]]), pairwise([*bounds_k, bounds_k[-1]])
+
+    def of_sequence(option: Any, index: int, shared_dims: int) -> Any:
+        if not isinstance(option, Tensor) or option.dim() <= shared_dims:
+            return option
+        return option[index : index + 1] if index < sequences else None
+
+    def keys_of(x: Tensor, index: int, start: int, stop: int) -> Tensor:
+        if block_table is None:
+            return x[None, start:stop]
+        return x[block_table[min(index, sequences - 1)]].flatten(0, 1)[None, : stop - start]
+
+    results = [
+        flash_attn_func(
+            q[None, start:stop],
+            keys_of(k, index, *span_k),
+            keys_of(v, index, *span_k),
+            dropout_p,
+            softmax_scale,
+            causal,
+            window_size,
+            softcap,
+            of_sequence(alibi_slopes, index, 1),
+            return_attn_probs=return_attn_probs,
+            q_offset=of_sequence(q_offset, index, 0),
+            sinks=sinks,
+            return_lse=not return_attn_probs,
+            dropout_mask=of_sequence(dropout_mask, index, 0),
+        )
+        for index, ((start, stop), span_k) in enumerate(zip(spans_q, spans_k, strict=True))
+    ]
+    out = torch.cat([result[0][0] for result in results])
+    lse = torch.cat([result[1][0] for result in results], dim=1)
+    if not return_attn_probs:
+        return (out, lse) if return_lse else out
+    if not dropout_p:
+        return out, lse, q.new_empty(0)
+    rows, columns = (length + -length % 128 for length in (max_seqlen_q, max_seqlen_k))
+    dmasks = [F.pad(m, (0, columns - m.shape[3], 0, rows - m.shape[2])) for *_, m in results]
+    return out, lse, torch.cat(dmasks)[:sequences]
+
+
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The plain version of `flash_attn_func.flash_attn_kvpacked_func`."""
+    k, v = kv.unbind(-3)
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The plain version of `flash_attn_func.flash_attn_qkvpacked_func`."""
+    q, k, v = qkv.unbind(-3)
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The plain version of `flash_attn_func.flash_attn_varlen_kvpacked_func`."""
+    k, v = kv.unbind(-3)
+    if len(args) > 12:  # this signature has no block_table before its last options
+        args = (*args[:12], None, *args[12:])
+    return flash_attn_varlen_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
+) -> Any:
+    """The plain version of `flash_attn_func.flash_attn_varlen_qkvpacked_func`."""
+    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    return flash_attn_varlen_kvpacked_func(qkv[:, 0], qkv[:, 1:], *lengths, *args, **kwargs)
