@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Repeatable by default. HYPOTHESIS_PROFILE=explore draws new and more examples.
+_COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
+settings.register_profile("seeded", derandomize=True, database=None, **_COMMON)
+settings.register_profile("explore", max_examples=1500, derandomize=False, **_COMMON)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def nan_allocations():
+    """torch.empty gives NaN, which exposes any element that a kernel leaves unwritten."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(before)
