@@ -1,0 +1,45 @@
+"""Our own fused kernels. docs/triton.md describes them. triton is imported on first use."""
+
+from __future__ import annotations
+
+import torch
+
+from ..._problem import Pass, Problem, Tensors
+from ..tiled.dmask import dropout_mask
+from . import target
+from .configs import WIDTHS
+from .operands import LARGEST_TOKEN_STRIDE, padded
+
+PASSES: tuple[Pass, ...] = ("forward", "backward", "tangent", "curvature")
+KERNEL_DROPOUT = False
+
+_MOST_TOKENS = 2**29  # sums of a few token indices are 32-bit
+
+
+def declines(problem: Problem) -> str | None:
+    q, k, v = problem.q, problem.k, problem.v
+    if reason := target.why_not_on(q.device):
+        return reason
+    if q.dtype is torch.float64:
+        return "it has no float64 kernels"
+    if q.dtype is torch.bfloat16 and target.interpreting():
+        return "Triton's interpreter cannot multiply bfloat16"
+    moving = any(x.mask is not None or x.slopes is not None for x in problem.inputs[1:])
+    if moving or any(problem.needs[3:]):
+        return "it has no derivative in attn_mask or alibi_slopes"
+    dim = max(q.shape[3], v.shape[3])
+    if dim > WIDTHS[-1]:
+        return f"it takes head dims up to {WIDTHS[-1]}, got {dim}"
+    if max(q.shape[1], k.shape[1]) > _MOST_TOKENS:
+        return f"it takes up to {_MOST_TOKENS} tokens in a batch row"
+    if q.shape[2] * padded(dim) > LARGEST_TOKEN_STRIDE:
+        return f"it takes up to {LARGEST_TOKEN_STRIDE} elements in a token"
+    return None
+
+
+def run(problem: Problem) -> Tensors:
+    from .passes import run_pass
+
+    with torch.cuda.device_of(problem.q):
+        results = run_pass(problem)
+    return (*results, None, dropout_mask(problem)) if problem.return_dmask else results

@@ -1,0 +1,16 @@
+"""The Triton kernels. Importing this package imports triton.
+
+A program owns one tile of queries, or of keys, and loops over the tiles of the other side. Score
+tiles are always (own, other), so one body of score and mask logic serves both directions.
+
+Triton 3.2 cannot pass a tuple to a kernel or a helper, nor return None from one. So arguments are
+flat, an absent tensor is a None argument, and helpers return zeros for it, which compile away.
+"""
+
+from .forward import forward
+from .pullback import pullback
+from .row_shifts import row_shifts
+from .survey import survey
+from .tangent import tangent
+
+__all__ = ["forward", "pullback", "row_shifts", "survey", "tangent"]

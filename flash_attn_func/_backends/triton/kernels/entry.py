@@ -1,0 +1,32 @@
+"""The decorator of a kernel that the host launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+
+# Read one element at a time, and often views at odd addresses.
+_SMALL_TENSORS = {
+    "own_offsets",
+    "other_offsets",
+    "q_offsets",
+    "own_segments",
+    "other_segments",
+    "slopes",
+    "seeds",
+    "lse",
+    "t_lse",
+    "dlse",
+}
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, except that no size, stride or address causes a new compilation.
+
+    An integer's annotation fixes its width. operands.py says how loads stay vectorised.
+    """
+    types = function.__annotations__
+    unspecialised = [n for n in types if types[n].startswith("tl.int") or n in _SMALL_TENSORS]
+    return triton.jit(function, do_not_specialize=unspecialised)

@@ -1,0 +1,89 @@
+"""out and lse, by online softmax."""
+
+from __future__ import annotations
+
+import triton.language as tl
+
+from .entry import kernel
+from .geometry import band, locate, nth_tile, plan_entry, plan_row, reach, tile_count
+from .memory import load_tile, row_index, store_rows, store_tile
+from .scores import LN_2, accumulate, exponential, kept, products, scores, visibility
+
+
+@kernel
+def forward(
+    q: tl.tensor, q_b: tl.int64, q_s: tl.int32, q_h: tl.int64,
+    k: tl.tensor, k_b: tl.int64, k_s: tl.int32, k_h: tl.int64,
+    v: tl.tensor, v_b: tl.int64, v_s: tl.int32, v_h: tl.int64,
+    out: tl.tensor, lse: tl.tensor, log2_total: tl.tensor,
+    group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
+    seeds: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor, PRECISION: tl.constexpr,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
+    tiles: tl.int32, own_heads: tl.int32, sequences: tl.int32,
+    own_tokens: tl.int32, other_tokens: tl.int32, own_offsets: tl.tensor, other_offsets: tl.tensor,
+    q_offsets: tl.tensor, q_offset: tl.int64, ends_aligned: tl.int32,
+    before: tl.int64, after: tl.int64, own_segments: tl.tensor, other_segments: tl.tensor,
+    mask: tl.tensor, mask_sharing: tl.int32,
+    mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
+    plan: tl.tensor, seen: tl.tensor, plan_sharing: tl.int32, plan_heads: tl.int32,
+    MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
+) -> None:  # fmt: skip
+    """Given `log2_total`, it writes lse in two parts, the peak and that, as `weights` reads it."""
+    batch, sequence, head, first, own_start, own_length, other_start, other_length = locate(
+        tiles, own_heads, sequences, own_tokens, other_tokens, own_offsets, other_offsets,
+        OWN, False,
+    )  # fmt: skip
+    diagonal, low, high = band(
+        sequence, own_length, other_length, q_offsets, q_offset, ends_aligned, before, after, False
+    )
+    begin, end, inner_begin, inner_end = reach(
+        first, own_length, other_length, low, high, OWN, OTHER
+    )
+    owned = first + tl.arange(0, OWN) < own_length
+    query, kv_head = own_start + first, head // group
+    row = plan_row(batch, head, plan_sharing, plan_heads)
+    entry, entry_last = plan_entry(row, first, tiles, other_tokens, OWN, OTHER)
+
+    queries = load_tile(q, q_b, q_s, q_h, batch, query, head, owned, DIM, WIDTH)
+    peak = tl.full((OWN,), float("-inf"), tl.float32)
+    total = tl.zeros((OWN,), tl.float32)
+    result = tl.zeros((OWN, V_WIDTH), tl.float32)
+    for EDGE in tl.static_range(2):
+        for n in range(tile_count(plan, entry, begin, end, inner_begin, inner_end, OTHER, EDGE)):
+            token, valid = nth_tile(
+                n, plan, entry, entry_last, seen, row * other_tokens,
+                begin, end, inner_begin, inner_end, OTHER, EDGE,
+            )  # fmt: skip
+            key = other_start + token
+            keys = load_tile(k, k_b, k_s, k_h, batch, key, kv_head, valid, DIM, WIDTH)
+            visible, bias = visibility(
+                batch, head, first, token, valid, own_length, other_length, low, high,
+                own_segments, other_segments, mask, mask_sharing, mask_batch, mask_head, mask_row,
+                MASK_HAS_KEYS, FLOAT_MASK, OWN, False, EDGE,
+            )  # fmt: skip
+            s, _ = scores(
+                products(queries, keys, None, PRECISION), visible, bias, scale, softcap,
+                slopes, sequence * own_heads + head, first, token, diagonal, FLOAT_MASK,
+            )  # fmt: skip
+            new_peak = tl.maximum(peak, tl.max(s, 1))
+            shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+            p = exponential(s - shift[:, None], FLOAT_MASK)
+            decay = exponential(peak - shift, FLOAT_MASK)
+            total = total * decay + tl.sum(p, 1)
+            peak = new_peak
+            keep = kept(seeds, threshold, batch, head, query, key, OWN, OTHER, False)
+            values = load_tile(v, v_b, v_s, v_h, batch, key, kv_head, valid, V_DIM, V_WIDTH)
+            result = accumulate(result * decay[:, None], tl.where(keep, p, 0.0), values, PRECISION)
+
+    no_key = total == 0
+    total = tl.where(no_key, 1.0, total)
+    result = tl.where(no_key[:, None], 0.0, result * (keep_scale / total)[:, None])
+    store_tile(out, result, own_tokens, own_heads, batch, query, head, owned, V_DIM)
+    index = row_index(own_tokens, own_heads, batch, query, head)
+    if not FLOAT_MASK:
+        peak *= LN_2
+    if log2_total is None:
+        store_rows(lse, peak + tl.log2(total) * LN_2, index, owned)
+    else:
+        store_rows(lse, peak, index, owned)
+        store_rows(log2_total, tl.log2(total), index, owned)

@@ -1,0 +1,72 @@
+"""Loads and stores. A tile's corner is found in 64 bits, and offsets within it in 32."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from .. import operands
+
+VECTOR = tl.constexpr(operands.VECTOR)
+
+
+@triton.jit
+def _within_dim(valid: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    inside = valid[:, None]
+    if DIM < WIDTH:
+        inside = inside & (tl.arange(0, WIDTH) < DIM)[None, :]
+    return inside
+
+
+@triton.jit
+def load_tile(
+    tensor: tl.tensor, batch_stride: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor,
+    batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor,
+    DIM: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The rows of one head from `token` on: (len(valid), WIDTH), with zeros where not valid."""
+    if tensor is None:
+        tile = tl.zeros((valid.shape[0], WIDTH), tl.float32)
+    else:
+        corner = batch * batch_stride + head.to(tl.int64) * head_stride
+        corner += token.to(tl.int64) * token_stride
+        rows = tl.arange(0, valid.shape[0]) * (token_stride * VECTOR)
+        offsets = rows[:, None] + tl.arange(0, WIDTH)[None, :]
+        tile = tl.load(tensor + corner * VECTOR + offsets, _within_dim(valid, DIM, WIDTH), 0.0)
+    return tile
+
+
+@triton.jit
+def store_tile(
+    tensor: tl.tensor, tile: tl.tensor, tokens: tl.tensor, heads: tl.tensor,
+    batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the valid rows into a contiguous (batch, tokens, heads, DIM) tensor."""
+    corner = ((batch * tokens + token) * heads + head) * DIM
+    rows = tl.arange(0, tile.shape[0]) * (heads * DIM)
+    offsets = rows[:, None] + tl.arange(0, tile.shape[1])[None, :]
+    inside = _within_dim(valid, DIM, tile.shape[1])
+    tl.store(tensor + corner + offsets, tile.to(tensor.dtype.element_ty), inside)
+
+
+@triton.jit
+def row_index(
+    tokens: tl.tensor, heads: tl.tensor, batch: tl.tensor, token: tl.tensor, head: tl.tensor
+) -> tl.tensor:
+    """Where a token lies in a contiguous (batch, heads, tokens) tensor, such as lse."""
+    return (batch * heads + head) * tokens + token
+
+
+@triton.jit
+def load_rows(tensor: tl.tensor, index: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """One number for each token from `index` on, with zeros where not valid."""
+    if tensor is None:
+        values = tl.zeros((valid.shape[0],), tl.float32)
+    else:
+        values = tl.load(tensor + index + tl.arange(0, valid.shape[0]), valid, 0)
+    return values
+
+
+@triton.jit
+def store_rows(tensor: tl.tensor, values: tl.tensor, index: tl.tensor, valid: tl.tensor) -> None:
+    tl.store(tensor + index + tl.arange(0, valid.shape[0]), values, valid)

@@ -1,0 +1,108 @@
+"""The tangents of out and lse, in the notation of tiled/kernels.py:
+
+t_lse = r(P tS)     tO = (P tS M) V + (P M) tV - t_lse O
+"""
+
+from __future__ import annotations
+
+import triton.language as tl
+
+from .entry import kernel
+from .geometry import band, locate, nth_tile, plan_entry, plan_row, reach, tile_count
+from .memory import load_rows, load_tile, row_index, store_rows, store_tile
+from .scores import accumulate, kept, products, scores, through_tanh, visibility, weights
+
+
+@kernel
+def tangent(
+    q: tl.tensor, q_b: tl.int64, q_s: tl.int32, q_h: tl.int64,
+    k: tl.tensor, k_b: tl.int64, k_s: tl.int32, k_h: tl.int64,
+    v: tl.tensor, v_b: tl.int64, v_s: tl.int32, v_h: tl.int64,
+    tq: tl.tensor, tq_b: tl.int64, tq_s: tl.int32, tq_h: tl.int64,
+    tk: tl.tensor, tk_b: tl.int64, tk_s: tl.int32, tk_h: tl.int64,
+    tv: tl.tensor, tv_b: tl.int64, tv_s: tl.int32, tv_h: tl.int64,
+    out: tl.tensor, out_b: tl.int64, out_s: tl.int32, out_h: tl.int64,
+    lse: tl.tensor, log2_total: tl.tensor, t_out: tl.tensor, t_lse: tl.tensor,
+    group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
+    seeds: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor, PRECISION: tl.constexpr,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
+    tiles: tl.int32, own_heads: tl.int32, sequences: tl.int32,
+    own_tokens: tl.int32, other_tokens: tl.int32, own_offsets: tl.tensor, other_offsets: tl.tensor,
+    q_offsets: tl.tensor, q_offset: tl.int64, ends_aligned: tl.int32,
+    before: tl.int64, after: tl.int64, own_segments: tl.tensor, other_segments: tl.tensor,
+    mask: tl.tensor, mask_sharing: tl.int32,
+    mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
+    plan: tl.tensor, seen: tl.tensor, plan_sharing: tl.int32, plan_heads: tl.int32,
+    MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
+) -> None:  # fmt: skip
+    """`out` is None when tq and tk both are, since the scores then stand still."""
+    batch, sequence, head, first, own_start, own_length, other_start, other_length = locate(
+        tiles, own_heads, sequences, own_tokens, other_tokens, own_offsets, other_offsets,
+        OWN, False,
+    )  # fmt: skip
+    diagonal, low, high = band(
+        sequence, own_length, other_length, q_offsets, q_offset, ends_aligned, before, after, False
+    )
+    begin, end, inner_begin, inner_end = reach(
+        first, own_length, other_length, low, high, OWN, OTHER
+    )
+    owned = first + tl.arange(0, OWN) < own_length
+    query, kv_head = own_start + first, head // group
+    row = plan_row(batch, head, plan_sharing, plan_heads)
+    entry, entry_last = plan_entry(row, first, tiles, other_tokens, OWN, OTHER)
+    index = row_index(own_tokens, own_heads, batch, query, head)
+
+    queries = load_tile(q, q_b, q_s, q_h, batch, query, head, owned, DIM, WIDTH)
+    t_queries = load_tile(tq, tq_b, tq_s, tq_h, batch, query, head, owned, DIM, WIDTH)
+    row_lse = load_rows(lse, index, owned)
+    row_total = load_rows(log2_total, index, owned)
+    mean = tl.zeros((OWN,), tl.float32)
+    # The sum of P tS as the product with V rounds it, so that what tS has in common cancels.
+    rounded_mean = tl.zeros((OWN,), tl.float32)
+    result = tl.zeros((OWN, V_WIDTH), tl.float32)
+    for EDGE in tl.static_range(2):
+        for n in range(tile_count(plan, entry, begin, end, inner_begin, inner_end, OTHER, EDGE)):
+            token, valid = nth_tile(
+                n, plan, entry, entry_last, seen, row * other_tokens,
+                begin, end, inner_begin, inner_end, OTHER, EDGE,
+            )  # fmt: skip
+            key = other_start + token
+            keys = load_tile(k, k_b, k_s, k_h, batch, key, kv_head, valid, DIM, WIDTH)
+            visible, bias = visibility(
+                batch, head, first, token, valid, own_length, other_length, low, high,
+                own_segments, other_segments, mask, mask_sharing, mask_batch, mask_head, mask_row,
+                MASK_HAS_KEYS, FLOAT_MASK, OWN, False, EDGE,
+            )  # fmt: skip
+            raw = products(queries, keys, None, PRECISION)
+            t_raw = tl.zeros((OWN, OTHER), tl.float32)
+            if tq is not None:
+                t_raw = products(t_queries, keys, t_raw, PRECISION)
+            if tk is not None:
+                t_keys = load_tile(tk, tk_b, tk_s, tk_h, batch, key, kv_head, valid, DIM, WIDTH)
+                t_raw = products(queries, t_keys, t_raw, PRECISION)
+            s, tanh = scores(
+                raw, visible, bias, scale, softcap,
+                slopes, sequence * own_heads + head, first, token, diagonal, FLOAT_MASK,
+            )  # fmt: skip
+            p = weights(s, row_lse[:, None], row_total[:, None], FLOAT_MASK)
+            keep = kept(seeds, threshold, batch, head, query, key, OWN, OTHER, False)
+            if out is not None:
+                moved = tl.where(visible, p * through_tanh(t_raw * scale, tanh, softcap), 0.0)
+                mean += tl.sum(moved, 1)
+                moved = moved.to(keys.dtype).to(tl.float32)
+                rounded_mean += tl.sum(moved, 1)
+                values = load_tile(v, v_b, v_s, v_h, batch, key, kv_head, valid, V_DIM, V_WIDTH)
+                result = accumulate(result, tl.where(keep, moved, 0.0), values, PRECISION)
+            if tv is not None:
+                t_values = load_tile(
+                    tv, tv_b, tv_s, tv_h, batch, key, kv_head, valid, V_DIM, V_WIDTH
+                )
+                result = accumulate(result, tl.where(visible & keep, p, 0.0), t_values, PRECISION)
+
+    result *= keep_scale
+    if out is not None:
+        outputs = load_tile(out, out_b, out_s, out_h, batch, query, head, owned, V_DIM, V_WIDTH)
+        result -= rounded_mean[:, None] * outputs.to(tl.float32)
+    result = tl.where((row_lse == float("-inf"))[:, None], 0.0, result)
+    store_tile(t_out, result, own_tokens, own_heads, batch, query, head, owned, V_DIM)
+    store_rows(t_lse, mean, index, owned)
