@@ -1,0 +1,100 @@
+"""`merge_attention`: attention over a union of key sets, from attention over each."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from ._problem import accumulation_dtype
+from ._scalars import describe
+
+
+def merge_attention(
+    outs: Iterable[Tensor] | Tensor, lses: Iterable[Tensor] | Tensor
+) -> tuple[Tensor, Tensor]:
+    """Combine the results of the same queries over disjoint sets of keys.
+
+    The result is that of one call over all the keys, and so is each of its derivatives:
+
+        lse = log(sum_i exp(lse_i))        out = sum_i exp(lse_i - lse) * out_i
+
+    Compute each part with `return_lse=True`, and give sinks to one part only.
+
+    Args:
+        outs: The parts' outputs, in a sequence or stacked along a new first axis. Each is
+            (batch, seqlen_q, heads, headdim_v), or (total_q, heads, headdim_v) if packed.
+        lses: Likewise, each (batch, heads, seqlen_q), or (heads, total_q) if packed. An infinity
+            of either sign marks a row that has no key in that part.
+
+    Returns:
+        (out, lse), shaped like one part, so they can be merged again. out has the widest dtype
+        in `outs`. A row with no key in any part gives zeros and an lse of -inf.
+    """
+    for parts in (outs, lses):
+        for part in parts if isinstance(parts, (list, tuple)) else (parts,):
+            if isinstance(part, Proxy):
+                record: Any = part.tracer.create_proxy
+                return record("call_function", merge_attention, (outs, lses), {})
+    outs, lses = _as_parts("outs", outs), _as_parts("lses", lses)
+    _check_parts(outs, lses)
+    dtype = reduce(torch.promote_types, (out.dtype for out in outs))
+    logits = torch.stack([lse.to(accumulation_dtype(dtype)) for lse in lses])
+
+    # Filling rows without a key cuts their derivatives, which infinities would turn into NaN.
+    logits = logits.masked_fill(logits.isinf(), -torch.inf)
+    peak = logits.detach().amax(0)
+    no_key = peak == -torch.inf
+    peak = peak.masked_fill(no_key, 0.0)
+    shares = (logits - peak).exp()
+    total = shares.sum(0).masked_fill(no_key, 1.0)
+
+    weights = (shares / total).mT.unsqueeze(-1).unbind()
+    merged = reduce(torch.add, (out * weight for out, weight in zip(outs, weights, strict=True)))
+    return merged.to(dtype), (total.log() + peak).masked_fill(no_key, -torch.inf)
+
+
+def _as_parts(name: str, parts: Any) -> tuple[Tensor, ...]:
+    if isinstance(parts, Tensor) and parts.dim() > 0:
+        parts = parts.unbind()
+    if isinstance(parts, Tensor) or not isinstance(parts, Iterable):
+        raise TypeError(f"{name} must be a sequence of tensors, got {describe(parts)}")
+    parts = tuple(parts)
+    for i, part in enumerate(parts):
+        if not isinstance(part, Tensor) or not part.is_floating_point():
+            raise TypeError(f"{name}[{i}] must be a floating tensor, got {describe(part)}")
+    return parts
+
+
+def _check_parts(outs: tuple[Tensor, ...], lses: tuple[Tensor, ...]) -> None:
+    if len(outs) != len(lses) or not outs:
+        raise ValueError(
+            f"outs and lses must have one length, of at least 1, got {len(outs)} and {len(lses)}"
+        )
+    shape, device = tuple(outs[0].shape), outs[0].device
+    if len(shape) not in (3, 4):
+        raise ValueError(
+            "outs[0] must have shape (batch, seqlen, heads, headdim) or (total, heads, headdim), "
+            f"got {shape}"
+        )
+    lse_shape = (*shape[:-3], shape[-2], shape[-3])
+    for name, parts, expected in (("outs", outs, shape), ("lses", lses, lse_shape)):
+        for i, part in enumerate(parts):
+            if tuple(part.shape) != expected or part.device != device:
+                raise ValueError(
+                    f"{name}[{i}] must have shape {expected} on {device} to match outs[0], "
+                    f"got {tuple(part.shape)} on {part.device}"
+                )
+    if len(outs) > 1 and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        for i, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+            if out.requires_grad and not lse.requires_grad:
+                warnings.warn(
+                    f"outs[{i}] requires grad but lses[{i}] does not, so gradients in q and k will "
+                    "be wrong. Use return_lse=True: the lse of return_attn_probs is detached.",
+                    stacklevel=3,
+                )
