@@ -2,5 +2,4 @@
 
 from ._tracing import register_with_dynamo
 
-register_with_dynamo()
-REGISTERED = True
+LEAVES = register_with_dynamo()

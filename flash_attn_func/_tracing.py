@@ -1,4 +1,4 @@
-"""Makes a public function one leaf to torch.fx and to Dynamo."""
+"""Makes a public function one leaf to torch.fx and to Dynamo, and routes calls on DTensors."""
 
 from __future__ import annotations
 
@@ -11,17 +11,24 @@ import torch
 from torch.fx import Proxy
 
 from ._forcing import forced, use_backend
+from ._torch_internals import is_transformed, transforms_active
+from ._torch_internals.distributed import beneath_transforms
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_DTENSOR_MODULE = "torch.distributed.tensor"  # slow to import, and loaded wherever a DTensor exists
+_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, tuple})
 
 _dynamo_leaves: list[Callable[..., Any]] = []
 _registered_with_dynamo = False
 
 
-def register_with_dynamo() -> None:
+def register_with_dynamo() -> list[Callable[..., Any]]:
+    """Returns the list of leaves, which later ones join."""
     global _registered_with_dynamo
     _registered_with_dynamo = True
     torch.compiler.allow_in_graph(_dynamo_leaves)
+    return _dynamo_leaves
 
 
 def _find_proxy(values: Any) -> Proxy | None:
@@ -31,18 +38,29 @@ def _find_proxy(values: Any) -> Proxy | None:
     return None
 
 
-def _is_dtensor(value: object) -> bool:
-    if type(value) is torch.Tensor:
+def is_dtensor(value: object) -> bool:
+    """Also true of a DTensor that torch.func has wrapped."""
+    module = sys.modules.get(_DTENSOR_MODULE)
+    if module is None or not isinstance(value, torch.Tensor):
         return False
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    if is_transformed(value):
+        value, _ = beneath_transforms(value)
+    return type(value) is not torch.Tensor and isinstance(value, module.DTensor)
+
+
+def _any_dtensor(values: tuple[Any, ...]) -> bool:
+    if _DTENSOR_MODULE not in sys.modules:
+        return False
+    if not transforms_active() and _PLAIN_TYPES.issuperset(map(type, values)):
+        return False
+    return any(map(is_dtensor, values))
 
 
 def leaf(function: Function) -> Function:
-    first_parameter = function.__code__.co_varnames[0]
+    position = len(_dynamo_leaves)
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if _is_dtensor(args[0] if args else kwargs.get(first_parameter)):
+    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _any_dtensor((*args, *kwargs.values())):
             from ._sharded import call_on_shards
 
             return call_on_shards(function, args, kwargs)
@@ -50,20 +68,21 @@ def leaf(function: Function) -> Function:
 
     def dynamo_leaf(*args: Any, backend: str | None, **kwargs: Any) -> Any:
         with use_backend(backend):
-            return run(*args, **kwargs)
+            return run(args, kwargs)
 
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             # Dynamo performs an import that it traces, so it need not be loaded any earlier.
-            from ._dynamo_registration import REGISTERED  # noqa: F401
+            # The leaf must come from that import: Dynamo 2.6 classifies closure cells beforehand.
+            from ._dynamo_registration import LEAVES
 
             # Reading the forced back end here makes Dynamo guard on it.
-            return dynamo_leaf(*args, backend=forced.name, **kwargs)
+            return LEAVES[position](*args, backend=forced.name, **kwargs)
         proxy = _find_proxy((*args, *kwargs.values()))
         if proxy is not None:
             return proxy.tracer.create_proxy("call_function", public, args, kwargs)
-        return run(*args, **kwargs)
+        return run(args, kwargs)
 
     # nnScaler patches a leaf in the module that `__module__` names, where callers look it up.
     public.__module__ = __package__
