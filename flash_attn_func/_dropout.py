@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from ._backends import selection
 from ._problem import Problem
@@ -20,10 +24,31 @@ from ._torch_internals import (
 _forced_by_generator_state: OrderedDict[int, str] = OrderedDict()
 _REMEMBERED_CALLS = 4096
 
+DrawSeeds = Callable[[int, torch.device], Tensor]
+
+
+class _SeedSource(threading.local):
+    draw: DrawSeeds | None = None
+
+
+_seed_source = _SeedSource()
+
+
+@contextmanager
+def seeds_from(draw: DrawSeeds) -> Iterator[None]:
+    """Calls made inside use our hash, with the seeds that `draw(batch, device)` returns."""
+    previous, _seed_source.draw = _seed_source.draw, draw
+    try:
+        yield
+    finally:
+        _seed_source.draw = previous
+
 
 def with_dropout_source(problem: Problem, *, lse_is_used: bool, draw_seeds: bool = True) -> Problem:
     """Pin the problem to a vendor's dropout if a first backward pass is all that it needs."""
     q = problem.q
+    if _seed_source.draw is not None:
+        return _with_seeds(problem, _seed_source.draw(q.shape[0], q.device))
     tracing = not has_values(q)
     if draw_seeds and not tracing:
         problem = _with_remembered_backend(problem)
@@ -38,7 +63,10 @@ def with_dropout_source(problem: Problem, *, lse_is_used: bool, draw_seeds: bool
     if not draw_seeds:
         return problem
     # A torch random op, so manual_seed, checkpointing and vmap's `randomness` all apply to it.
-    seeds = torch.randint(2**62, (q.shape[0],), device=q.device)
+    return _with_seeds(problem, torch.randint(2**62, (q.shape[0],), device=q.device))
+
+
+def _with_seeds(problem: Problem, seeds: Tensor) -> Problem:
     return problem._replace(layout=problem.layout._replace(seeds=seeds))
 
 

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ._problem import UNBOUNDED
-from ._torch_internals import is_vmapped
+from ._torch_internals import is_vmapped, may_carry_derivative
 
 _WIDEST_WINDOW = 2**31 - 1
 
@@ -27,8 +26,8 @@ def _item(name: str, value: Any) -> Any:
     if isinstance(value, Tensor):
         if value.numel() != 1 or is_vmapped(value):
             raise TypeError(f"{name} must be one number for the whole call, got {describe(value)}")
-        if value.requires_grad or forward_ad.unpack_dual(value).tangent is not None:
-            raise TypeError(f"{name} has no derivative, got {describe(value)} that asks for one")
+        if may_carry_derivative(value):
+            raise TypeError(f"{name} has no derivative: pass a number, not {describe(value)}")
         return value.item()
     return value.item() if getattr(value, "size", None) == 1 else value
 

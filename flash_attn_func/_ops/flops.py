@@ -17,16 +17,17 @@ from .schemas import OPERATORS, Operator
 def _depth(problem: Problem) -> int:
     """The inner dimensions of the pass's matrix products, summed."""
     d, dv = problem.q.shape[-1], problem.v.shape[-1]
-    plain = 3 * d + 2 * dv if problem.cotangents else d + dv
-    if problem.kind in ("forward", "backward"):
-        return plain
-    if problem.kind == "higher":  # a product of two full jets in n directions is 3^n products
-        return int(plain * 3 ** (len(problem.inputs).bit_length() - 1))
-    tq, tk, tv = (t is not None for t in problem.inputs[1][:3])
+    if len(problem.inputs) != 2:
+        # Forward, backward, or a bound for higher orders: two full jets in n directions multiply
+        # in 3^n products.
+        products: int = 3 ** (len(problem.inputs).bit_length() - 1)
+        return products * (3 * d + 2 * dv if problem.cotangents else d + dv)
+    tq, tk, tv, *tbias = (t is not None for t in problem.inputs[1])
+    tscores = tq or tk or any(tbias)
     if problem.kind == "tangent":
-        return d * (1 + tq + tk) + dv * (1 + tv)
+        return d * (1 + tq + tk) + dv * (tscores + tv)
     tdout = problem.cotangents[1].out is not None
-    return plain + 2 * d * (tq + tk) + dv * (tv + 2 * tdout)
+    return d * (3 + 2 * (tq + tk)) + dv * (2 * tscores + tv + 2 * tdout)
 
 
 def _readable(*tensors: Tensor | None) -> bool:

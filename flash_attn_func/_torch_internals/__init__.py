@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -52,12 +52,27 @@ def is_transformed(tensor: Tensor) -> bool:
     return _functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def is_vmapped(tensor: Tensor) -> bool:
+def _layers(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor as each torch.func transform sees it, innermost transform first."""
+    yield tensor
     while is_transformed(tensor):
-        if _functorch.is_batchedtensor(tensor):
-            return True
         tensor = _functorch.get_unwrapped(tensor)
-    return False
+        yield tensor
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    return any(map(_functorch.is_batchedtensor, _layers(tensor)))
+
+
+def may_carry_derivative(tensor: Tensor) -> bool:
+    """Whether reading the tensor as a number could drop a gradient or a tangent, at any level."""
+    if not tensor.is_floating_point():
+        return False
+    if forward_mode_active() and (
+        is_transformed(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
+    ):
+        return True
+    return any(layer.requires_grad for layer in _layers(tensor))
 
 
 def any_legacy_batched(tensors: Iterable[Tensor | None]) -> bool:
