@@ -1,0 +1,285 @@
+"""attn_implementation="func_attention" against eager attention."""
+
+import pytest
+import torch
+import transformers
+from torch import func
+
+from flash_attn_func.integrations.transformers import packed_attention_mask, register
+from tests.support.models import (
+    VOCABULARY,
+    assert_matches,
+    hessian_vector_product,
+    looped_gradients,
+    loss,
+    mapped_gradients,
+    model_pair,
+    padded_tokens,
+    parameters_of,
+    real_logits,
+)
+
+DECODERS = ["llama", "qwen2", "mistral", "gemma2", "gpt_oss", "gpt2"]
+TEXT_MODELS = [*DECODERS, "bert", "t5", "llama4_text", "modernbert"]
+PADDINGS = ["left", "right", "none"]
+CASES = [(name, side) for name in TEXT_MODELS for side in PADDINGS] + [("vit", "none")]
+POSITIONS = torch.tensor([[0, 1, 2, 3, 4, 5, 6, 0, 1, 2], [0, 0, 1, 2, 0, 1, 2, 3, 4, 5]])
+
+
+def inputs_for(name, side):
+    if name == "vit":
+        return {"pixel_values": torch.randn(3, 3, 6, 6)}
+    inputs = padded_tokens(side)
+    if name == "t5":
+        inputs |= {f"decoder_{key}": x for key, x in padded_tokens(side, (3, 6, 5)).items()}
+    return {key: x for key, x in inputs.items() if side != "none" or "mask" not in key}
+
+
+@pytest.mark.parametrize(("name", "side"), CASES)
+def test_logits(name, side):
+    ours, eager = model_pair(name)
+    inputs = inputs_for(name, side)
+    assert_matches(real_logits(ours, {}, inputs), real_logits(eager, {}, inputs))
+
+
+@pytest.mark.parametrize(("name", "side"), CASES)
+def test_per_sample_gradients(name, side):
+    ours, eager = model_pair(name)
+    inputs, parameters = inputs_for(name, side), parameters_of(eager)
+    expected = looped_gradients(eager, parameters, inputs)
+    assert_matches(mapped_gradients(ours, parameters, inputs), expected)
+
+
+@pytest.mark.parametrize(("name", "side"), CASES)
+def test_hessian_vector_product(name, side):
+    ours, eager = model_pair(name)
+    inputs, parameters = inputs_for(name, side), parameters_of(eager)
+    expected = hessian_vector_product(eager, parameters, inputs)
+    assert_matches(hessian_vector_product(ours, parameters, inputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "part"), [("gpt_oss", "sinks"), ("t5", "relative_attention_bias")]
+)
+def test_sinks_and_position_bias_learn(name, part):
+    inputs, gradients = inputs_for(name, "right"), []
+    for model in model_pair(name):
+        loss({}, model, inputs).backward()
+        gradients.append({key: p.grad for key, p in model.named_parameters() if part in key})
+    assert_matches(*gradients)
+
+
+def test_cross_attention_of_a_decoder():
+    ours, eager = model_pair("gpt2", add_cross_attention=True)
+    inputs = padded_tokens("left") | {
+        "encoder_hidden_states": torch.randn(3, 5, 16),
+        "encoder_attention_mask": padded_tokens("right", (2, 5, 3))["attention_mask"],
+    }
+    parameters = parameters_of(eager)
+    expected = looped_gradients(eager, parameters, inputs)
+    assert_matches(mapped_gradients(ours, parameters, inputs), expected)
+
+
+def test_a_decoder_made_bidirectional():
+    ours, eager = model_pair("mistral", is_causal=False)
+    for inputs in (inputs_for("mistral", "right"), inputs_for("mistral", "none")):
+        assert_matches(real_logits(ours, {}, inputs), real_logits(eager, {}, inputs))
+
+
+def generate(model, inputs, **options):
+    result = model.generate(
+        **inputs, max_new_tokens=6, output_logits=True, return_dict_in_generate=True, **options
+    )
+    return torch.stack(result.logits)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("lengths", [(9, 5, 2), (2,)], ids=["padded", "shorter than the window"])
+@pytest.mark.parametrize("name", [*DECODERS, "t5", "llama4_text"])
+def test_generate(name, lengths, cache):
+    inputs = padded_tokens("left", lengths)
+    assert_matches(*(generate(m, inputs, cache_implementation=cache) for m in model_pair(name)))
+
+
+def test_beam_search():
+    inputs = padded_tokens("left")
+    assert_matches(*(generate(model, inputs, num_beams=2) for model in model_pair("gemma2")))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["gemma2", "llama4_text"])
+def test_a_prompt_fed_in_pieces(name, cache):
+    inputs = padded_tokens("left", (11, 9))
+    options = {"cache_implementation": cache, "prefill_chunk_size": 3}
+    assert_matches(*(generate(model, inputs, **options) for model in model_pair(name)))
+
+
+def packed_tokens():
+    return {"input_ids": torch.randint(2, VOCABULARY, POSITIONS.shape), "position_ids": POSITIONS}
+
+
+def separate_logits(model, parameters, input_ids, position_ids):
+    """Each sequence of a packed batch, run alone."""
+    starts = (position_ids.flatten() == 0).nonzero().flatten()[1:]
+    pieces = input_ids.flatten().tensor_split(starts.tolist())
+    logits = [real_logits(model, parameters, {"input_ids": piece[None]}) for piece in pieces]
+    return torch.cat(logits, 1).view(*input_ids.shape, -1)
+
+
+@pytest.mark.parametrize("name", [*DECODERS, "llama4_text"])
+def test_packing_found_in_position_ids(name):
+    ours, eager = model_pair(name)
+    inputs = packed_tokens()
+    assert_matches(ours(**inputs, use_cache=False).logits, separate_logits(eager, {}, **inputs))
+
+
+@pytest.mark.parametrize("name", [*DECODERS, "bert", "modernbert"])
+def test_per_sample_gradients_of_packed_rows(name):
+    ours, eager = model_pair(name)
+    inputs, parameters = packed_tokens(), parameters_of(eager)
+
+    def separate_loss(parameters, *row):
+        return separate_logits(eager, parameters, *row).sin().mean()
+
+    rows = [
+        func.grad(separate_loss)(parameters, *row) for row in zip(*inputs.values(), strict=True)
+    ]
+    expected = {key: torch.stack([row[key] for row in rows]) for key in parameters}
+    inputs["attention_mask"] = packed_attention_mask(POSITIONS)
+    assert_matches(mapped_gradients(ours, parameters, inputs), expected)
+
+
+def test_a_packed_mask_with_padding_built_under_vmap():
+    ours, eager = model_pair("mistral")
+    inputs = packed_tokens()
+    real = torch.ones_like(POSITIONS)
+    real[:, 5] = 0
+
+    def logits(input_ids, position_ids, real):
+        mask = packed_attention_mask(position_ids, real)
+        return ours(input_ids[None], mask, position_ids[None]).logits[0]
+
+    sequences = (POSITIONS == 0).cumsum(1)
+    distance = torch.arange(10)[:, None] - torch.arange(10)
+    visible = (sequences[:, :, None] == sequences[:, None]) & real.bool()[:, None]
+    visible &= (distance >= 0) & (distance < ours.config.sliding_window)
+    expected = eager(**inputs, attention_mask=torch.where(visible, 0.0, -1e9)[:, None]).logits
+    assert_matches(func.vmap(logits)(*inputs.values(), real), expected)
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_packing_given_by_a_collator(use_cache):
+    ours, eager = model_pair("mistral")
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": list(range(2, 2 + length))} for length in (6, 1, 4)])
+    expected = separate_logits(eager, {}, batch["input_ids"], batch["position_ids"])
+    assert_matches(ours(**batch, use_cache=use_cache).logits, expected)
+
+
+def test_a_packed_mask_refuses_chunked_attention():
+    ours, _ = model_pair("llama4_text")
+    with pytest.raises(NotImplementedError, match="attention_chunk_size=4"):
+        ours(**packed_tokens(), attention_mask=packed_attention_mask(POSITIONS))
+
+
+def test_a_packed_mask_of_another_length_is_refused():
+    ours, _ = model_pair("llama")
+    with pytest.raises(ValueError, match="packed_attention_mask for 10 queries and 10 keys"):
+        ours(**packed_tokens(), attention_mask=packed_attention_mask(POSITIONS[:, 1:]))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "t5"])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_dense_mask_from_the_caller(name, dtype):
+    ours, eager = model_pair(name)
+    inputs = {"input_ids": torch.randint(VOCABULARY, (2, 7))}
+    if name == "t5":
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    visible = (torch.rand(2, 1, 7, 7) < 0.5) | torch.eye(7, dtype=torch.bool)
+    additive = torch.where(visible, 0.0, torch.finfo().min)
+    actual = ours(**inputs, attention_mask=visible if dtype is torch.bool else additive)
+    assert_matches(actual.logits, eager(**inputs, attention_mask=additive).logits)
+
+
+def test_a_model_that_computes_its_own_attention_gets_a_dense_mask():
+    ours, eager = model_pair("xglm")
+    inputs = padded_tokens("right")
+    assert_matches(ours(**inputs).logits, eager(**inputs).logits)
+
+
+@pytest.mark.parametrize("argument", ["sinks", "indices", "block_indices"])
+def test_arguments_that_would_be_ignored_are_refused(argument):
+    ours, _ = model_pair("llama")
+    with pytest.raises(NotImplementedError, match=f"model's {argument}"):
+        ours(**padded_tokens("left"), **{argument: torch.zeros(3)})
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_gradient_checkpointing_with_dropout(reentrant):
+    inputs, gradients = padded_tokens("right"), []
+    for checkpointed in (True, False):
+        model = model_pair("gpt2", attn_pdrop=0.4, resid_pdrop=0.0, embd_pdrop=0.0)[0].train()
+        if checkpointed:
+            model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        torch.manual_seed(1)
+        value = loss({}, model, inputs)
+        value.backward()
+        gradients.append({key: p.grad for key, p in model.named_parameters()})
+    assert_matches(*gradients)
+    assert value != loss({}, model.eval(), inputs)
+
+
+def test_autocast():
+    ours, eager = model_pair("gemma2")
+    inputs = padded_tokens("right")
+    exact = real_logits(eager, {}, inputs)
+    with torch.autocast("cpu", torch.bfloat16):
+        errors = [(real_logits(model, {}, inputs) - exact).norm() for model in (ours, eager)]
+    assert errors[0] <= 2 * errors[1]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_compiles_whole(packed):
+    ours, eager = model_pair("qwen2")
+    inputs = packed_tokens() | {"use_cache": False} if packed else padded_tokens("right")
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    real = inputs.get("attention_mask", torch.tensor(1))[..., None]
+    assert_matches(compiled(**inputs).logits * real, eager(**inputs).logits * real)
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    register()
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="func_attention"
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    texts = ["The capital of France is", "Water boils at a temperature of one hundred"]
+    return model.requires_grad_(False), dict(tokenizer(texts, padding=True, return_tensors="pt"))
+
+
+def under_both(model, function):
+    for implementation in ("func_attention", "eager"):
+        model.set_attn_implementation(implementation)
+        yield function()
+
+
+def test_pretrained_logits(smollm):
+    model, inputs = smollm
+    assert_matches(*under_both(model, lambda: real_logits(model, {}, inputs)))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_pretrained_generate(smollm, cache):
+    model, inputs = smollm
+    assert_matches(*under_both(model, lambda: generate(model, inputs, cache_implementation=cache)))
+
+
+@pytest.mark.parametrize("derivative", [mapped_gradients, hessian_vector_product])
+def test_pretrained_derivatives(smollm, derivative):
+    model, inputs = smollm
+    # The first layer's derivatives pass through the attention of all thirty.
+    parameters = {k: p for k, p in parameters_of(model).items() if "layers.0.self_attn" in k}
+    assert_matches(*under_both(model, lambda: derivative(model, parameters, inputs)), 1e-3)

@@ -1,0 +1,132 @@
+"""The masks built for transformers, against the dense ones that it builds for eager attention."""
+
+import pytest
+import torch
+import transformers
+from transformers import masking_utils
+
+from flash_attn_func.integrations.transformers import packed_attention_mask, register
+
+CREATORS = [
+    masking_utils.create_causal_mask,
+    masking_utils.create_sliding_window_causal_mask,
+    masking_utils.create_chunked_causal_mask,
+    masking_utils.create_bidirectional_mask,
+    masking_utils.create_bidirectional_sliding_window_mask,
+]
+
+
+def create(creator, implementation, length, variant, size=3):
+    register()
+    config = transformers.LlamaConfig(
+        sliding_window=size, attention_chunk_size=size, attn_implementation=implementation
+    )
+    return creator(
+        config, torch.empty(2, length, 0), **{"attention_mask": None, "cache": None} | variant
+    )
+
+
+def variant_of(name, length):
+    index = torch.arange(length)
+    positions = torch.stack([index % 7, index % 5])
+    blocks = torch.where(index % 5 < 3, index // 5, -1).expand(2, -1)
+    return {
+        "plain": {},
+        "padded": {"attention_mask": torch.stack([index >= 2, index % 4 != 3])},
+        "packed": {"position_ids": positions},
+        "or overlay": {"or_mask_function": lambda b, h, q, k: k == 9},
+        "and overlay": {"and_mask_function": lambda b, h, q, k: (q - k) % 2 == 0},
+        "blocks": {"block_sequence_ids": blocks},
+        "packed blocks": {"position_ids": positions, "block_sequence_ids": blocks},
+    }[name]
+
+
+def visible_pairs(mask, length):
+    """With equal scores and one-hot values, the output marks the keys that each query sees."""
+    attention = transformers.AttentionInterface()["func_attention"]
+    zeros, one_hot = torch.zeros(2, 1, length, 1), torch.eye(length).expand(2, 1, -1, -1)
+    return attention(torch.nn.Module(), zeros, zeros, one_hot, mask)[0][:, :, 0] > 0
+
+
+def assert_same_pairs(creator, variant, size=3, build=create):
+    ours, dense = (
+        function(creator, name, 12, variant_of(variant, 12), size)
+        for function, name in ((build, "func_attention"), (create, "eager"))
+    )
+    expected = torch.ones(2, 12, 12, dtype=torch.bool) if dense is None else dense[:, 0] == 0
+    has_a_key = expected.any(2)
+    assert torch.equal(visible_pairs(ours, 12)[has_a_key], expected[has_a_key])
+    return ours
+
+
+@pytest.mark.parametrize("size", [1, 3, 10**6])
+@pytest.mark.parametrize("variant", ["plain", "padded", "packed"])
+@pytest.mark.parametrize("creator", CREATORS)
+def test_stock_patterns_are_exact_and_linear_in_length(creator, variant, size):
+    assert_same_pairs(creator, variant, size)
+    mask = create(creator, "func_attention", 4096, variant_of(variant, 4096), size)
+    assert mask is None or mask.numel() <= 64 * 4096
+
+
+@pytest.mark.parametrize("variant", ["or overlay", "and overlay", "blocks", "packed blocks"])
+@pytest.mark.parametrize("creator", CREATORS)
+def test_overlays_are_never_ignored(creator, variant):
+    assert_same_pairs(creator, variant)
+
+
+def compiled_create(creator, name, length, variant, size):
+    config = transformers.LlamaConfig(
+        sliding_window=size, attention_chunk_size=size, attn_implementation=name
+    )
+    register()
+    torch.compiler.reset()
+    arguments = {"attention_mask": None, "cache": None} | variant
+    compiled = torch.compile(
+        lambda x: creator(config, x, **arguments), backend="eager", fullgraph=True
+    )
+    return compiled(torch.empty(2, length, 0))
+
+
+@pytest.mark.parametrize("creator", CREATORS)
+def test_patterns_are_recognised_under_compilation(creator):
+    assert assert_same_pairs(creator, "packed", build=compiled_create).dtype is torch.int32
+
+
+def test_an_overlay_is_kept_under_compilation():
+    assert_same_pairs(CREATORS[0], "packed blocks", build=compiled_create)
+
+
+def test_a_causal_mask_without_padding_leaves_the_vendor_kernels_usable(monkeypatch):
+    mask = create(CREATORS[1], "func_attention", 12, {})
+    given = {}
+    monkeypatch.setattr(
+        "flash_attn_func.integrations._transformers_attention.flash_attn_func",
+        lambda q, k, v, **options: given.update(options) or v,
+    )
+    visible_pairs(mask, 12)
+    assert given["window_size"] == (2, 0)
+    assert not any(isinstance(value, torch.Tensor) for value in given.values())
+
+
+def test_a_compact_mask_cannot_be_added_to_scores():
+    mask = create(CREATORS[0], "func_attention", 12, variant_of("padded", 12))
+    with pytest.raises(RuntimeError, match="must match"):
+        torch.zeros(2, 2, 12, 12) + mask[:, :, :, :12]
+
+
+def test_packed_mask_accepts_lists_and_one_row():
+    expected = packed_attention_mask(torch.tensor([[0, 1, 0]]), torch.tensor([[True, True, False]]))
+    assert torch.equal(packed_attention_mask([0, 1, 0], [1, 1, 0]), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((torch.zeros(2, 3),), TypeError, "position_ids must hold integers"),
+        ((torch.zeros(3, 2, 4).long(),), ValueError, r"position_ids .* \(3, 2, 4\)"),
+        ((torch.zeros(2, 4).long(), torch.ones(2, 3)), ValueError, r"attention_mask .* \(2, 3\)"),
+    ],
+)
+def test_packed_mask_bad_input(arguments, error, message):
+    with pytest.raises(error, match=message):
+        packed_attention_mask(*arguments)
