@@ -1,0 +1,39 @@
+"""The arithmetic of rotary embeddings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._problem import accumulation_dtype
+from ._scalars import describe
+from ._tensors import check_rank
+
+
+def check_tables(names: tuple[str, str], cos: Any, sin: Any, x: Tensor) -> None:
+    if not x.is_floating_point():
+        raise TypeError(f"the tensor to rotate must be floating point, got {describe(x)}")
+    for name, table in zip(names, (cos, sin), strict=True):
+        check_rank(name, table, ("positions", "rotary_dim / 2"))
+        if not table.is_floating_point():
+            raise TypeError(f"{name} must be floating point, got {describe(table)}")
+        if table.device != x.device:
+            raise ValueError(f"{name} must be on {x.device}, got {table.device}")
+    if cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
+        raise ValueError(
+            f"{names[0]} and {names[1]} must have one shape, with at most {x.shape[-1] // 2} "
+            f"columns, got {tuple(cos.shape)} and {tuple(sin.shape)}"
+        )
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """x is (..., heads, headdim), and the tables (..., rotary_dim / 2). Rounds once."""
+    half, wide = cos.shape[-1], accumulation_dtype(x.dtype)
+    cos, sin = cos.to(wide).unsqueeze(-2), sin.to(wide).unsqueeze(-2)
+    axis, shape = (-1, (half, 2)) if interleaved else (-2, (2, half))
+    real, imaginary = x[..., : 2 * half].to(wide).unflatten(-1, shape).unbind(axis)
+    parts = (real * cos).addcmul(imaginary, -sin), (real * sin).addcmul(imaginary, cos)
+    rotated = torch.stack(parts, axis).flatten(-2).to(x.dtype)
+    return rotated if 2 * half == x.shape[-1] else torch.cat([rotated, x[..., 2 * half :]], -1)

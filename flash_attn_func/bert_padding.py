@@ -1,0 +1,115 @@
+"""Between padded batches and packed tokens, as `flash_attn.bert_padding`, in plain torch ops."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._scalars import as_int, describe
+from ._tensors import as_integers
+from ._torch_internals import is_vmapped
+
+__all__ = [
+    "index_first_axis",
+    "index_first_axis_residual",
+    "index_put_first_axis",
+    "pad_input",
+    "unpad_input",
+    "unpad_input_for_concatenated_sequences",
+]
+
+
+def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """`input[indices]`, for 1-D indices."""
+    return input.index_select(0, _as_indices(indices, input))
+
+
+def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """`(input[indices], input)`."""
+    return index_first_axis(input, indices), input
+
+
+def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
+    """`first_axis_dim` rows of zeros, with `values` in the rows that `indices` names."""
+    indices = _as_indices(indices, values)
+    if values.shape[:1] != indices.shape:
+        raise ValueError(
+            f"indices must name one row for each of {describe(values)}, got {len(indices)}"
+        )
+    zeros = values.new_zeros(as_int("first_axis_dim", first_axis_dim), *values.shape[1:])
+    return zeros.index_put((indices,), values)
+
+
+def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
+    """Undo `unpad_input`: (total, ...) to (batch, seqlen, ...), with zeros for the padding."""
+    batch, seqlen = as_int("batch", batch), as_int("seqlen", seqlen)
+    return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(
+        0, (batch, seqlen)
+    )
+
+
+def unpad_input(
+    hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
+    """Lay the tokens of a padded batch end to end.
+
+    Args:
+        hidden_states: (batch, seqlen, ...).
+        attention_mask: (batch, seqlen), non-zero for a token.
+        unused_mask: (batch, seqlen), non-zero for a slot to keep that holds no token.
+
+    Returns:
+        The kept slots (total, ...), their indices in the flattened batch, cu_seqlens, the longest
+        length, and the number of tokens in each row.
+    """
+    kept = used = _checked_mask("attention_mask", attention_mask, hidden_states) != 0
+    if unused_mask is not None:
+        kept = used | (_checked_mask("unused_mask", unused_mask, hidden_states) != 0)
+    return *_packed(hidden_states, kept, kept.sum(1)), used.sum(1, dtype=torch.int32)
+
+
+def unpad_input_for_concatenated_sequences(
+    hidden_states: Tensor, attention_mask_in_length: Tensor
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """`unpad_input` for rows that hold several sequences, without its last result.
+
+    Each row of `attention_mask_in_length` lists the lengths of that row's sequences, then zeros.
+    """
+    name = "attention_mask_in_length"
+    lengths = _checked_mask(name, attention_mask_in_length, hidden_states)
+    lengths, seqlen = as_integers(name, lengths, lengths.device), lengths.shape[1]
+    totals = lengths.sum(1, keepdim=True)
+    if ((lengths < 0) | (totals > seqlen)).any():
+        raise ValueError(
+            f"each row of {name} must hold lengths that fit in {seqlen}, got {lengths}"
+        )
+    kept = torch.arange(seqlen, device=lengths.device) < totals
+    return _packed(hidden_states, kept, lengths[lengths != 0])
+
+
+def _packed(padded: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
+    indices = kept.flatten().nonzero()[:, 0]
+    lengths = F.pad(lengths, (1, 0))
+    longest = as_int("the longest length", lengths.max().item())
+    offsets = lengths.cumsum(0, dtype=torch.int32)
+    return padded.flatten(0, 1).index_select(0, indices), indices, offsets, longest
+
+
+def _as_indices(indices: Tensor, tensor: Tensor) -> Tensor:
+    indices = as_integers("indices", indices, tensor.device)
+    if indices.dim() != 1:
+        raise ValueError(f"indices must be 1-D, got shape {tuple(indices.shape)}")
+    return indices
+
+
+def _checked_mask(name: str, mask: Tensor, hidden_states: Tensor) -> Tensor:
+    shape = tuple(hidden_states.shape[:2])
+    if not isinstance(mask, Tensor) or mask.dim() != 2 or mask.shape != shape:
+        raise ValueError(f"{name} must have shape (batch, seqlen) = {shape}, got {describe(mask)}")
+    if not torch.compiler.is_compiling() and is_vmapped(mask):
+        raise ValueError(
+            f"{name} cannot be mapped by vmap, as the number of tokens would vary; keep the batch "
+            "padded and pass q_segment_ids=attention_mask.long() - 1 to flash_attn_func"
+        )
+    return mask.to(hidden_states.device)
