@@ -53,7 +53,7 @@ def declines(problem: Problem) -> str | None:
         return "it has no q_offset for each sequence"
     if _causality(problem) is None:
         if problem.packed:
-            return "its packed windows must be causal, with cu_seqlens_q the same tensor as cu_seqlens_k"
+            return "its packed windows must be causal, with one tensor as both cu_seqlens"
         return "its windows must end on the top-left or the bottom-right diagonal"
     return None
 
@@ -64,7 +64,7 @@ def _declines_mask(problem: Problem, mask: Tensor) -> str | None:
     if mask.dtype is torch.bool:
         return None
     if problem.cotangents:
-        # A row masked throughout with -1e9 would get weights of 1 each, and finding one needs a sync.
+        # A row masked throughout with -1e9 would get weights of 1, and finding one needs a sync.
         return "its backward pass uses exp(score - lse), which a float attn_mask can make inexact"
     if torch.promote_types(mask.dtype, problem.q.dtype) != problem.q.dtype:
         return f"it would round a {mask.dtype} attn_mask to {problem.q.dtype}"
@@ -198,10 +198,11 @@ def _launch(
         dout = _zeroed(dout, no_key)
     if no_key is not None:
         lse = lse.masked_fill(no_key.mT, 0.0)
-    if cu_q is None:
-        lse = F.pad(lse, (0, -length_q % _LSE_MULTIPLE), value=torch.inf).contiguous()
-    else:
+    if cu_q is not None:
         lse = packed.lse_by_sequence(lse[0], cu_q, round_up(longest_q, _LSE_MULTIPLE))
+    elif length_q % _LSE_MULTIPLE:
+        lse = F.pad(lse, (0, -length_q % _LSE_MULTIPLE), value=torch.inf)
+    lse = aligned(lse.contiguous())
     out = aligned(present(problem.saved.out).contiguous())  # its row stride is assumed
     no_seed = torch.empty((), dtype=torch.int64, device="cpu")
     dq, dk, dv, _ = aten.efficient_backward(

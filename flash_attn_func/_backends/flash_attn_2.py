@@ -7,6 +7,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from .._problem import Pass, Problem, Tensors
 from .vendor import flash
@@ -15,19 +16,22 @@ PASSES: tuple[Pass, ...] = ("forward", "backward")
 KERNEL_DROPOUT = True
 
 _OPS = torch.ops.flash_attn
+_OLDEST = "2.7.4"
 
 
 @cache
 def unavailable() -> str | None:
     """Why flash-attn cannot be used. The import is tried once."""
     try:
-        importlib.import_module("flash_attn.flash_attn_interface")
+        version = TorchVersion(importlib.import_module("flash_attn").__version__)
+        if version < _OLDEST:
+            return f"it needs flash-attn {_OLDEST} or later, got {version}"
     except Exception as error:  # a binary built for another torch fails in many ways
         if isinstance(error, ModuleNotFoundError) and error.name == "flash_attn":
             return "flash-attn is not installed"
         return f"flash-attn cannot be imported ({type(error).__name__}: {error})"
     if not hasattr(_OPS, "_flash_attn_varlen_backward"):
-        return "this flash-attn registers no torch operators, which it does from version 2.7"
+        return "this flash-attn registers no FlashAttention-2 operators"
     return None
 
 
