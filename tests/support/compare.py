@@ -1,5 +1,6 @@
 """Derivatives of a function, and their comparison with the float64 reference."""
 
+import numpy as np
 import torch
 from torch import func
 
@@ -8,9 +9,9 @@ import flash_attn_func as fa
 
 def probes(tensors, seed):
     """Fixed random directions shaped like `tensors`, exactly representable in every dtype."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = np.random.default_rng(seed)  # vmap would take torch's for randomness of its own
     return tuple(
-        (torch.randint(-24, 25, t.shape, generator=generator) / 16).to(t.device, t.dtype)
+        torch.tensor(generator.integers(-24, 25, tuple(t.shape)) / 16).to(t.device, t.dtype)
         for t in tensors
     )
 

@@ -1,0 +1,56 @@
+"""Small inputs and observers for example-based tests."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import flash_attn_func as fa
+
+ROOT = Path(__file__).parents[2]
+
+
+def randn(*shape, dtype=torch.float64, **options):
+    return torch.randn(shape, dtype=dtype, **options)
+
+
+def qkv(length_q=6, length_k=None, *, batch=2, heads=4, kv_heads=2, dim=4, **options):
+    """Dense q, k and v, or packed ones if `batch` is None."""
+    lead = () if batch is None else (batch,)
+    length_k = length_q if length_k is None else length_k
+    k, v = (randn(*lead, length_k, kv_heads, dim, **options) for _ in range(2))
+    return randn(*lead, length_q, heads, dim, **options), k, v
+
+
+def assert_like_reference(compute, **tolerances):
+    """`compute` takes the package or the reference module."""
+    torch.testing.assert_close(compute(fa), compute(fa.reference), **tolerances)
+
+
+class Calls(TorchDispatchMode):
+    """Counts our operators by name, and keeps each one's last arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.arguments = Counter(), {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "flash_attn_func":
+            name = func.overloadpacket.__name__
+            self.counts[name] += 1
+            names = [argument.name for argument in func._schema.arguments]
+            self.arguments[name] = dict(zip(names, args, strict=True))
+        return func(*args, **(kwargs or {}))
+
+
+def run_python(*arguments, cwd=None):
+    """Run a fresh interpreter that can import the package, and return what it prints."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,134 @@
+"""What we rely on in each private torch API."""
+
+import pytest
+import torch
+from torch import func
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+
+from flash_attn_func import _torch_internals as internals
+
+X = torch.ones(3)
+
+
+def observed(transform, probe):
+    """What `probe` says of the argument of a function under `transform`."""
+    seen = []
+
+    def function(x):
+        seen.append(probe(x))
+        return x.sum()
+
+    transform(function)(X)
+    return seen[0]
+
+
+def jvp(function):
+    return lambda x: func.jvp(function, (x,), (x,))[1]
+
+
+def dual(function):
+    def run(x):
+        with forward_ad.dual_level():
+            return function(forward_ad.make_dual(x, x))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("transform", "expected"),
+    [
+        (lambda f: f, "plain"),
+        (func.grad, "plain active wrapped derivative"),
+        (func.vmap, "active wrapped vmapped"),
+        (jvp, "active wrapped forward derivative"),
+        (dual, "forward derivative"),
+        (lambda f: func.grad(lambda x: func.grad(f)(x).sum()), "active wrapped derivative"),
+        (lambda f: func.vmap(func.grad(f)), "active wrapped vmapped derivative"),
+    ],
+)
+def test_seeing_transforms(transform, expected):
+    def probe(x):
+        facts = {
+            "plain": internals.only_one_backward_in_sight(),
+            "active": internals.transforms_active(),
+            "wrapped": internals.is_transformed(x),
+            "vmapped": internals.is_vmapped(x),
+            "forward": internals.forward_mode_active(),
+            "derivative": internals.may_carry_derivative(x),
+        }
+        return " ".join(name for name, holds in facts.items() if holds)
+
+    assert observed(transform, probe) == expected
+
+
+def test_outside_transforms():
+    def probe(_):
+        with internals.outside_transforms():
+            return internals.is_transformed(torch.zeros(1))
+
+    assert not observed(func.grad, probe)
+
+
+def test_transforms_reach_an_operators_front_kernel_first():
+    with torch.library._scoped_library("front_key_probe", "DEF") as library:
+        library.define("which(Tensor x) -> int")
+        library.impl("which", lambda x: 1, internals.TRANSFORM_DISPATCH_KEY)
+        library.impl("which", lambda x: 0, "CompositeExplicitAutograd")
+        assert torch.ops.front_key_probe.which(X) == 0
+        for transform in (func.grad, func.vmap, jvp):
+            assert observed(transform, torch.ops.front_key_probe.which) == 1
+
+
+def test_guards():
+    x = torch.ones(2, 2, requires_grad=True)
+    with internals.below_autograd():
+        assert not (x * 2).requires_grad
+    with torch.autocast("cpu"), internals.plain_tensor_ops():
+        product = x @ x
+        assert (product.dtype, product.requires_grad, product[0]._base) == (x.dtype, False, None)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_inside_a_backward_pass(batched):
+    a, b = (torch.ones(2, requires_grad=True) for _ in range(2))
+    scaled = b * 2
+    result, seen = a * scaled, []
+
+    def hook(gradient):
+        reached = [internals.backward_will_reach(n) for n, _ in result.grad_fn.next_functions]
+        legacy = internals.any_legacy_batched([None, gradient])
+        seen.extend([internals.backward_running(), legacy, reached])
+
+    result.register_hook(hook)
+    torch.autograd.grad(result, a, torch.eye(2) if batched else X[:2], is_grads_batched=batched)
+    assert seen == [True, batched, [True, False]]
+    assert not internals.backward_running()
+
+
+def test_has_values():
+    assert internals.has_values(X)
+    assert not internals.has_values(X.to("meta"))
+    with FakeTensorMode():
+        assert not internals.has_values(torch.ones(1))
+
+
+def test_assert_on_device():
+    internals.assert_on_device(torch.tensor(True), "holds")
+    with pytest.raises(RuntimeError, match="the message"):
+        internals.assert_on_device(torch.tensor(False), "the message")
+
+
+def test_softmax_backward_in_place():
+    p, x = torch.randn(2, 3, 37).softmax(-1), torch.randn(2, 3, 37)
+    expected = p * (x - (p * x).sum(-1, keepdim=True))
+    internals.softmax_backward(x, p, out=x)
+    assert_close(x, expected)
+
+
+def test_the_processor_probes_exist():
+    assert (
+        internals.cpu_multiplies_natively(torch.bfloat16) is torch.cpu._is_avx512_bf16_supported()
+    )
+    assert internals.cpu_multiplies_natively(torch.float16) is torch.cpu._is_amx_fp16_supported()
