@@ -1,0 +1,1 @@
+"""Benchmarks against peers. Run `make bench`, or `python -m benchmarks --help`."""

@@ -1,0 +1,74 @@
+"""Results as Markdown tables and a plot."""
+
+_WORK_TITLES = {"step": "training step", "hvp": "Hessian-vector product"}
+_COLOURS = {"ours": "tab:blue", "fused SDPA": "tab:green", "math SDPA": "tab:red"}
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _ratio(ratio):
+    return f"{1 / ratio:.2f}x faster" if ratio < 0.8 else f"{ratio:.2f}x its time"
+
+
+def timing_table(results, with_targets):
+    rows = []
+    for result in results:
+        target = result["target"] if with_targets else None
+        for peer, seconds in result["peers"].items():
+            ratio = result["seconds"] / seconds
+            verdict = (
+                ""
+                if target is None
+                else f"{_ratio(target)}: {'met' if ratio <= target else 'MISSED'}"
+            )
+            times = [f"{1e3 * t:.4g}" for t in (result["seconds"], seconds)]
+            rows.append([result["work"], peer, *times, _ratio(ratio), verdict])
+            target = None
+    return _table(["work", "peer", "ours, ms", "peer, ms", "ours is", "target"], rows)
+
+
+def rates_table(rates, ceiling):
+    rows = [[name, f"{rate / 1e9:.0f}", f"{rate / ceiling:.0%}"] for name, rate in rates.items()]
+    return _table(["pass", "GFLOP/s", f"of a matrix product's {ceiling / 1e9:.0f}"], rows)
+
+
+def memory_table(points):
+    rows = [
+        [
+            p["work"],
+            p["contender"],
+            str(p["length"]),
+            f"{p['mebibytes']:.0f}",
+            f"{p['seconds']:.3g}",
+        ]
+        for p in points
+    ]
+    return _table(["work", "contender", "tokens", "added MiB", "seconds"], rows)
+
+
+def plot(points, title, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure.suptitle(title, fontsize=10)
+    panels = figure.subplots(1, 2)
+    measures = {"seconds": "time, s", "mebibytes": "added peak memory, MiB"}
+    for axes, (measure, label) in zip(panels, measures.items(), strict=True):
+        for (kind, kind_title), style in zip(_WORK_TITLES.items(), ("--o", "-s"), strict=True):
+            for contender, colour in _COLOURS.items():
+                line = [p for p in points if (p["work"], p["contender"]) == (kind, contender)]
+                if line:
+                    x, y = [p["length"] for p in line], [p[measure] for p in line]
+                    axes.loglog(x, y, style, color=colour, ms=4, label=f"{kind_title}, {contender}")
+        lengths = sorted({p["length"] for p in points if p["work"] == "hvp"})
+        axes.set_xticks(lengths, map(str, lengths))
+        axes.set_xticks([], minor=True)
+        axes.set(xlabel="tokens", ylabel=label)
+        axes.grid(alpha=0.3)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8
+    )
+    figure.savefig(path, dpi=110)
