@@ -50,7 +50,8 @@ def with_dropout_source(problem: Problem, *, lse_is_used: bool, draw_seeds: bool
     if _seed_source.draw is not None:
         return _with_seeds(problem, _seed_source.draw(q.shape[0], q.device))
     tracing = not has_values(q)
-    if draw_seeds and not tracing:
+    running = draw_seeds and not tracing
+    if running:
         problem = _with_remembered_backend(problem)
     # A saved program must not depend on which vendor kernels were installed.
     exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)()
@@ -58,6 +59,10 @@ def with_dropout_source(problem: Problem, *, lse_is_used: bool, draw_seeds: bool
         vendor = selection.kernel_dropout_backend(problem)
         if vendor is not None:
             problem = problem.with_options(backend=vendor, kernel_dropout=True)
+            if running and problem.slopes is not None and not torch.is_grad_enabled():
+                # In a reentrant checkpoint the slopes may turn out to need a gradient. The rerun
+                # must then fail on this back end, not draw another mask on the next.
+                _with_remembered_backend(problem)
             # In a graph, unused seeds keep two calls on the same inputs from being merged.
             draw_seeds = draw_seeds and tracing
     if not draw_seeds:

@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 
 from .._problem import Pass, Problem, Tensors, accumulation_dtype, present, unchanged
-from .._torch_internals import cpu_flash_backward, cpu_flash_forward, cpu_multiplies_natively
+from .._torch_internals import (
+    CPU_FLASH_HAS_GQA,
+    cpu_flash_backward,
+    cpu_flash_forward,
+    cpu_multiplies_natively,
+)
 from .conform import run_conformed
 from .pieces import run_in_pieces
 from .selection import Declined
@@ -45,19 +50,24 @@ def run(problem: Problem) -> Tensors:
 
 
 def _run_dense(problem: Problem) -> Tensors:
-    dtype = problem.q.dtype
-    is_causal = _one_call_is_causal(problem)
-    wide = accumulation_dtype(dtype)
-    if dtype is wide or (is_causal is not None and cpu_multiplies_natively(dtype)):
-        return run_conformed(problem, _run_tiles if is_causal is None else _run_whole, 1)
+    dtype, wide = problem.q.dtype, accumulation_dtype(problem.q.dtype)
+    whole = _one_call_is_causal(problem) is not None
+    kernel = _run_whole if whole else _run_tiles
+    repeats = 1 if CPU_FLASH_HAS_GQA else problem.q.shape[2] // problem.k.shape[2]
+    if repeats == 1 and (dtype is wide or (whole and cpu_multiplies_natively(dtype))):
+        return run_conformed(problem, kernel, 1)
 
-    def widened(tensor: Tensor) -> Tensor:
-        return tensor.to(wide)
+    # A half type is widened where results are summed, or where the processor would emulate it.
+    def for_keys(tensor: Tensor) -> Tensor:
+        return tensor.to(wide) if repeats == 1 else tensor.to(wide).repeat_interleave(repeats, 2)
 
-    problem = problem.map_tensors(rows=widened, keys=widened, mask=unchanged, slopes=unchanged)
-    results = _run_dense(problem)
-    narrow = 3 if problem.cotangents else 1
-    return *(None if t is None else t.to(dtype) for t in results[:narrow]), *results[narrow:]
+    problem = problem.map_tensors(
+        rows=lambda t: t.to(wide), keys=for_keys, mask=unchanged, slopes=unchanged
+    )
+    first, *rest = run_conformed(problem, kernel, 1)
+    if problem.cotangents:
+        rest = [t if t is None else t.unflatten(2, (-1, repeats)).sum(3).to(dtype) for t in rest]
+    return first if first is None else first.to(dtype), *rest
 
 
 def _one_call_is_causal(problem: Problem) -> bool | None:

@@ -130,6 +130,8 @@ def outside_transforms() -> AbstractContextManager[Any]:
     return torch._C._DisableFuncTorch()
 
 
+# Older kernels read out of bounds with fewer kv heads. This is the first release we checked.
+CPU_FLASH_HAS_GQA = torch.__version__ >= "2.13"
 cpu_flash_forward: Any = torch._scaled_dot_product_flash_attention_for_cpu
 cpu_flash_backward: Any = (
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
