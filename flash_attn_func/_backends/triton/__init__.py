@@ -7,8 +7,7 @@ import torch
 from ..._problem import Pass, Problem, Tensors
 from ..tiled.dmask import dropout_mask
 from . import target
-from .configs import WIDTHS
-from .operands import LARGEST_TOKEN_STRIDE, padded
+from .configs import largest_dim
 
 PASSES: tuple[Pass, ...] = ("forward", "backward", "tangent", "curvature")
 KERNEL_DROPOUT = False
@@ -27,13 +26,11 @@ def declines(problem: Problem) -> str | None:
     moving = any(x.mask is not None or x.slopes is not None for x in problem.inputs[1:])
     if moving or any(problem.needs[3:]):
         return "it has no derivative in attn_mask or alibi_slopes"
-    dim = max(q.shape[3], v.shape[3])
-    if dim > WIDTHS[-1]:
-        return f"it takes head dims up to {WIDTHS[-1]}, got {dim}"
+    dim, limit = max(q.shape[3], v.shape[3]), largest_dim(problem.kind, q.dtype.itemsize)
+    if dim > limit:
+        return f"its {problem.kind} kernel takes head dims up to {limit} in {q.dtype}, got {dim}"
     if max(q.shape[1], k.shape[1]) > _MOST_TOKENS:
         return f"it takes up to {_MOST_TOKENS} tokens in a batch row"
-    if q.shape[2] * padded(dim) > LARGEST_TOKEN_STRIDE:
-        return f"it takes up to {LARGEST_TOKEN_STRIDE} elements in a token"
     return None
 
 

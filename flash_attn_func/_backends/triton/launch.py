@@ -42,7 +42,7 @@ def launch(kernel: Any, programs: int, arguments: Arguments, warps: int, stages:
     if _failed and (reason := _failed.get(_variant(kernel, arguments, warps, stages))):
         raise Declined(reason)
     try:
-        kernel[(programs,)](**arguments, num_warps=warps, num_stages=stages)
+        kernel[(programs,)](**arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
     except _FAILURES as error:
         reason = f"its {kernel.__name__} kernel failed with {type(error).__name__}: {error}"
         _failed[_variant(kernel, arguments, warps, stages)] = reason
@@ -109,9 +109,10 @@ class Sweeps:
         rows = mask_rows if layout.q_segments is None and layout.q_offsets is None else len(q)
         tokens, programs = geometry["other_tokens"], rows * heads * geometry["tiles"]
         entry = PLAN_HEADER + -(-tokens // geometry["OTHER"])
+        flags = tokens + geometry["own_tokens"]
         plan = {
             "plan": torch.empty((programs, entry), dtype=torch.int32, device=q.device),
-            "seen": torch.zeros((rows, heads, tokens), dtype=torch.int32, device=q.device),
+            "seen": torch.zeros((rows, heads, flags), dtype=torch.int32, device=q.device),
             "plan_sharing": len(q) // rows,
             "plan_heads": heads,
         }

@@ -20,8 +20,7 @@ Arguments = dict[str, Any]
 VECTOR = 8  # elements
 FAR = 2**60  # offsets are clamped to this, so that adding a window cannot overflow
 PLAN_HEADER = 2  # the counts of interior and of edge tiles
-# Offsets within a tile, which has at most 128 tokens, are 32-bit.
-LARGEST_TOKEN_STRIDE = 2**24 - 256
+_LARGEST_TOKEN_STRIDE = (2**31 - 1) * VECTOR  # it is passed in 32 bits
 
 
 def padded(dim: int) -> int:
@@ -56,7 +55,7 @@ def copy_in_vectors(tensor: Tensor) -> Tensor:
 
 def as_operand(tensor: Tensor) -> Tensor:
     """A (batch, tokens, heads, dim) tensor that `load_tile` can read: itself if possible."""
-    fits = is_in_vectors(tensor) and strides(tensor)[1] <= LARGEST_TOKEN_STRIDE
+    fits = is_in_vectors(tensor) and strides(tensor)[1] <= _LARGEST_TOKEN_STRIDE
     return tensor if fits else copy_in_vectors(tensor)
 
 

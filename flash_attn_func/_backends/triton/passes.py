@@ -12,7 +12,7 @@ from . import kernels
 from .launch import Sweeps, launch
 from .operands import as_operand, contiguous, tile_width, with_strides
 
-_SHIFT_TILE = 4096  # elements
+_DELTA_TILE = 4096  # elements
 
 
 class _Softmax(NamedTuple):
@@ -102,18 +102,18 @@ def _tangent(sweeps: Sweeps, softmax: _Softmax, dtype: torch.dtype) -> tuple[Ten
     return t_out, t_lse
 
 
-def _shift(
+def _delta(
     problem: Problem, tg: Outputs, out: Tensor, g: Tensor | None = None, t_out: Tensor | None = None
 ) -> Tensor:
-    """tg.lse - r(tg.out out + g t_out)."""
+    """r(tg.out out + g t_out) - tg.lse."""
     batch, tokens, heads, v_dim = out.shape
-    rows = _SHIFT_TILE // max(32, tile_width(v_dim))
-    shift, tiles = _new_statistic(problem), -(-tokens // rows)
+    rows = _DELTA_TILE // max(32, tile_width(v_dim))
+    delta, tiles = _new_statistic(problem), -(-tokens // rows)
     arguments = with_strides(g=g, out=out, tg=tg.out, t_out=t_out)
-    arguments.update(dlse=contiguous(tg.lse), shift=shift, tiles=tiles, heads=heads, tokens=tokens)
+    arguments.update(dlse=contiguous(tg.lse), delta=delta, tiles=tiles, heads=heads, tokens=tokens)
     arguments.update(ROWS=rows, V_DIM=v_dim, V_WIDTH=tile_width(v_dim))
-    launch(kernels.row_shifts, batch * heads * tiles, arguments, 4, 1)
-    return shift
+    launch(kernels.row_deltas, batch * heads * tiles, arguments, 4, 1)
+    return delta
 
 
 def _pullback(sweeps: Sweeps) -> Tensors:
@@ -138,20 +138,20 @@ def _pullback(sweeps: Sweeps) -> Tensors:
         return results
 
     softmax = _softmax(sweeps)
-    t_out = t_lse = shift = t_shift = None
+    t_out = t_lse = delta = t_delta = None
     if _scores_move(u) or (u.v is not None and through_scores):
         t_out, t_lse = saved.out_tangent, saved.lse_tangent
         if t_out is None or t_lse is None or _saved_is_too_coarse(problem):
             t_out, t_lse = _tangent(sweeps, softmax, _working_dtype(problem))
     if through_scores:
-        t_shift = _shift(problem, tg, softmax.out, g.out, t_out)
-        shift = _shift(problem, g, softmax.out) if _scores_move(u) else None
+        t_delta = _delta(problem, tg, softmax.out, g.out, t_out)
+        delta = _delta(problem, g, softmax.out) if _scores_move(u) else None
     statistics = {
         "lse": softmax.lse,
         "log2_total": softmax.log2_total,
         "t_lse": t_lse if _scores_move(u) else None,
-        "shift": shift,
-        "t_shift": t_shift,
+        "delta": delta,
+        "t_delta": t_delta,
     }
 
     name = "backward" if all_zero(u) else "curvature"

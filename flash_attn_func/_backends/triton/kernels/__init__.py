@@ -9,8 +9,8 @@ flat, an absent tensor is a None argument, and helpers return zeros for it, whic
 
 from .forward import forward
 from .pullback import pullback
-from .row_shifts import row_shifts
+from .row_deltas import row_deltas
 from .survey import survey
 from .tangent import tangent
 
-__all__ = ["forward", "pullback", "row_shifts", "survey", "tangent"]
+__all__ = ["forward", "pullback", "row_deltas", "survey", "tangent"]

@@ -42,7 +42,7 @@ def forward(
     owned = first + tl.arange(0, OWN) < own_length
     query, kv_head = own_start + first, head // group
     row = plan_row(batch, head, plan_sharing, plan_heads)
-    entry, entry_last = plan_entry(row, first, tiles, other_tokens, OWN, OTHER)
+    entry, entry_last, flags = plan_entry(row, first, tiles, own_tokens, other_tokens, OWN, OTHER)
 
     queries = load_tile(q, q_b, q_s, q_h, batch, query, head, owned, DIM, WIDTH)
     peak = tl.full((OWN,), float("-inf"), tl.float32)
@@ -51,7 +51,7 @@ def forward(
     for EDGE in tl.static_range(2):
         for n in range(tile_count(plan, entry, begin, end, inner_begin, inner_end, OTHER, EDGE)):
             token, valid = nth_tile(
-                n, plan, entry, entry_last, seen, row * other_tokens,
+                n, plan, entry, entry_last, seen, flags,
                 begin, end, inner_begin, inner_end, OTHER, EDGE,
             )  # fmt: skip
             key = other_start + token
@@ -62,7 +62,7 @@ def forward(
                 MASK_HAS_KEYS, FLOAT_MASK, OWN, False, EDGE,
             )  # fmt: skip
             s, _ = scores(
-                products(queries, keys, None, PRECISION), visible, bias, scale, softcap,
+                products(queries, keys, PRECISION), visible, bias, scale, softcap,
                 slopes, sequence * own_heads + head, first, token, diagonal, FLOAT_MASK,
             )  # fmt: skip
             new_peak = tl.maximum(peak, tl.max(s, 1))

@@ -116,14 +116,31 @@ def plan_row(
 
 @triton.jit
 def plan_entry(
-    row: tl.tensor, first: tl.tensor, tiles: tl.tensor, other_tokens: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr,
+    row: tl.tensor, first: tl.tensor, tiles: tl.tensor,
+    own_tokens: tl.tensor, other_tokens: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The first and last index of an own tile's entry in the plan. It holds the two counts, the
-    interior tiles after them, and the edge tiles from its end backwards."""
+    """The first and last index of an own tile's entry in `plan`, and the row's start in `seen`.
+
+    An entry holds the two counts, the interior tiles after them, and the edge tiles from its end
+    backwards. A row of `seen` flags the tokens that take part: the other side's, then the own.
+    """
     width = tl.cdiv(other_tokens, OTHER) + PLAN_HEADER
     entry = (row * tiles + first // OWN) * width
-    return entry, entry + width - 1
+    return entry, entry + width - 1, row * (other_tokens + own_tokens)
+
+
+@triton.jit
+def takes_part(
+    seen: tl.tensor, flags: tl.tensor, first: tl.tensor, owned: tl.tensor,
+    other_length: tl.tensor, low: tl.tensor, high: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Which own tokens meet any of the other side."""
+    if seen is None:
+        own = first + tl.arange(0, owned.shape[0])
+        meets = tl.maximum(own + low, 0) <= tl.minimum(own + high, other_length - 1)
+    else:
+        meets = load_rows(seen, flags + other_length + first, owned) != 0
+    return meets
 
 
 @triton.jit
@@ -143,7 +160,7 @@ def tile_count(
 @triton.jit
 def nth_tile(
     n: tl.tensor, plan: tl.tensor, entry: tl.tensor, entry_last: tl.tensor,
-    seen: tl.tensor, seen_row: tl.tensor, begin: tl.tensor, end: tl.tensor,
+    seen: tl.tensor, flags: tl.tensor, begin: tl.tensor, end: tl.tensor,
     inner_begin: tl.tensor, inner_end: tl.tensor, OTHER: tl.constexpr, EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The first token of the n-th interior or edge tile, and which of its tokens to read.
@@ -162,7 +179,7 @@ def nth_tile(
         tokens = token + tl.arange(0, OTHER)
         valid = (tokens >= begin) & (tokens < end)
         if plan is not None:
-            valid = load_rows(seen, seen_row + token, valid) != 0
+            valid = load_rows(seen, flags + token, valid) != 0
     else:
         valid = tl.full((OTHER,), True, tl.int1)
     return token, valid

@@ -1,4 +1,4 @@
-"""Loads and stores. A tile's corner is found in 64 bits, and offsets within it in 32."""
+"""Loads and stores. `batch` is 64-bit, and so is every offset."""
 
 from __future__ import annotations
 
@@ -28,11 +28,10 @@ def load_tile(
     if tensor is None:
         tile = tl.zeros((valid.shape[0], WIDTH), tl.float32)
     else:
-        corner = batch * batch_stride + head.to(tl.int64) * head_stride
-        corner += token.to(tl.int64) * token_stride
-        rows = tl.arange(0, valid.shape[0]) * (token_stride * VECTOR)
-        offsets = rows[:, None] + tl.arange(0, WIDTH)[None, :]
-        tile = tl.load(tensor + corner * VECTOR + offsets, _within_dim(valid, DIM, WIDTH), 0.0)
+        start = tensor + (batch * batch_stride + head.to(tl.int64) * head_stride) * VECTOR
+        rows = (token + tl.arange(0, valid.shape[0])).to(tl.int64) * token_stride * VECTOR
+        pointers = start + tl.arange(0, WIDTH)[None, :] + rows[:, None]
+        tile = tl.load(pointers, _within_dim(valid, DIM, WIDTH), 0.0)
     return tile
 
 
@@ -42,11 +41,10 @@ def store_tile(
     batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the valid rows into a contiguous (batch, tokens, heads, DIM) tensor."""
-    corner = ((batch * tokens + token) * heads + head) * DIM
-    rows = tl.arange(0, tile.shape[0]) * (heads * DIM)
+    rows = ((batch * tokens + token + tl.arange(0, tile.shape[0])) * heads + head) * DIM
     offsets = rows[:, None] + tl.arange(0, tile.shape[1])[None, :]
     inside = _within_dim(valid, DIM, tile.shape[1])
-    tl.store(tensor + corner + offsets, tile.to(tensor.dtype.element_ty), inside)
+    tl.store(tensor + offsets, tile.to(tensor.dtype.element_ty), inside)
 
 
 @triton.jit

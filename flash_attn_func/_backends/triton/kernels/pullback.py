@@ -1,7 +1,7 @@
 """Curvature, and the backward pass as its simplest case. In the notation of tiled/kernels.py:
 
-    E = M (G V') + shift               dS = P E
-    tE = M (tG V' + G tV') + t_shift   tdS = P ((tS - t_lse) E + tE)
+    E = M (G V') - delta               dS = P E
+    tE = M (tG V' + G tV') - t_delta   tdS = P ((tS - t_lse) E + tE)
     dZ = (1 - T^2) dS                  tdZ = (1 - T^2) (tdS - 2 T tZ dS / c)
     tdQ = scale (tdZ K + dZ tK)        tdK = scale (tdZ' Q + dZ' tQ)
     tdV = (P (tS - t_lse) M)' G + (P M)' tG
@@ -19,10 +19,11 @@ import triton
 import triton.language as tl
 
 from .entry import kernel
-from .geometry import band, locate, nth_tile, plan_entry, plan_row, reach, tile_count
+from .geometry import band, locate, nth_tile, plan_entry, plan_row, reach, takes_part, tile_count
 from .memory import load_rows, load_tile, row_index, store_tile
 from .scores import (
     accumulate,
+    add_products,
     along_queries,
     kept,
     products,
@@ -35,15 +36,15 @@ from .scores import (
 
 @triton.jit
 def _statistics(
-    lse: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor, shift: tl.tensor, t_shift: tl.tensor,
+    lse: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor, delta: tl.tensor, t_delta: tl.tensor,
     index: tl.tensor, valid: tl.tensor, BY_KEY: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     return (
         along_queries(load_rows(lse, index, valid), BY_KEY),
         along_queries(load_rows(log2_total, index, valid), BY_KEY),
         along_queries(load_rows(t_lse, index, valid), BY_KEY),
-        along_queries(load_rows(shift, index, valid), BY_KEY),
-        along_queries(load_rows(t_shift, index, valid), BY_KEY),
+        along_queries(load_rows(delta, index, valid), BY_KEY),
+        along_queries(load_rows(t_delta, index, valid), BY_KEY),
     )
 
 
@@ -57,7 +58,7 @@ def pullback(
     b: tl.tensor, b_b: tl.int64, b_s: tl.int32, b_h: tl.int64,
     ta: tl.tensor, ta_b: tl.int64, ta_s: tl.int32, ta_h: tl.int64,
     tb: tl.tensor, tb_b: tl.int64, tb_s: tl.int32, tb_h: tl.int64,
-    lse: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor, shift: tl.tensor, t_shift: tl.tensor,
+    lse: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor, delta: tl.tensor, t_delta: tl.tensor,
     dx: tl.tensor, dy: tl.tensor, BY_KEY: tl.constexpr,
     group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
     seeds: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor, PRECISION: tl.constexpr,
@@ -93,23 +94,25 @@ def pullback(
         heads, members = own_heads * group, group
     else:
         heads, members = own_heads, 1
-        row_lse, row_total, row_t_lse, row_shift, row_t_shift = _statistics(
-            lse, log2_total, t_lse, shift, t_shift,
+        row_lse, row_total, row_t_lse, row_delta, row_t_delta = _statistics(
+            lse, log2_total, t_lse, delta, t_delta,
             row_index(own_tokens, heads, batch, own, own_head), owned, BY_KEY,
         )  # fmt: skip
     x_result = tl.zeros((OWN, WIDTH), tl.float32)
     y_result = tl.zeros((OWN, V_WIDTH), tl.float32)
 
-    for member in range(members):
-        head = own_head * members + member  # of the queries
-        other_head = head if BY_KEY else head // group
-        row = plan_row(batch, head, plan_sharing, plan_heads)
-        entry, entry_last = plan_entry(row, first, tiles, other_tokens, OWN, OTHER)
-        for EDGE in tl.static_range(2):
+    for EDGE in tl.static_range(2):
+        for member in range(members):
+            head = own_head * members + member  # of the queries
+            other_head = head if BY_KEY else head // group
+            row = plan_row(batch, head, plan_sharing, plan_heads)
+            entry, entry_last, flags = plan_entry(
+                row, first, tiles, own_tokens, other_tokens, OWN, OTHER
+            )
             count = tile_count(plan, entry, begin, end, inner_begin, inner_end, OTHER, EDGE)
             for n in range(count):
                 token, valid = nth_tile(
-                    n, plan, entry, entry_last, seen, row * other_tokens,
+                    n, plan, entry, entry_last, seen, flags,
                     begin, end, inner_begin, inner_end, OTHER, EDGE,
                 )  # fmt: skip
                 at = other_start + token
@@ -118,8 +121,8 @@ def pullback(
                 bs = load_tile(b, b_b, b_s, b_h, batch, at, other_head, valid, V_DIM, V_WIDTH)
                 tbs = load_tile(tb, tb_b, tb_s, tb_h, batch, at, other_head, valid, V_DIM, V_WIDTH)
                 if BY_KEY:
-                    row_lse, row_total, row_t_lse, row_shift, row_t_shift = _statistics(
-                        lse, log2_total, t_lse, shift, t_shift,
+                    row_lse, row_total, row_t_lse, row_delta, row_t_delta = _statistics(
+                        lse, log2_total, t_lse, delta, t_delta,
                         row_index(other_tokens, heads, batch, at, head), valid, BY_KEY,
                     )  # fmt: skip
                 visible, bias = visibility(
@@ -129,7 +132,7 @@ def pullback(
                     MASK_HAS_KEYS, FLOAT_MASK, OWN, BY_KEY, EDGE,
                 )  # fmt: skip
                 s, tanh = scores(
-                    products(xs, as_, None, PRECISION), visible, bias, scale, softcap,
+                    products(xs, as_, PRECISION), visible, bias, scale, softcap,
                     slopes, sequence * heads + head, first, token, diagonal, FLOAT_MASK,
                 )  # fmt: skip
                 p = weights(s, row_lse, row_total, FLOAT_MASK)
@@ -137,46 +140,52 @@ def pullback(
 
                 t_z = tl.zeros((OWN, OTHER), tl.float32)
                 if tx is not None:
-                    t_z = products(txs, as_, t_z, PRECISION)
+                    t_z = add_products(t_z, txs, as_, PRECISION)
                 if ta is not None:
-                    t_z = products(xs, tas, t_z, PRECISION)
+                    t_z = add_products(t_z, xs, tas, PRECISION)
                 t_z *= scale
                 centred = through_tanh(t_z, tanh, softcap) - row_t_lse
 
-                # Hidden pairs are selected away rather than multiplied by 0: they may be NaN.
                 if dy is not None:
                     if t_lse is not None:
-                        t_p = tl.where(visible & keep, p * centred, 0.0)
+                        t_p = tl.where(keep, p * centred, 0.0)
                         y_result = accumulate(y_result, t_p, bs, PRECISION)
                     if tb is not None:
-                        dropped = tl.where(visible & keep, p, 0.0)
+                        dropped = tl.where(keep, p, 0.0)
                         y_result = accumulate(y_result, dropped, tbs, PRECISION)
 
                 if dx is not None:
                     t_e = tl.zeros((OWN, OTHER), tl.float32)
                     if ty is not None and b is not None:
-                        t_e = products(tys, bs, t_e, PRECISION)
+                        t_e = add_products(t_e, tys, bs, PRECISION)
                     if y is not None and tb is not None:
-                        t_e = products(ys, tbs, t_e, PRECISION)
+                        t_e = add_products(t_e, ys, tbs, PRECISION)
                     if seeds is not None:
                         t_e = tl.where(keep, t_e * keep_scale, 0.0)
-                    t_e += row_t_shift
+                    t_e -= row_t_delta
                     if t_lse is not None:
-                        e = products(ys, bs, None, PRECISION)
+                        e = products(ys, bs, PRECISION)
                         if seeds is not None:
                             e = tl.where(keep, e * keep_scale, 0.0)
-                        e += row_shift
+                        e -= row_delta
                         if softcap is not None:
                             centred -= tanh * t_z * (2.0 / softcap)
                         t_e += centred * e
                         if ta is not None:
-                            d_z = tl.where(visible, through_tanh(p * e, tanh, softcap), 0.0)
+                            d_z = through_tanh(p * e, tanh, softcap)
                             x_result = accumulate(x_result, d_z, tas, PRECISION)
-                    td_z = tl.where(visible, through_tanh(p * t_e, tanh, softcap), 0.0)
+                    td_z = through_tanh(p * t_e, tanh, softcap)
                     x_result = accumulate(x_result, td_z, as_, PRECISION)
 
+    # An own token that takes no part may hold NaN, which has stayed within its row of the results.
+    live = tl.full((OWN,), False, tl.int1)
+    for member in range(members):
+        row = plan_row(batch, own_head * members + member, plan_sharing, plan_heads)
+        _, _, flags = plan_entry(row, first, tiles, own_tokens, other_tokens, OWN, OTHER)
+        live |= takes_part(seen, flags, first, owned, other_length, low, high)
     if dx is not None:
-        store_tile(dx, x_result * scale, own_tokens, own_heads, batch, own, own_head, owned, DIM)
+        x_result = tl.where(live[:, None], x_result * scale, 0.0)
+        store_tile(dx, x_result, own_tokens, own_heads, batch, own, own_head, owned, DIM)
     if dy is not None:
-        y_result *= keep_scale
+        y_result = tl.where(live[:, None], y_result * keep_scale, 0.0)
         store_tile(dy, y_result, own_tokens, own_heads, batch, own, own_head, owned, V_DIM)

@@ -19,8 +19,13 @@ MIX_FIRST, MIX_SECOND = map(tl.constexpr, dropout_hash.MULTIPLIERS)
 
 
 @triton.jit
-def products(
-    own: tl.tensor, other: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr
+def products(own: tl.tensor, other: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    return tl.dot(own, tl.trans(other), input_precision=PRECISION)
+
+
+@triton.jit
+def add_products(
+    total: tl.tensor, own: tl.tensor, other: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:
     """total + own other'."""
     return tl.dot(own, tl.trans(other), total, input_precision=PRECISION)
@@ -68,7 +73,10 @@ def visibility(
     visible = tl.full((OWN, valid.shape[0]), True, tl.int1)
     bias = tl.zeros((OWN, valid.shape[0]), tl.float32)
     if EDGE:
-        visible = (j >= i + low) & (j <= tl.minimum(i + high, other_length - 1))
+        # One unsigned comparison tests both ends of a row's span.
+        span = tl.maximum(tl.minimum(i + high + 1, other_length) - (i + low), 0)
+        into_span = (token - low - i) + tl.arange(0, valid.shape[0])[None, :]
+        visible = into_span.to(tl.uint32) < span.to(tl.uint32)
         if own_segments is not None:  # dense only, so lengths are strides
             own_ids = load_rows(own_segments, batch * own_length + first, own < own_length)
             other_ids = load_rows(other_segments, batch * other_length + token, valid)

@@ -23,7 +23,7 @@ def survey(
     BY_KEY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the own tile's entry in `plan`, and sets `seen`, which starts as zeros, for each token
-    of the other side that takes part. Programs that set the same flag all write 1."""
+    that takes part. Programs that set the same flag all write 1."""
     batch, sequence, head, first, _, own_length, _, other_length = locate(
         tiles, own_heads, sequences, own_tokens, other_tokens, own_offsets, other_offsets,
         OWN, BY_KEY,
@@ -34,10 +34,11 @@ def survey(
     begin, end, _, _ = reach(first, own_length, other_length, low, high, OWN, OTHER)
     owned = first + tl.arange(0, OWN) < own_length
     row = plan_row(batch, head, plan_sharing, plan_heads)
-    entry, entry_last = plan_entry(row, first, tiles, other_tokens, OWN, OTHER)
+    entry, entry_last, flags = plan_entry(row, first, tiles, own_tokens, other_tokens, OWN, OTHER)
 
     own_count = tl.sum(owned.to(tl.int32), 0)
     interior, edges = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
+    met = tl.zeros((OWN, OTHER), tl.int32)
     for tile in range(begin // OTHER, tl.cdiv(end, OTHER)):
         token = tile * OTHER
         visible, _bias = visibility(
@@ -46,14 +47,17 @@ def survey(
             own_segments, other_segments, mask, mask_sharing, mask_batch, mask_head, mask_row,
             MASK_HAS_KEYS, FLOAT_MASK, OWN, BY_KEY, True,
         )  # fmt: skip
-        partners = tl.sum((visible & owned[:, None]).to(tl.int32), 0)
-        store_rows(seen, 1, row * other_tokens + token, partners > 0)
-        pairs = tl.sum(partners, 0)
-        whole = pairs == own_count * OTHER
-        partial = (pairs > 0) & (pairs < own_count * OTHER)
+        pairs = (visible & owned[:, None]).to(tl.int32)
+        met |= pairs
+        partners = tl.sum(pairs, 0)
+        store_rows(seen, 1, flags + token, partners > 0)
+        count = tl.sum(partners, 0)
+        whole = count == own_count * OTHER
+        partial = (count > 0) & (count < own_count * OTHER)
         tl.store(plan + entry + PLAN_HEADER + interior, tile, whole)
         tl.store(plan + entry_last - edges, tile, partial)
         interior += whole.to(tl.int32)
         edges += partial.to(tl.int32)
+    store_rows(seen, tl.max(met, 1), flags + other_tokens + first, owned)
     tl.store(plan + entry, interior)
     tl.store(plan + entry + 1, edges)

@@ -5,12 +5,29 @@ t_lse = r(P tS)     tO = (P tS M) V + (P M) tV - t_lse O
 
 from __future__ import annotations
 
+import triton
 import triton.language as tl
 
 from .entry import kernel
 from .geometry import band, locate, nth_tile, plan_entry, plan_row, reach, tile_count
 from .memory import load_rows, load_tile, row_index, store_rows, store_tile
-from .scores import accumulate, kept, products, scores, through_tanh, visibility, weights
+from .scores import (
+    accumulate,
+    add_products,
+    kept,
+    products,
+    scores,
+    through_tanh,
+    visibility,
+    weights,
+)
+
+
+@triton.jit
+def _rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """x with as many digits as a tensor core keeps. Two conversions would cost as much as exp."""
+    big = x * (2.0**16 if dtype == tl.bfloat16 else 2.0**13)
+    return (big + x) - big
 
 
 @kernel
@@ -49,7 +66,7 @@ def tangent(
     owned = first + tl.arange(0, OWN) < own_length
     query, kv_head = own_start + first, head // group
     row = plan_row(batch, head, plan_sharing, plan_heads)
-    entry, entry_last = plan_entry(row, first, tiles, other_tokens, OWN, OTHER)
+    entry, entry_last, flags = plan_entry(row, first, tiles, own_tokens, other_tokens, OWN, OTHER)
     index = row_index(own_tokens, own_heads, batch, query, head)
 
     queries = load_tile(q, q_b, q_s, q_h, batch, query, head, owned, DIM, WIDTH)
@@ -63,7 +80,7 @@ def tangent(
     for EDGE in tl.static_range(2):
         for n in range(tile_count(plan, entry, begin, end, inner_begin, inner_end, OTHER, EDGE)):
             token, valid = nth_tile(
-                n, plan, entry, entry_last, seen, row * other_tokens,
+                n, plan, entry, entry_last, seen, flags,
                 begin, end, inner_begin, inner_end, OTHER, EDGE,
             )  # fmt: skip
             key = other_start + token
@@ -73,13 +90,13 @@ def tangent(
                 own_segments, other_segments, mask, mask_sharing, mask_batch, mask_head, mask_row,
                 MASK_HAS_KEYS, FLOAT_MASK, OWN, False, EDGE,
             )  # fmt: skip
-            raw = products(queries, keys, None, PRECISION)
+            raw = products(queries, keys, PRECISION)
             t_raw = tl.zeros((OWN, OTHER), tl.float32)
             if tq is not None:
-                t_raw = products(t_queries, keys, t_raw, PRECISION)
+                t_raw = add_products(t_raw, t_queries, keys, PRECISION)
             if tk is not None:
                 t_keys = load_tile(tk, tk_b, tk_s, tk_h, batch, key, kv_head, valid, DIM, WIDTH)
-                t_raw = products(queries, t_keys, t_raw, PRECISION)
+                t_raw = add_products(t_raw, queries, t_keys, PRECISION)
             s, tanh = scores(
                 raw, visible, bias, scale, softcap,
                 slopes, sequence * own_heads + head, first, token, diagonal, FLOAT_MASK,
@@ -87,9 +104,10 @@ def tangent(
             p = weights(s, row_lse[:, None], row_total[:, None], FLOAT_MASK)
             keep = kept(seeds, threshold, batch, head, query, key, OWN, OTHER, False)
             if out is not None:
-                moved = tl.where(visible, p * through_tanh(t_raw * scale, tanh, softcap), 0.0)
+                moved = p * through_tanh(t_raw * scale, tanh, softcap)
                 mean += tl.sum(moved, 1)
-                moved = moved.to(keys.dtype).to(tl.float32)
+                if PRECISION != "tf32x3":
+                    moved = _rounded(moved, keys.dtype)
                 rounded_mean += tl.sum(moved, 1)
                 values = load_tile(v, v_b, v_s, v_h, batch, key, kv_head, valid, V_DIM, V_WIDTH)
                 result = accumulate(result, tl.where(keep, moved, 0.0), values, PRECISION)
@@ -97,12 +115,13 @@ def tangent(
                 t_values = load_tile(
                     tv, tv_b, tv_s, tv_h, batch, key, kv_head, valid, V_DIM, V_WIDTH
                 )
-                result = accumulate(result, tl.where(visible & keep, p, 0.0), t_values, PRECISION)
+                result = accumulate(result, tl.where(keep, p, 0.0), t_values, PRECISION)
 
     result *= keep_scale
     if out is not None:
         outputs = load_tile(out, out_b, out_s, out_h, batch, query, head, owned, V_DIM, V_WIDTH)
         result -= rounded_mean[:, None] * outputs.to(tl.float32)
-    result = tl.where((row_lse == float("-inf"))[:, None], 0.0, result)
+    no_key = row_lse == float("-inf")  # such a row is NaN by now
+    result = tl.where(no_key[:, None], 0.0, result)
     store_tile(t_out, result, own_tokens, own_heads, batch, query, head, owned, V_DIM)
-    store_rows(t_lse, mean, index, owned)
+    store_rows(t_lse, tl.where(no_key, 0.0, mean), index, owned)

@@ -1,4 +1,8 @@
-"""The per-query terms of the pullback: shift = l - r(G O), and its tangent."""
+"""The per-query terms of the pullback: delta = r(G O) - l, and its tangent.
+
+The kernel subtracts delta. Triton would make an added term the start of the product's sum, and
+then wait for it to load in every iteration.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +13,15 @@ from .memory import load_rows, load_tile, row_index, store_rows
 
 
 @kernel
-def row_shifts(
+def row_deltas(
     g: tl.tensor, g_b: tl.int64, g_s: tl.int32, g_h: tl.int64,
     out: tl.tensor, out_b: tl.int64, out_s: tl.int32, out_h: tl.int64,
     tg: tl.tensor, tg_b: tl.int64, tg_s: tl.int32, tg_h: tl.int64,
     t_out: tl.tensor, t_out_b: tl.int64, t_out_s: tl.int32, t_out_h: tl.int64,
-    dlse: tl.tensor, shift: tl.tensor, tiles: tl.int32, heads: tl.int32, tokens: tl.int32,
+    dlse: tl.tensor, delta: tl.tensor, tiles: tl.int32, heads: tl.int32, tokens: tl.int32,
     ROWS: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """shift = dlse - r(tg out + g t_out), without the terms that hold a None."""
+    """delta = r(tg out + g t_out) - dlse, without the terms that hold a None."""
     program = tl.program_id(0)
     head, first = program % heads, program // heads % tiles * ROWS
     batch = (program // heads // tiles).to(tl.int64)
@@ -34,4 +38,4 @@ def row_shifts(
         )
         terms += left.to(tl.float32) * right.to(tl.float32)
     index = row_index(tokens, heads, batch, first, head)
-    store_rows(shift, load_rows(dlse, index, valid) - tl.sum(terms, 1), index, valid)
+    store_rows(delta, tl.sum(terms, 1) - load_rows(dlse, index, valid), index, valid)
