@@ -1,0 +1,47 @@
+"""`python -m flash_attn_func info` and `python -m flash_attn_func check`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from ._backends.selection import NAMES
+from ._diagnostics.check import check
+from ._diagnostics.info import devices, info
+
+__all__: list[str] = []
+
+
+def _device(name: str) -> torch.device:
+    try:
+        device = torch.zeros((), device=name).device
+    except Exception as error:  # each kind of device fails in its own way
+        raise argparse.ArgumentTypeError(f"cannot use {name!r}: {error}") from None
+    if device.type == "meta":
+        raise argparse.ArgumentTypeError("cannot use 'meta': it holds no values")
+    return device
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m flash_attn_func")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="list versions, devices and each back end's status")
+    checking = commands.add_parser("check", help="compare every usable back end with the reference")
+    checking.add_argument("--device", type=_device, help="default: the first GPU, else the CPU")
+    checking.add_argument(
+        "--backend", action="append", choices=NAMES, help="check only this one; may be repeated"
+    )
+    options = parser.parse_args(arguments)
+    if options.command == "info":
+        print(info(devices()))
+        return 0
+    device = options.device or devices()[0]
+    print(info([device]), end="\n\n", flush=True)
+    return 0 if check(device, options.backend) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

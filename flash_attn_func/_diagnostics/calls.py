@@ -1,0 +1,94 @@
+"""The calls that `check` makes.
+
+Triton compiles for each dtype, head dim and set of options, which is most of the check's time on a
+GPU. So calls share those where they can, and combine options.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_BATCH, _HEADS = 2, 4
+_QUERIES, _KEYS = 200, 277  # several tiles, the last one partial
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    variables: dict[str, Tensor]  # what derivatives are taken in: q, k, v and maybe options
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.variables["q"].dtype
+
+    def to(self, device: torch.device) -> Call:
+        def moved(values: dict[str, Any]) -> dict[str, Any]:
+            return {n: x.to(device) if isinstance(x, Tensor) else x for n, x in values.items()}
+
+        return Call(self.name, moved(self.variables), moved(self.options))
+
+    def function(self, module: ModuleType, **more: Any) -> Callable[..., tuple[Tensor, ...]]:
+        """From the variables to a tuple of outputs, with the same dropout each time."""
+        packed = "cu_seqlens_q" in self.options
+        attend = module.flash_attn_varlen_func if packed else module.flash_attn_func
+
+        def outputs(*values: Tensor) -> tuple[Tensor, ...]:
+            torch.manual_seed(0)
+            result = attend(
+                **dict(zip(self.variables, values, strict=True)), **self.options, **more
+            )
+            return result if isinstance(result, tuple) else (result,)
+
+        return outputs
+
+
+def calls(half: torch.dtype) -> list[Call]:
+    """On the CPU, and the same on every run. Most use `half`."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, generator=generator).to(dtype)
+
+    def qkv(dtype: torch.dtype, dim: int = 64, kv_heads: int = _HEADS) -> dict[str, Tensor]:
+        k, v = normal(2, _BATCH, _KEYS, kv_heads, dim, dtype=dtype)
+        return {"q": normal(_BATCH, _QUERIES, _HEADS, dim, dtype=dtype), "k": k, "v": v}
+
+    slopes = 2.0 ** -torch.arange(3.0, 3 + _HEADS)
+    bias = normal(_HEADS, _QUERIES, _KEYS)
+    packed = {name: x.flatten(0, 1) for name, x in qkv(torch.float16, 128, 2).items()}
+    sequences = {
+        "cu_seqlens_q": torch.tensor([0, 150, 150, 157, 390], dtype=torch.int32),
+        "cu_seqlens_k": torch.tensor([0, 260, 265, 400, 550], dtype=torch.int32),
+        "max_seqlen_q": 233,
+        "max_seqlen_k": 260,
+    }
+    hiding = {
+        "attn_mask": normal(_BATCH, 1, _QUERIES, _KEYS) > -0.5,
+        "q_segment_ids": (torch.arange(_QUERIES) // 90 - 1).expand(_BATCH, -1),
+        "kv_segment_ids": (torch.arange(_KEYS) // 150).expand(_BATCH, -1),
+        "q_offset": torch.tensor([0, 40]),
+        "causal": True,
+    }
+    learned = {"attn_mask": bias.double(), "alibi_slopes": slopes.double()}
+    return [
+        Call("plain", qkv(half)),
+        Call("causal, GQA", qkv(half, kv_heads=2), {"causal": True}),
+        Call("window, scale", qkv(half), {"window_size": (70, 9), "softmax_scale": -0.1}),
+        Call("packed, dim 128", packed, sequences | {"causal": True}),
+        Call("softcap, ALiBi", qkv(half), {"softcap": 2.0, "alibi_slopes": slopes}),
+        Call("dropout", qkv(half), {"dropout_p": 0.25}),
+        Call("mask, segments, offset", qkv(half), hiding),
+        Call(
+            "bias, sinks, lse, dim 20",
+            qkv(torch.float32, 20, 1) | {"sinks": normal(_HEADS)},
+            {"attn_mask": bias, "return_lse": True},
+        ),
+        Call("learned bias and slopes", qkv(torch.float64, 16) | learned, {"causal": True}),
+    ]

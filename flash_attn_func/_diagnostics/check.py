@@ -1,0 +1,87 @@
+"""Compares every usable back end with the reference."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._backends.selection import NAMES
+from .._backends.triton import target
+from .._explain import explain
+from .._forcing import use_backend
+from .calls import Call, calls
+from .info import supports
+from .measure import DERIVATIVES, error_ratio
+from .text import columns, dtype_name, with_progress
+
+
+class _Comparison(NamedTuple):
+    call: Call
+    backend: str | None  # None is the automatic choice, which may mix back ends
+    kind: str
+
+    @property
+    def row(self) -> tuple[str, ...]:
+        return self.backend or "automatic", self.call.name, dtype_name(self.call.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.backend or 'automatic'}: {self.kind} pass of '{self.call.name}'"
+
+
+def _half_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16, unless a back end on this device lacks it."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return torch.float16
+    interpreting = target.why_no_triton() is None and target.interpreting()
+    return torch.float16 if interpreting else torch.bfloat16
+
+
+def _comparisons(device: torch.device, backends: Sequence[str | None]) -> Iterator[_Comparison]:
+    usable = [c.to(device) for c in calls(_half_dtype(device)) if supports(device, c.dtype)]
+    for backend in backends:
+        for call in usable:
+            variables = {name: x.detach().requires_grad_() for name, x in call.variables.items()}
+            with use_backend(backend):
+                passes = explain(**variables, **call.options).passes
+            for kind in DERIVATIVES:
+                if backend is None or backend == passes["forward"].backend == passes[kind].backend:
+                    yield _Comparison(call, backend, kind)
+
+
+def _outcome(comparison: _Comparison) -> tuple[str, str | None]:
+    """The table's cell, and what went wrong."""
+    try:
+        ratio = error_ratio(*comparison)
+    except Exception:  # one back end's failure must not hide the others' results
+        return "ERROR", f"{comparison} raised:\n{traceback.format_exc(limit=-4)}"
+    if ratio <= 1:
+        return f"ok {ratio:.2f}", None
+    return "MISMATCH", f"{comparison} is off by {ratio:.3g} times the allowed error"
+
+
+def check(device: torch.device, backends: Sequence[str] | None = None) -> bool:
+    """Print the table and any failures. True if something was compared and all of it agreed."""
+    names = list(dict.fromkeys(backends)) if backends else [*NAMES, None]
+    comparisons = list(_comparisons(device, names))
+    tried = {comparison.backend for comparison in comparisons}
+    failures = [
+        f"{name} serves no call on {device}" for name in backends or () if name not in tried
+    ]
+    table: dict[tuple[str, ...], dict[str, str]] = {}
+    for comparison in with_progress(comparisons):
+        cell, failure = _outcome(comparison)
+        table.setdefault(comparison.row, dict.fromkeys(DERIVATIVES, "-"))[comparison.kind] = cell
+        if failure:
+            failures.append(failure)
+
+    rows = [(*row, *cells.values()) for row, cells in table.items()]
+    print(columns([("back end", "call", "dtype", *DERIVATIVES), *rows]))
+    print("\nA number is the share of the allowed error that was used. '-' is a pass not served.")
+    for failure in failures:
+        print(f"\n{failure}")
+    verdict = f"FAILED: {len(failures)} problems in" if failures else "Passed all"
+    print(f"\n{verdict} {len(comparisons)} comparisons on {device}.")
+    return not failures

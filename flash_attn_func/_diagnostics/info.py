@@ -1,0 +1,83 @@
+"""Versions, devices, and what each back end serves there."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+
+import torch
+
+from .. import __version__
+from .._backends import selection
+from .._explain import explain
+from .._forcing import use_backend
+from .text import columns, dtype_name
+
+_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+def devices() -> list[torch.device]:
+    """The GPUs, then the CPU."""
+    found = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if not torch.cuda.is_available():
+        found = [torch.device("mps")] if torch.backends.mps.is_available() else []
+    return [*found, torch.device("cpu")]
+
+
+def supports(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype is not torch.float64 or device.type != "mps"
+
+
+def info(listed: Sequence[torch.device]) -> str:
+    versions = [
+        ("flash_attn_func", __version__),
+        ("python", f"{platform.python_version()} on {platform.platform()}"),
+        ("torch", torch.__version__),
+        (
+            "cuda",
+            torch.version.cuda or (f"ROCm {torch.version.hip}" if torch.version.hip else "none"),
+        ),
+        ("triton", _installed("triton", "pytorch-triton", "triton-windows")),
+        ("flash-attn", _installed("flash-attn")),
+        ("transformers", _installed("transformers")),
+    ]
+    sections = [columns(versions)]
+    for device in listed:
+        statuses = [(f"  {name}", _status(name, device)) for name in selection.NAMES]
+        sections.append(f"{device}: {_describe(device)}\n{columns(statuses)}")
+    return "\n\n".join(sections)
+
+
+def _installed(*distributions: str) -> str:
+    for name in distributions:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return "not installed"
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        return f"{gpu.name}, sm{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
+    if device.type == "cpu":
+        vectors = torch.backends.cpu.get_cpu_capability()
+        return f"{platform.machine()}, {vectors}, threads: {torch.get_num_threads()}"
+    return "an accelerator"
+
+
+def _status(name: str, device: torch.device) -> str:
+    """What the back end makes of a plain call in each dtype."""
+    reasons = {}
+    for dtype in _DTYPES:
+        if supports(device, dtype):
+            x = torch.empty((1, 8, 1, 64), dtype=dtype, device=device)
+            with use_backend(name):
+                reasons[dtype_name(dtype)] = explain(x, x, x).declined.get(name)
+    served = [dtype for dtype, reason in reasons.items() if reason is None]
+    if not served:
+        return f"unusable: {reasons['float16']}"
+    forced = "" if name in selection.AUTOMATIC.get(device.type, ("tiled",)) else ", when forced"
+    return f"{', '.join(selection.load(name).PASSES)} in {', '.join(served)}{forced}"
