@@ -1,0 +1,143 @@
+"""Makes the CPU stand in for a GPU, so that the vendor back ends run over simulated kernels."""
+
+import importlib
+import importlib.util
+import sys
+import warnings
+from contextlib import ExitStack, contextmanager
+from functools import cache, wraps
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from flash_attn_func._backends import aten_flash, flash_attn_2, selection
+from flash_attn_func._backends.vendor import devices
+
+from . import aten_efficient_kernels, aten_flash_kernels, flash_kernels
+from .arithmetic import require
+from .flash_kernels import launches
+
+VENDORS = ("flash_attn_2", "aten_flash", "aten_efficient")
+
+_flash_attn_modules = {}  # imported once, since that registers operators
+
+
+def _take_flash_attn_modules():
+    names = [name for name in sys.modules if name.partition(".")[0] == "flash_attn"]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+@cache
+def _has_flash_attn_binary():
+    flash_attn_2.unavailable.cache_clear()
+    return flash_attn_2.unavailable() is None
+
+
+@cache
+def _register_cpu_kernels(interface):
+    for name in ("forward", "varlen_forward", "backward", "varlen_backward"):
+        operator = getattr(interface, f"_flash_attn_{name}")
+        operator.register_kernel("cpu")(operator._init_fn)
+
+
+@contextmanager
+def _flash_attn_over_stand_in():
+    """flash-attn's own Python package. Without its binary, it is importable only in here."""
+    with ExitStack() as stack:
+        if not _has_flash_attn_binary():
+            sys.modules.update(_flash_attn_modules, flash_attn_2_cuda=flash_kernels)
+            stack.callback(sys.modules.pop, "flash_attn_2_cuda")
+            stack.callback(lambda: _flash_attn_modules.update(_take_flash_attn_modules()))
+        interface = importlib.import_module("flash_attn.flash_attn_interface")
+        _register_cpu_kernels(interface)
+        stack.enter_context(mock.patch.object(interface, "flash_attn_gpu", flash_kernels))
+        yield
+
+
+def efficient_backward_on_meta(*args, **keywords):
+    """This meta kernel lacks the schema's `out`, which shifts its last argument into `scale`."""
+    return torch.ops.aten._efficient_attention_backward.default(*args)
+
+
+def _checked_against_meta(name, kernel):
+    """The dispatcher has checked the arguments against the schema; this checks the results."""
+    operator = getattr(torch.ops.aten, name).default
+    if name == "_efficient_attention_backward":
+        operator = efficient_backward_on_meta
+
+    @wraps(kernel)
+    def checked(*args, **keywords):
+        results = kernel(*args, **keywords)
+        expected = operator(*tree_map_only(torch.Tensor, lambda t: t.to("meta"), args), **keywords)
+        for actual, meta in zip(results[: 3 if "backward" in name else 4], expected, strict=False):
+            require((actual.shape, actual.dtype) == (meta.shape, meta.dtype), f"{name} is off")
+        return results
+
+    return checked
+
+
+def _register(kernels, **options):
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch announces each override
+        for name, kernel in kernels.items():
+            library.impl(name, _checked_against_meta(name, kernel), "CPU", **options)
+    return library
+
+
+def _forget():
+    flash_attn_2.unavailable.cache_clear()
+    aten_flash._dropout_kernels.cache_clear()
+
+
+@contextmanager
+def simulated_gpu(*backends, capability=(9, 0)):
+    """CPU tensors choose among `backends`, then "tiled". Yields the list of kernel launches."""
+    with ExitStack() as stack:
+        stack.callback(_forget)
+        if "flash_attn_2" in backends:
+            if importlib.util.find_spec("flash_attn") is None:
+                pytest.skip("needs flash-attn's Python package")
+            stack.enter_context(_flash_attn_over_stand_in())
+        _forget()
+        library = _register(
+            {
+                "_flash_attention_forward": aten_flash_kernels.forward,
+                "_flash_attention_backward": aten_flash_kernels.backward,
+                "_efficient_attention_forward": aten_efficient_kernels.forward,
+                "_efficient_attention_backward": aten_efficient_kernels.backward,
+            }
+        )
+        stack.callback(library._destroy)
+        for patch in (
+            mock.patch.dict(selection.AUTOMATIC, cpu=(*backends, "tiled")),
+            mock.patch.object(devices, "capability", return_value=capability),
+            mock.patch("torch.backends.cuda.is_flash_attention_available", return_value=True),
+        ):
+            stack.enter_context(patch)
+        launches.clear()
+        yield launches
+
+
+@contextmanager
+def fa3_active():
+    """Replace the flash operators through torch's own registry, as activating FA3 does."""
+    attention = torch.nn.attention
+    if not hasattr(attention, "current_flash_attention_impl"):
+        pytest.skip("this torch cannot replace its flash kernels")
+    kernels = {
+        "_flash_attention_forward": aten_flash_kernels.fa3_forward,
+        "_flash_attention_backward": aten_flash_kernels.fa3_backward,
+    }
+
+    def activate():
+        return mock.Mock(remove=_register(kernels, allow_override=True)._destroy)
+
+    with mock.patch.dict(attention._registry._FLASH_ATTENTION_IMPLS, FA3=activate):
+        attention.activate_flash_attention_impl("FA3")
+        try:
+            yield
+        finally:
+            attention.restore_flash_attention_impl()

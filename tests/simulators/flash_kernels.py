@@ -1,0 +1,268 @@
+"""A stand-in for the `flash_attn_2_cuda` extension, with its limits and its quirks."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from flash_attn_func._backends.vendor import devices
+
+from ..support.rotation import rotated
+from .arithmetic import (
+    groups,
+    heads_first,
+    raw,
+    require,
+    require_aligned,
+    require_grid,
+    require_offsets,
+    softmax_backward,
+    softmax_forward,
+    unwritten,
+    with_atomics_noise,
+)
+
+launches = []  # the name of each kernel that any simulator has run
+
+
+class Params(NamedTuple):
+    scale: float
+    left: int
+    right: int
+    is_causal: bool
+    softcap: float
+    slopes: torch.Tensor | None
+    dropout_p: float
+    rng_state: torch.Tensor | None
+
+    def scores(self, q, k, numbers):
+        """The scores of these sequences, and their derivative in q.k. Scaling comes last."""
+        heads, length_q, length_k = q.shape[2], q.shape[1], k.shape[1]
+        x, scale, slope = heads_first(q, heads) @ heads_first(k, heads).mT, self.scale, self.scale
+        if self.softcap > 0:
+            x, scale = torch.tanh(x * (scale / self.softcap)), self.softcap
+            slope = slope * (1 - x * x)
+        key = torch.arange(length_k)
+        ahead = key - torch.arange(length_k - length_q, length_k)[:, None]
+        if self.slopes is not None:
+            slopes = self.slopes[numbers, :, None, None] / scale
+            x = x + slopes * (key if self.is_causal else -ahead.abs())
+        if self.left >= 0:
+            x = x.masked_fill((ahead < -self.left) | (ahead > self.right), -torch.inf)
+        return x * scale, slope
+
+    def kept(self, numbers, heads, length_q, length_k):
+        """A function of the generator, b * heads + h, the row and the column."""
+        seed, offset = raw(self.rng_state, 2).tolist()
+        x = offset + 32 * (numbers[:, None] * heads + torch.arange(heads))[..., None, None]
+        for term in (seed, torch.arange(length_q)[:, None], torch.arange(length_k), 0):
+            x = (x + term) * 0x2545F491 % 2**31
+            x = x ^ (x >> 15)
+        return (x >> 7) % 256 <= math.floor(255 * (1 - self.dropout_p))
+
+    def factors(self, numbers, scores):
+        if not self.dropout_p:
+            return 1.0
+        return self.kept(numbers, *scores.shape[1:]) / (1 - self.dropout_p)
+
+
+def make_params(
+    q, k, v, batch, length_k, slopes, p, scale, causal, left, right, softcap, rng_state
+):
+    (heads, dim), kv_heads = q.shape[-2:], k.shape[-2]
+    require(devices.capability(q.device)[0] >= 8, "only supports Ampere GPUs or newer")
+    require(q.dtype in (torch.float16, torch.bfloat16), "only support fp16 and bf16 data type")
+    require(q.dtype == k.dtype == v.dtype, "query, key and value must have the same dtype")
+    require(batch > 0, "batch size must be positive")
+    require(dim <= 256 and dim % 8 == 0, "head size must be a multiple of 8, at most 256")
+    require(heads % kv_heads == 0, "heads in key/value must divide heads in query")
+    require(k.shape == v.shape and k.shape[-1] == dim, "k and v have the wrong shape")
+    require(p < 1 and not (softcap > 0 and p > 0), "Softcapping does not support dropout")
+    require_aligned(q=q, k=k, v=v)
+    require_grid(batch, heads)
+    if slopes is not None:
+        require(slopes.dtype is torch.float32, "ALiBi slopes must have dtype fp32")
+        require(slopes.stride(-1) == 1, "ALiBi slopes must have contiguous last dimension")
+        require(slopes.shape in ((heads,), (batch, heads)), "ALiBi slopes have the wrong shape")
+        slopes = slopes.expand(batch, heads)
+    left, right = (-1 if side >= length_k else side for side in (left, right))
+    right = 0 if causal else right
+    is_causal = left < 0 and right == 0
+    if (left < 0) != (right < 0):
+        left, right = (length_k if side < 0 else side for side in (left, right))
+    return Params(scale, left, right, is_causal, softcap, slopes, p, rng_state)
+
+
+def _draw(p, batch, heads):
+    """The state is uninitialised without dropout. More sequences advance the generator further."""
+    if not p:
+        return torch.full((2,), -12345)
+    return torch.randint(2**31, (2 + batch * heads % 7,))[:2].clone()
+
+
+def attend(params, q, k, v, numbers, dmask=None):
+    scores, _ = params.scores(q, k, numbers)
+    out, lse, weights = softmax_forward(scores, v, params.factors(numbers, scores))
+    if dmask is not None and scores.numel():
+        signed = torch.where(params.kept(numbers, *scores.shape[1:]), weights, -weights)
+        signed = signed.masked_fill(scores == -torch.inf, -torch.nan)
+        dmask[numbers, :, : q.shape[1], : k.shape[1]] = signed.to(q.dtype)
+    return out, lse.masked_fill(lse.isnan() | (lse == -torch.inf), torch.inf)
+
+
+def _new_dmask(wanted, q, p, batch, *lengths):
+    require(p > 0 or not wanted, "return_softmax is only supported when p_dropout > 0.0")
+    if not wanted:
+        return None
+    return unwritten(batch, q.shape[-2], *(n + -n % 128 for n in lengths), dtype=q.dtype)
+
+
+def fwd(q, k, v, out, slopes, p, scale, causal, left, right, softcap, return_softmax, generator):
+    launches.append("fwd")
+    (batch, length_q, heads, _), length_k = q.shape, k.shape[1]
+    require(out is generator is None and k.shape[0] == batch, "bad arguments")
+    causal = causal and (length_q > 1 or slopes is not None)
+    state = _draw(p, batch, heads)
+    options = slopes, p, scale, causal, left, right, softcap, state
+    params = make_params(q, k, v, batch, length_k, *options)
+    require(length_q > 0, "invalid configuration argument")
+    dmask = _new_dmask(return_softmax, q, p, batch, length_q, length_k)
+    out, lse = attend(params, q, k, v, torch.arange(batch), dmask)
+    return torch.empty_like(q).copy_(out), lse, q.new_empty(0) if dmask is None else dmask, state
+
+
+def varlen_fwd(
+    q, k, v, out, cu_q, cu_k, seqused_k, leftpad_k, block_table, slopes, max_q, max_k,
+    p, scale, zero_tensors, causal, left, right, softcap, return_softmax, generator,
+):  # fmt: skip
+    launches.append("varlen_fwd")
+    require(out is seqused_k is leftpad_k is block_table is generator is None, "not simulated")
+    require_offsets(cu_q, cu_k)
+    (tokens, heads, _), batch = q.shape, len(cu_q) - 1
+    causal = causal and (max_q > 1 or slopes is not None)
+    state = _draw(p, batch, heads)
+    params = make_params(
+        q, k, v, batch, max_k, slopes, p, scale, causal, left, right, softcap, state
+    )
+    require(max_q > 0, "invalid configuration argument")
+    if max_q == 1 and heads > k.shape[1] and params.left < 0 and not p and slopes is None:
+        require(tokens == batch, "the shortcut for one query cannot reshape q")
+        cu_q = torch.arange(batch + 1)
+    dmask = _new_dmask(return_softmax, q, p, batch, max_q, max_k)
+    out, lse = torch.empty_like(q).fill_(torch.nan), unwritten(heads, tokens, dtype=torch.float32)
+    if zero_tensors:
+        out.zero_(), lse.fill_(-torch.inf)
+        dmask = None if dmask is None else dmask.zero_()
+    for numbers, rows, keys in groups(cu_q, cu_k):
+        part, part_lse = attend(params, q[rows], k[keys], v[keys], numbers, dmask)
+        out[rows[:, :max_q]] = part[:, :max_q]
+        lse[:, rows[:, :max_q]] = part_lse.transpose(0, 1)[..., :max_q]
+    return out, lse, q.new_empty(0) if dmask is None else dmask, state
+
+
+def _gradients(params, numbers, dout, q, k, v, out, lse):
+    scores, slope = params.scores(q, k, numbers)
+    return softmax_backward(scores, slope, dout, q, k, v, out, lse, params.factors(numbers, scores))
+
+
+def _prepare_backward(params, dout, q, k, v, out, lse, dq, dk, dv):
+    """False if the kernel is skipped."""
+    require(dout.dtype == out.dtype == q.dtype, "dout and out must have the dtype of q")
+    require(dout.shape == out.shape == q.shape, "dout and out must have the shape of q")
+    require(lse.dtype is torch.float32, "lse would be misread")
+    require(params.rng_state is not None or not params.dropout_p, "a new mask would be drawn")
+    require_aligned(dout=dout, out=out, dq=dq, dk=dk, dv=dv)
+    for gradient, x in ((dq, q), (dk, k), (dv, v)):
+        require((gradient.shape, gradient.dtype) == (x.shape, x.dtype), "a gradient does not fit")
+        gradient.fill_(torch.nan)
+    small = devices.capability(q.device) in ((8, 6), (8, 9), (12, 0))
+    return not (small and params.dropout_p and q.shape[-1] > 192)
+
+
+def bwd(
+    dout, q, k, v, out, lse, dq, dk, dv, slopes, p, scale, causal, left, right, softcap,
+    deterministic, generator, rng_state,
+):  # fmt: skip
+    launches.append("bwd")
+    (batch, length_q, heads, _), length_k = q.shape, k.shape[1]
+    options = slopes, p, scale, causal, left, right, softcap, rng_state
+    params = make_params(q, k, v, batch, length_k, *options)
+    require(length_k > 0, "invalid configuration argument")
+    if _prepare_backward(params, dout, q, k, v, out, lse, dq, dk, dv):
+        lse = raw(lse, batch, heads, length_q)
+        results = _gradients(params, torch.arange(batch), dout, q, k, v, out, lse)
+        dq.copy_(results[0] if deterministic else with_atomics_noise(results[0]))
+        dk.copy_(results[1]), dv.copy_(results[2])
+    return dq, dk, dv, torch.empty(batch, heads, length_q + -length_q % 128)
+
+
+def varlen_bwd(
+    dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, slopes, max_q, max_k, p, scale, zero_tensors,
+    causal, left, right, softcap, deterministic, generator, rng_state,
+):  # fmt: skip
+    launches.append("varlen_bwd")
+    require_offsets(cu_q, cu_k)
+    (tokens, heads, _), batch = q.shape, len(cu_q) - 1
+    options = slopes, p, scale, causal, left, right, softcap, rng_state
+    params = make_params(q, k, v, batch, max_k, *options)
+    require(max_k > 0, "invalid configuration argument")
+    runs = _prepare_backward(params, dout, q, k, v, out, lse, dq, dk, dv)
+    if zero_tensors:
+        dq.zero_(), dk.zero_(), dv.zero_()
+    lse = raw(lse, heads, tokens)
+    for numbers, rows, keys in groups(cu_q, cu_k) if runs else ():
+        tensors = dout[rows], q[rows], k[keys], v[keys], out[rows], lse[:, rows].transpose(0, 1)
+        part_q, part_k, part_v = _gradients(params, numbers, *tensors)
+        dq[rows[:, :max_q]] = (part_q if deterministic else with_atomics_noise(part_q))[:, :max_q]
+        dk[keys[:, :max_k]], dv[keys[:, :max_k]] = part_k[:, :max_k], part_v[:, :max_k]
+    return dq, dk, dv, torch.empty(0)
+
+
+def fwd_kvcache(
+    q, k_cache, v_cache, k, v, seqlens, cos, sin, batch_idx, leftpad, table, slopes, out,
+    scale, causal, left, right, softcap, interleaved, num_splits,
+):  # fmt: skip
+    """Checks no index: an overflow here is an IndexError, where a GPU would corrupt memory."""
+    launches.append("fwd_kvcache")
+    batch, length_q = q.shape[:2]
+    page = capacity = k_cache.shape[1]
+    if table is not None:
+        require(page % 256 == 0, "Paged KV cache block size must be divisible by 256")
+        require(batch_idx is leftpad is None, "Paged KV cache takes no cache_batch_idx or leftpad")
+        require(table.dtype is torch.int32 and table.stride(1) == 1, "bad block_table")
+        capacity *= table.shape[1]
+    for indices in (seqlens, batch_idx, leftpad):
+        if indices is not None:
+            require_offsets(indices)
+            require(indices.shape == (batch,), "indices must have shape (batch_size,)")
+    causal = causal and (length_q > 1 or slopes is not None)
+    options = slopes, 0.0, scale, causal, left, right, softcap, None
+    params = make_params(q, k_cache, v_cache, batch, capacity, *options)
+    if k is not None:
+        require(seqlens is not None and length_q <= capacity, "new keys need seqlens_k and room")
+        require_aligned(k=k, v=v)
+    if cos is not None:
+        require(k is not None, "rotary needs new keys")
+        require(cos.shape[1] % 8 == 0, "Only rotary dimensions divisible by 16 are supported")
+        require(len(cos) >= capacity, "cos/sin seqlen must be at least the seqlen of KV cache")
+        require(cos.dtype == sin.dtype == q.dtype, "rotary_cos must have the same dtype as query")
+        require(cos.is_contiguous() and sin.is_contiguous(), "rotary_cos must be contiguous")
+
+    results = []
+    for b in range(batch):
+        start = 0 if leftpad is None else int(leftpad[b])
+        used, new = capacity if seqlens is None else int(seqlens[b]), 0 if k is None else k.shape[1]
+        slots, query = torch.arange(start, used + new), q[b]
+        row = torch.full_like(slots, b if batch_idx is None else int(batch_idx[b]))
+        where = (row, slots) if table is None else (table[b, slots // page].long(), slots % page)
+        if new:
+            key = k[b]
+            if cos is not None:
+                moved = used + torch.arange(length_q if params.left >= 0 else 1)
+                query = rotated(query, cos, sin, moved, interleaved)
+                key = rotated(key, cos, sin, slots[-new:], interleaved)
+            tail = where[0][-new:], where[1][-new:]
+            k_cache.data[tail], v_cache.data[tail] = key, v[b]
+        keys, values = k_cache[where][None], v_cache[where][None]
+        results.append(attend(params, query[None], keys, values, torch.tensor([b])))
+    return [torch.cat(parts).detach() for parts in zip(*results, strict=True)]
