@@ -6,7 +6,7 @@ passages' gradients come from vmap(grad) on padded batches, once with our attent
 eager attention, each in a process of its own so that their peak memory can be compared.
 
     python examples/influence.py
-    python examples/influence.py --passages notes.txt --prompt "Bees tell" --completion " by dancing"
+    python examples/influence.py --passages notes.txt --prompt "Bees talk by" --completion " dance"
 """
 
 import argparse

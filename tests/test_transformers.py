@@ -201,8 +201,9 @@ def test_a_dense_mask_from_the_caller(name, dtype):
     assert_matches(actual.logits, eager(**inputs, attention_mask=additive).logits)
 
 
-def test_a_model_that_computes_its_own_attention_gets_a_dense_mask():
-    ours, eager = model_pair("xglm")
+@pytest.mark.parametrize("name", ["xglm", "doge"])
+def test_a_model_that_reads_the_mask_itself_gets_a_dense_one(name):
+    ours, eager = model_pair(name)
     inputs = padded_tokens("right")
     assert_matches(ours(**inputs).logits, eager(**inputs).logits)
 
@@ -212,6 +213,12 @@ def test_arguments_that_would_be_ignored_are_refused(argument):
     ours, _ = model_pair("llama")
     with pytest.raises(NotImplementedError, match=f"model's {argument}"):
         ours(**padded_tokens("left"), **{argument: torch.zeros(3)})
+
+
+def test_asking_for_attention_weights_warns():
+    ours, _ = model_pair("llama")
+    with pytest.warns(UserWarning, match="output_attentions"):
+        ours(**padded_tokens("left"), output_attentions=True)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

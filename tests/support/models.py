@@ -48,6 +48,7 @@ MODELS = {
         transformers.AutoModelForMaskedLM,
         _ENCODER | _TEXT | {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2},
     ),
+    "doge": (_CAUSAL, _DECODER),
     "xglm": (
         _CAUSAL,
         _TEXT | {"d_model": 16, "ffn_dim": 16, "num_layers": 1, "attention_heads": 4},
