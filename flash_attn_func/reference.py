@@ -83,9 +83,17 @@ def flash_attn_func(
     out = (kept @ v.transpose(1, 2)).transpose(1, 2)
     if not return_attn_probs:
         return (out, lse) if return_lse else out
-    dmask = F.pad(torch.where(keep, weights, -weights), (0, -length_k % 128, 0, -length_q % 128))
+    dmask = _padded(torch.where(keep, weights, -weights), length_q, length_k)
     lse = lse.detach().masked_fill(lse == -torch.inf, torch.inf)
     return out, lse, dmask.detach() if dropout_p else q.new_empty(0)
+
+
+def _padded(weights: Tensor, length_q: int, length_k: int) -> Tensor:
+    """S_dmask's shape: both lengths rounded up to 128."""
+    rows, columns = length_q + -length_q % 128, length_k + -length_k % 128
+    if weights.numel() == 0:
+        return weights.new_zeros(*weights.shape[:2], rows, columns)
+    return F.pad(weights, (0, columns - weights.shape[3], 0, rows - weights.shape[2]))
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -127,7 +135,7 @@ def flash_attn_varlen_func(
     dropout_mask: Tensor | None = None,
 ) -> Any:
     """The plain version of `flash_attn_func.flash_attn_varlen_func`: a loop over sequences."""
-    bounds_q, bounds_k = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
+    bounds_q, bounds_k = list(map(int, cu_seqlens_q)), list(map(int, cu_seqlens_k))
     sequences = len(bounds_q) - 1
     # Tokens past the last offset are one more sequence, which has no keys.
     spans_q, spans_k = pairwise([*bounds_q, q.shape[0]]), pairwise([*bounds_k, bounds_k[-1]])
@@ -167,8 +175,7 @@ def flash_attn_varlen_func(
         return (out, lse) if return_lse else out
     if not dropout_p:
         return out, lse, q.new_empty(0)
-    rows, columns = (length + -length % 128 for length in (max_seqlen_q, max_seqlen_k))
-    dmasks = [F.pad(m, (0, columns - m.shape[3], 0, rows - m.shape[2])) for *_, m in results]
+    dmasks = [_padded(dmask, max_seqlen_q, max_seqlen_k) for *_, dmask in results]
     return out, lse, torch.cat(dmasks)[:sequences]
 
 

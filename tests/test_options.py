@@ -9,7 +9,7 @@ from torch import func
 from torch.testing import assert_close
 
 import flash_attn_func as fa
-from flash_attn_func._backends.visibility import Visibility
+from flash_attn_func._backends.aten_cpu import calls as fused_calls
 
 from .support.cases import offsets_of
 from .support.compare import assert_accurate, gradients, tangents
@@ -108,14 +108,18 @@ BEHIND = POSITIONS[:, None] - POSITIONS
     ids=["window", "offsets", "mask with a hole", "repeating segments"],
 )
 def test_hidden_tiles_are_skipped(backend, options, monkeypatch):
-    scores, tiles = [], Visibility.tiles
+    scores, kernel, bmm = [], fused_calls.cpu_flash_forward, torch.bmm
 
-    def counted(self, batch, heads):
-        for tile in tiles(self, batch, heads):
-            scores.append(len(range(2)[batch]) * (tile.rows.stop - tile.rows.start) * tile.width)
-            yield tile
+    def counted_kernel(q, k, *args, **kwargs):
+        scores.append(q[..., 0].numel() * k.shape[2])
+        return kernel(q, k, *args, **kwargs)
 
-    monkeypatch.setattr(Visibility, "tiles", counted)
+    def counted_product(weights, v):
+        scores.append(weights.numel())
+        return bmm(weights, v)
+
+    monkeypatch.setattr(fused_calls, "cpu_flash_forward", counted_kernel)
+    monkeypatch.setattr(torch, "bmm", counted_product)
     tensors = qkv(1024, heads=1, kv_heads=1)
     with fa.use_backend(backend):
         assert_like_reference(lambda module: module.flash_attn_func(*tensors, **options))

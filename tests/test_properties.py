@@ -4,8 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 
+import flash_attn_func as fa
+
 from .support.cases import ALL_FEATURES, cases
 from .support.compare import check, curvatures, func_gradients, gradients, outputs, tangents
+from .support.tools import assert_like_reference, qkv
 
 pytestmark = pytest.mark.usefixtures("nan_allocations")
 
@@ -28,3 +31,26 @@ def test_aten_cpu(derivative, case):
 @given(case=cases(dtypes=DTYPES))
 def test_automatic_choice(derivative, case):
     check(case, derivative)
+
+
+@pytest.mark.parametrize("length", [(200, 200), (600, 600), (1100, 1030), (300, 1100)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": True},
+        {"causal": True, "q_offset": 0},
+        {"window_size": (450, -1)},
+        {"causal": True, "alibi_slopes": torch.tensor([0.5, 0.01], dtype=torch.float64)},
+    ],
+)
+def test_aten_cpu_at_lengths_where_its_plan_changes(length, options):
+    tensors = qkv(*length, batch=1, heads=2, kv_heads=1, dim=176)
+
+    def compute(module):
+        def attend(*tensors):
+            return (module.flash_attn_func(*tensors, **options),)
+
+        return attend(*tensors), gradients(attend, tensors)
+
+    with fa.use_backend("aten_cpu"):
+        assert_like_reference(compute)

@@ -153,8 +153,14 @@ class Workspace:
         tile, gradient = self.tile, self.by_head(score_gradient)
         dmask, dslopes = self.results[_MASK:]
         if dslopes is not None:
-            weighted = (gradient * self.visibility.distance(tile)).sum((2, 3))
-            dslopes[tile.batch, 0, tile.heads].sub_(weighted)
+            # A row of the gradient sums to its lse cotangent. Using that for the distance to the
+            # nearest key keeps far-away rows from magnifying the sum's rounding error.
+            distance = self.visibility.distance(tile)
+            nearest = distance.amin(3, keepdim=True)
+            weighted = (gradient * distance.sub_(nearest)).sum(3, keepdim=True)
+            if self.dlse[-1] is not None:
+                weighted.addcmul_(self.by_head(self.dlse[-1]), nearest)
+            dslopes[tile.batch, 0, tile.heads].sub_(weighted.sum((2, 3)))
         if dmask is None:
             return
         broadcast = [axis for axis, size in enumerate(dmask.shape) if size == 1]
