@@ -77,7 +77,7 @@ def dry_run(capability, shared_memory=None):
 
     with (
         mock.patch.object(JITFunction, "run", recording),
-        mock.patch.object(target, "capability", lambda device: capability),
+        mock.patch.object(target, "capability", return_value=capability),
         mock.patch.dict(launch._failed, clear=True),
     ):
         yield launched
@@ -112,7 +112,7 @@ def compile_sweep(sweep, config, capability, dtype, dim, **options):
     tensors = (torch.zeros(1, 64, 2, dim, dtype=dtype) for _ in range(3))
     with (
         dry_run(capability, shared_memory=2**30) as launched,
-        mock.patch.object(configs, "candidates", lambda *key: [config]),
+        mock.patch.object(configs, "candidates", return_value=[config]),
         mock.patch.object(launch.Sweeps, "run", only_this_sweep),
     ):
         differentiate(sweep.split()[0], *tensors, **options)

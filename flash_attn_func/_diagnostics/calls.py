@@ -64,16 +64,16 @@ def calls(half: torch.dtype) -> list[Call]:
     bias = normal(_HEADS, _QUERIES, _KEYS)
     packed = {name: x.flatten(0, 1) for name, x in qkv(torch.float16, 128, 2).items()}
     sequences = {
-        "cu_seqlens_q": torch.tensor([0, 150, 150, 157, 390], dtype=torch.int32),
-        "cu_seqlens_k": torch.tensor([0, 260, 265, 400, 550], dtype=torch.int32),
-        "max_seqlen_q": 233,
-        "max_seqlen_k": 260,
+        "cu_seqlens_q": torch.tensor([0, _QUERIES - 9, _QUERIES - 9, _QUERIES, 2 * _QUERIES - 3]),
+        "cu_seqlens_k": torch.tensor([0, _KEYS, _KEYS + 5, _KEYS + 9, 2 * _KEYS - 1]),
+        "max_seqlen_q": _QUERIES,
+        "max_seqlen_k": _KEYS,
     }
     hiding = {
         "attn_mask": normal(_BATCH, 1, _QUERIES, _KEYS) > -0.5,
-        "q_segment_ids": (torch.arange(_QUERIES) // 90 - 1).expand(_BATCH, -1),
-        "kv_segment_ids": (torch.arange(_KEYS) // 150).expand(_BATCH, -1),
-        "q_offset": torch.tensor([0, 40]),
+        "q_segment_ids": (torch.arange(_QUERIES) * 3 // _QUERIES - 1).expand(_BATCH, -1),
+        "kv_segment_ids": (torch.arange(_KEYS) * 2 // _KEYS).expand(_BATCH, -1),
+        "q_offset": torch.tensor([0, _KEYS // 7]),
         "causal": True,
     }
     learned = {"attn_mask": bias.double(), "alibi_slopes": slopes.double()}

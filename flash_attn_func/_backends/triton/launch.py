@@ -44,6 +44,8 @@ def launch(kernel: Any, programs: int, arguments: Arguments, warps: int, stages:
     try:
         kernel[(programs,)](**arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
     except _FAILURES as error:
+        if "[CUDA]" in str(error):  # the driver's, such as a full memory, which may pass
+            raise
         reason = f"its {kernel.__name__} kernel failed with {type(error).__name__}: {error}"
         _failed[_variant(kernel, arguments, warps, stages)] = reason
         raise Declined(reason) from error
@@ -95,7 +97,7 @@ class Sweeps:
         arguments = arguments | geometry | self._plans[key] | self._scores
         programs = len(self.problem.q) * geometry["own_heads"] * geometry["tiles"]
         parts = [arguments]
-        if config.split and arguments["dx"] is not None and arguments["dy"] is not None:
+        if config.split and arguments.get("dy") is not None and arguments["dx"] is not None:
             parts = [arguments | {"dy": None}, arguments | {"dx": None}]
         for part in parts:
             launch(kernel, programs, part, config.warps, config.stages)

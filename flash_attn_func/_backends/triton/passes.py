@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._problem import Inputs, Outputs, Problem, Tensors, all_zero, present, unchanged
 from . import kernels
 from .launch import Sweeps, launch
-from .operands import as_operand, contiguous, tile_width, with_strides
+from .operands import as_operand, tile_width, with_strides
 
 _DELTA_TILE = 4096  # elements
 
@@ -24,10 +24,13 @@ class _Softmax(NamedTuple):
 
 
 def run_pass(given: Problem) -> Tensors:
-    def rows(tensor: Tensor) -> Tensor:  # statistics come transposed
-        return as_operand(tensor) if tensor.dim() == 4 else tensor.mT.contiguous().mT
+    def readable(tensor: Tensor) -> Tensor:
+        """A tangent may come in another dtype than its primal, and statistics come transposed."""
+        if tensor.dim() == 4:
+            return as_operand(tensor.to(given.q.dtype))
+        return tensor.mT.float().contiguous().mT
 
-    problem = given.map_tensors(rows=rows, keys=as_operand, mask=unchanged, slopes=unchanged)
+    problem = given.map_tensors(rows=readable, keys=readable, mask=unchanged, slopes=unchanged)
     problem = problem.with_options(scale=given.scale)  # padding changes the default
     sweeps, dim, v_dim = Sweeps(problem), given.q.shape[3], given.v.shape[3]
     if problem.cotangents:
@@ -110,7 +113,7 @@ def _delta(
     rows = _DELTA_TILE // max(32, tile_width(v_dim))
     delta, tiles = _new_statistic(problem), -(-tokens // rows)
     arguments = with_strides(g=g, out=out, tg=tg.out, t_out=t_out)
-    arguments.update(dlse=contiguous(tg.lse), delta=delta, tiles=tiles, heads=heads, tokens=tokens)
+    arguments.update(dlse=tg.lse, delta=delta, tiles=tiles, heads=heads, tokens=tokens)
     arguments.update(ROWS=rows, V_DIM=v_dim, V_WIDTH=tile_width(v_dim))
     launch(kernels.row_deltas, batch * heads * tiles, arguments, 4, 1)
     return delta

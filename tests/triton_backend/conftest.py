@@ -1,0 +1,54 @@
+"""Decides where each test here runs.
+
+Triton reads TRITON_INTERPRET once, on import, and the dry run replaces its driver. So a test with
+the `device` fixture runs in an interpreter process when that is "cpu", and a test with the
+`compiler` fixture in a process of its own. Their other arguments must be plain parameters.
+"""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from . import processes
+from .guards import guard_zones
+
+
+@pytest.fixture(scope="session")
+def _workers():
+    """Each starts when it is first given a test."""
+    pytest.importorskip("triton")
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        ProcessPoolExecutor(1, spawn, processes.start_interpreter) as interpreter,
+        ProcessPoolExecutor(1, spawn, processes.start_compiler) as compiler,
+    ):
+        yield {"interpreter": interpreter, "compiler": compiler}
+
+
+@pytest.fixture(
+    params=[pytest.param("cpu", id="interpreted"), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def device(request, _workers):
+    return request.param
+
+
+@pytest.fixture
+def compiler(_workers):
+    """Use it through `pytest.mark.usefixtures`."""
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    fixtures = pyfuncitem.funcargs
+    if "device" not in fixtures and "compiler" not in fixtures:
+        return None
+    arguments = pyfuncitem.callspec.params if hasattr(pyfuncitem, "callspec") else {}
+    if fixtures.get("device") == "cuda":
+        with guard_zones():
+            pyfuncitem.obj(**arguments)
+        return True
+    worker = fixtures["_workers"]["compiler" if "compiler" in fixtures else "interpreter"]
+    name = pyfuncitem.module.__name__, pyfuncitem.originalname
+    if failure := worker.submit(processes.run_test, *name, arguments).result():
+        pytest.fail(failure, pytrace=False)
+    return True
