@@ -76,7 +76,7 @@ def flash_attn_with_kvcache(
     if _kernel_serves(step):
         out, lse = _run_kernel(step, num_splits)
         return (out, lse) if return_softmax_lse else out
-    out, lse = _attend(_append(step))
+    out, lse = _attend(_append(step), step)
     return (out, lse.masked_fill(lse == -torch.inf, torch.inf)) if return_softmax_lse else out
 
 
@@ -84,11 +84,12 @@ def _kernel_serves(step: Step) -> bool:
     """flash-attn's kernel is invisible to autograd and to tracers."""
     if torch.compiler.is_compiling() or transforms_active() or forward_mode_active():
         return False
-    q, k_cache, v_cache = step[:3]
+    q, k_cache, v_cache = step.q, step.k_cache, step.v_cache
     automatic = selection.AUTOMATIC.get(q.device.type, ())
     if "flash_attn_2" not in (automatic if forced.name is None else (forced.name,)):
         return False
-    if torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in step):
+    floats = q, k_cache, v_cache, step.k, step.v, step.cos, step.sin, step.slopes
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in floats):
         return False
     problem = Problem((Inputs(q, k_cache, v_cache),), Layout(), Options())
     if not has_values(q) or selection.why_not("flash_attn_2", problem):
@@ -166,10 +167,10 @@ def _run_kernel(step: Step, num_splits: int) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _append(step: Step) -> Step:
-    """Rotate q and k, and write k and v to the cache."""
+def _append(step: Step) -> Tensor:
+    """Write the rotated k, and v, to the cache, and return the rotated q."""
     if step.k is None or step.v is None:
-        return step
+        return step.q
     q, k, device = step.q, step.k, step.q.device
     first = step.lengths_as_tensor()[:, None]
     slots = first + torch.arange(step.new_tokens, device=device)
@@ -185,11 +186,11 @@ def _append(step: Step) -> Step:
     else:
         index = torch.arange(q.shape[0], device=device)[:, None], slots
     step.k_cache[index], step.v_cache[index] = k, step.v
-    return step._replace(q=q)
+    return q
 
 
-def _attend(step: Step) -> tuple[Tensor, Tensor]:
-    q, ends = step.q, step.lengths + step.new_tokens
+def _attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    ends = step.lengths + step.new_tokens
     batch, length_q = q.shape[:2]
     longest = step.capacity if isinstance(ends, Tensor) else ends
     if isinstance(ends, Tensor) and _free_to_read(ends):

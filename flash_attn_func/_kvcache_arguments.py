@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ from ._scalars import as_bool, as_int, as_scale, as_softcap, as_window
 from ._tensors import as_broadcast, as_floats, as_integers, check_rank
 
 
-class Step(NamedTuple):
+@dataclass
+class Step:
     """A validated call. The index tensors are int64, and their values are in range."""
 
     q: Tensor
@@ -95,9 +97,9 @@ def _checked_tensors(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Under autocast, q, k and v take the cache's dtype."""
-    given = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
+    given: dict[str, Any] = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
     if k is not None or v is not None:
-        given |= {"k": k, "v": v}  # type: ignore[dict-item]
+        given["k"], given["v"] = k, v
     for name, tensor in given.items():
         check_rank(name, tensor, DENSE_AXES)
     dtype, kind = k_cache.dtype, q.device.type
@@ -155,15 +157,15 @@ def _with_indices(step: Step, lengths: Any, cache_rows: Any, leftpad: Any, table
         raise ValueError(f"k_cache must have a row for each of {batch} sequences, got {rows}")
 
     lengths = capacity if lengths is None else _checked_lengths(step, lengths, capacity)
-    step = step._replace(capacity=capacity, lengths=lengths, cache_rows=cache_rows)
+    step.capacity, step.lengths, step.cache_rows = capacity, lengths, cache_rows
     if leftpad is not None:
         leftpad = _per_sequence("cache_leftpad", leftpad, q, capacity + 1)
         used = checked_indices(lengths - leftpad, capacity + 1, "cache_seqlens - cache_leftpad")
-        step = step._replace(leftpad=lengths - used)
+        step.leftpad = lengths - used  # so that a compiler keeps the check
     if table is not None:
         first_slots = torch.arange(table.shape[1], device=q.device) * step.k_cache.shape[1]
         in_use = first_slots < (step.lengths_as_tensor() + step.new_tokens)[:, None]
-        step = step._replace(block_table=checked_indices(table * in_use, rows, "block_table"))
+        step.block_table = checked_indices(table * in_use, rows, "block_table")
     return step
 
 
@@ -175,7 +177,7 @@ def _checked_lengths(step: Step, lengths: Any, capacity: int) -> int | Tensor:
         if step.cos.shape[0] - positions < room:
             room, limit = step.cos.shape[0] - positions, "rotary_cos"
     what = f", for the new tokens to fit {limit},"
-    if isinstance(lengths, (Tensor, list, tuple)) or getattr(lengths, "ndim", 0) > 0:
+    if not isinstance(lengths, (int, torch.SymInt)):
         return _per_sequence("cache_seqlens", lengths, step.q, room + 1, what)
     lengths = as_int("cache_seqlens", lengths)
     if not 0 <= lengths <= room:

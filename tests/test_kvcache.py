@@ -109,10 +109,9 @@ def plain(call, dtype):
                 torch.promote_types(dtype, torch.float32)
             )
         tensors = q[None], caches[0][where][None], caches[1][where][None]
-        results.append(
-            fa.reference.flash_attn_func(*tensors, return_attn_probs=True, **options)[:2]
-        )
-    return *(torch.cat(parts) for parts in zip(*results, strict=True)), *caches
+        results.append(fa.reference.flash_attn_func(*tensors, return_lse=True, **options))
+    out, lse = (torch.cat(parts) for parts in zip(*results, strict=True))
+    return out, lse.masked_fill(lse == -torch.inf, torch.inf), *caches
 
 
 @pytest.mark.parametrize(
@@ -290,3 +289,14 @@ def test_empty_cache(batch):
         )
         assert torch.equal(out, torch.zeros_like(q))
         assert (lse == torch.inf).all()
+
+
+def test_compiled_decoding_loop_reuses_one_graph():
+    torch._dynamo.reset()
+    step = torch.compile(flash_attn_with_kvcache, backend="aot_eager", fullgraph=True, dynamic=True)
+    for length in (2, 3, 5):
+        call = simple_call(cache_seqlens=length)
+        expected = plain(call, torch.float64)
+        with torch._dynamo.config.patch(error_on_recompile=length > 2):
+            assert_accurate(step(**call), expected[0])
+        assert_accurate(call["k_cache"], expected[2])
