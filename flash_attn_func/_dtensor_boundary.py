@@ -42,6 +42,13 @@ class Boundary:
         return Boundary(self.mesh, (size, *self.shape), taken, given, delivered)
 
 
+def _placed(tensor: DTensor, placements: Placements) -> DTensor:
+    if tensor.placements == placements:
+        return tensor
+    detached: Any = tensor.detach() if tensor.requires_grad else tensor  # or torch warns
+    return detached.redistribute(placements=placements)
+
+
 class _Crossing(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Boundary], output: Tensor) -> None:
@@ -59,7 +66,7 @@ class _Crossing(torch.autograd.Function):
 class _ToLocal(_Crossing):
     @staticmethod
     def forward(tensor: DTensor, boundary: Boundary) -> Tensor:
-        local = tensor.redistribute(boundary.mesh, boundary.taken).to_local()
+        local = _placed(tensor, boundary.taken).to_local()
         return local.view_as(local)  # autograd must not mark the DTensor's own shard
 
     @staticmethod
@@ -74,6 +81,7 @@ class _ToLocal(_Crossing):
 class _FromLocal(_Crossing):
     @staticmethod
     def forward(tensor: Tensor, boundary: Boundary) -> Tensor:
+        tensor = tensor.detach()
         # DTensor decides between a view and a copy from the global strides, so the shard must
         # be dense in the same order.
         order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
@@ -84,7 +92,7 @@ class _FromLocal(_Crossing):
             strides[axis], step = step, step * max(boundary.shape[axis], 1)
         mesh, shape = boundary.mesh, torch.Size(boundary.shape)
         whole = DTensor.from_local(tensor, mesh, boundary.given, shape=shape, stride=tuple(strides))
-        return whole.redistribute(mesh, boundary.delivered)
+        return _placed(whole, boundary.delivered)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, None]:

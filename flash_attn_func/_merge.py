@@ -44,17 +44,17 @@ def merge_attention(
     outs, lses = _as_parts("outs", outs), _as_parts("lses", lses)
     _check_parts(outs, lses)
     dtype = reduce(torch.promote_types, (out.dtype for out in outs))
-    logits = torch.stack([lse.to(accumulation_dtype(dtype)) for lse in lses])
 
     # Filling rows without a key cuts their derivatives, which infinities would turn into NaN.
-    logits = logits.masked_fill(logits.isinf(), -torch.inf)
-    peak = logits.detach().amax(0)
+    logits = [x.to(accumulation_dtype(dtype)).masked_fill(x.isinf(), -torch.inf) for x in lses]
+    # Not torch.maximum, which the DTensor of torch 2.6 lacks.
+    peak = reduce(lambda a, b: a.where(a > b, b), (logit.detach() for logit in logits))
     no_key = peak == -torch.inf
     peak = peak.masked_fill(no_key, 0.0)
-    shares = (logits - peak).exp()
-    total = shares.sum(0).masked_fill(no_key, 1.0)
+    shares = [(logit - peak).exp() for logit in logits]
+    total = reduce(torch.add, shares).masked_fill(no_key, 1.0)
 
-    weights = (shares / total).mT.unsqueeze(-1).unbind()
+    weights = ((share / total).mT.unsqueeze(-1) for share in shares)
     merged = reduce(torch.add, (out * weight for out, weight in zip(outs, weights, strict=True)))
     return merged.to(dtype), (total.log() + peak).masked_fill(no_key, -torch.inf)
 

@@ -109,6 +109,8 @@ class Plan:
             held if held.is_shard() else gradient if gradient.is_partial() else Replicate()
             for held, gradient in zip(placements_of(name, tensor, self.mesh), given, strict=True)
         )
+        if delivered != given:  # torch 2.6 cannot move a tensor and leave it partial
+            delivered = tuple(Replicate() if p.is_partial() else p for p in delivered)
         local = Boundary(self.mesh, tuple(tensor.shape), taken, given, delivered).to_local(tensor)
         if "kv_heads" not in cut_axes:
             return local

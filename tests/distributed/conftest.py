@@ -1,0 +1,11 @@
+import pytest
+
+from .ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def groups(tmp_path_factory):
+    by_size = {size: Ranks(size, tmp_path_factory) for size in (2, 4)}
+    yield by_size
+    for group in by_size.values():
+        group.close()

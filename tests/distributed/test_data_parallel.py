@@ -1,0 +1,50 @@
+"""Training under DDP and FSDP2 gives the gradients of one process."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import flash_attn_func as fa
+from flash_attn_func.distributed import sequence_parallel_attn_func
+from tests.support.tools import randn
+
+from .helpers import Attention, assert_same_gradients, mesh_of, own_slice
+from .ranks import on_ranks
+
+
+def with_fsdp2(model):
+    for layer in (*model, model):
+        fully_shard(layer, mesh=mesh_of())
+    return model
+
+
+FSDP2_ON_CPU = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU"
+)
+WRAPPERS = {"ddp": DistributedDataParallel, "fsdp2": with_fsdp2}
+SPLITS = {"batch": (fa.flash_attn_func, 0), "sequence": (sequence_parallel_attn_func, 1)}
+
+
+@on_ranks(2, 4)
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp2", marks=FSDP2_ON_CPU)])
+@pytest.mark.parametrize("split", SPLITS)
+def test_two_training_steps(wrapper, split):
+    attention, axis = SPLITS[split]
+    single, parallel = (
+        nn.Sequential(Attention(function), Attention(function))
+        for function in (fa.reference.flash_attn_func, attention)
+    )
+    parallel.load_state_dict(single.state_dict())
+    wrapped = WRAPPERS[wrapper](parallel)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.5) for model in (single, parallel)]
+    for _ in range(2):
+        x = randn(4, 2 * dist.get_world_size(), 16)
+        single(x).sin().mean().backward()
+        wrapped(own_slice(x, axis)).sin().mean().backward()
+        assert_same_gradients(parallel, single)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
