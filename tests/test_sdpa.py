@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import func
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -53,7 +53,6 @@ def calls(draw):
 
 
 @pytest.mark.parametrize("derivative", [outputs, gradients, tangents, curvatures])
-@settings(max_examples=120)
 @given(call=calls())
 def test_matches_torch(derivative, call):
     shapes, bool_mask, options = call

@@ -77,11 +77,13 @@ def build_mask(
     return encode(shape, device, (pattern.left, pattern.right), segments, offset)
 
 
-def _reads_the_mask_itself(config: object) -> bool:
+def _reads_the_mask_itself(config: Any) -> bool:
     """A model with attention code of its own accepts any attn_implementation, and ignores it."""
-    if getattr(config, "model_type", None) in _MODELS_THAT_EDIT_THE_MASK:
+    if config is None:
+        return False
+    if config.model_type in _MODELS_THAT_EDIT_THE_MASK:
         return True
-    modeling = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    modeling = sys.modules.get(config.__module__.replace(".configuration_", ".modeling_"))
     return (
         modeling is not None
         and ".modeling_" in modeling.__name__
