@@ -178,7 +178,7 @@ def pullback(
                     x_result = accumulate(x_result, td_z, as_, PRECISION)
 
     # An own token that takes no part may hold NaN, which has stayed within its row of the results.
-    live = tl.full((OWN,), False, tl.int1)
+    live = tl.zeros((OWN,), tl.int32) != 0
     for member in range(members):
         row = plan_row(batch, own_head * members + member, plan_sharing, plan_heads)
         _, _, flags = plan_entry(row, first, tiles, own_tokens, other_tokens, OWN, OTHER)
