@@ -188,6 +188,10 @@ def test_strided_cotangents_and_tangents(strides):
     assert_like_reference(compute)
 
 
+def test_a_mask_stored_heads_last():
+    checked(qkv(), attn_mask=randn(1, 6, 6, 4).permute(0, 3, 1, 2))
+
+
 def test_one_tensor_as_q_k_and_v():
     x = randn(2, 6, 2, 4)
     assert_like_reference(lambda m: every_pass(lambda x: m.flash_attn_func(x, x, x), [x]))

@@ -9,7 +9,8 @@ from torch import func
 from torch.library import opcheck
 
 import flash_attn_func as fa
-from flash_attn_func._ops import OPERATORS
+from flash_attn_func._arguments import packed_request
+from flash_attn_func._ops import OPERATORS, value_checks
 
 from .support.cases import cases, offsets_of
 from .support.compare import curvatures, tangents
@@ -82,3 +83,21 @@ def test_a_schema_only_gains_trailing_arguments_with_defaults(line):
 def test_functionalize_raises():
     with pytest.raises(RuntimeError, match="Functionalize"):
         func.functionalize(fa.flash_attn_func)(*qkv())
+
+
+def test_offsets_on_a_device_are_asserted_there_once_until_they_change(monkeypatch):
+    asserted = []
+    monkeypatch.setattr(value_checks, "assert_on_device", lambda _, rule: asserted.append(rule))
+    tensors, offsets = qkv(8, batch=None, device="meta"), offsets_of([3, 5], "meta")
+
+    def asserts(offsets, longest=5):
+        asserted.clear()
+        request = packed_request(*tensors, offsets, offsets, longest, longest)
+        value_checks.check_sequence_offsets(request.problem)
+        return [rule.split()[0] for rule in asserted]
+
+    assert asserts(offsets) == ["cu_seqlens_q", "max_seqlen_q"]
+    assert not asserts(offsets)
+    assert asserts(offsets.add_(0))
+    assert asserts(offsets, longest=4)
+    assert asserts(offsets.clone(), longest=4)

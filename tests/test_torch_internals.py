@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import func
 from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
@@ -112,6 +113,15 @@ def test_has_values():
     assert not internals.has_values(X.to("meta"))
     with FakeTensorMode():
         assert not internals.has_values(torch.ones(1))
+        with FunctionalTensorMode():
+            assert not internals.has_values(torch.ones(1))
+
+
+def test_views_share_a_version():
+    tensor = torch.ones(2)
+    before = internals.version(tensor[None])
+    tensor[0] = 0
+    assert internals.version(tensor[None]) > before
 
 
 def test_assert_on_device():

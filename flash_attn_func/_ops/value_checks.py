@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 
 from .._problem import Problem, present
-from .._torch_internals import assert_on_device
+from .._torch_internals import assert_on_device, version
 from .schemas import LIBRARY
+
+_last_checked: dict[str, object] = {}
 
 
 def require(condition: Tensor, rule: str, describe: Callable[[], object]) -> None:
@@ -26,7 +29,20 @@ def _summary(values: Tensor) -> str:
     return str(flat.tolist() if flat.numel() <= 32 else flat)
 
 
+def _checked_last_time(offsets: Tensor, side: str, *limits: int) -> bool:
+    """Every layer of a model passes the same offsets, and a check costs a dozen kernel launches."""
+    if offsets.is_inference():  # has no version counter
+        return False
+    view = offsets.storage_offset(), offsets.shape, offsets.stride()
+    state = weakref.ref(offsets.untyped_storage()), version(offsets), view, limits
+    repeated = _last_checked.get(side) == state
+    _last_checked[side] = state
+    return repeated
+
+
 def _check_side(offsets: Tensor, tokens: int, longest: int, side: str) -> None:
+    if not offsets.is_cpu and _checked_last_time(offsets, side, tokens, longest):
+        return
     name = f"cu_seqlens_{side}"
     lengths = offsets.diff()
     ordered = (lengths >= 0).all(1) & (offsets[:, 0] == 0) & (offsets[:, -1] <= tokens)

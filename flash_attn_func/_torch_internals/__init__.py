@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 _functorch = torch._C._functorch
@@ -98,7 +100,13 @@ def backward_will_reach(node: Any) -> bool:
 
 def has_values(tensor: Tensor) -> bool:
     """False for meta tensors and for the stand-ins that compilers trace with."""
-    return not tensor.is_meta and not torch._subclasses.fake_tensor.is_fake(tensor)
+    *_, plain = _layers(tensor)
+    return not (plain.is_meta or isinstance(plain, FunctionalTensor) or is_fake(plain))
+
+
+def version(tensor: Tensor) -> int:
+    """A count of in-place changes, shared by a tensor and its views."""
+    return tensor._version
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

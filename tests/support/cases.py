@@ -160,7 +160,8 @@ class Case:
                 fine = coarse.repeat_interleave(64, 2).repeat_interleave(32, 3)
                 visible &= fine[..., : shape[2], : shape[3]]
             bias = (2 * uniform(*shape)).masked_fill(~visible, -torch.inf).to(self.dtype)
-            made["attn_mask"] = bias if kind == "float" else visible
+            mask = bias if kind == "float" else visible
+            made["attn_mask"] = mask.mT.contiguous().mT if self.strides == "last stride" else mask
         return made
 
 
