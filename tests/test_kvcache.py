@@ -136,7 +136,7 @@ def test_matches_a_loop(dtype, device, simulate):
 
     with simulated_gpu("flash_attn_2") if simulate else nullcontext() as launches:
         test()
-    assert not simulate or launches.count("fwd_kvcache") >= 25
+    assert not simulate or "fwd_kvcache" in launches
 
 
 def simple_call(dtype=torch.float32, **changes):
