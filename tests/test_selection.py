@@ -50,6 +50,15 @@ def test_blocks_nest_restore_and_stay_in_their_thread():
     assert chosen() == "aten_cpu"
 
 
+def test_as_a_decorator_that_recurses():
+    @fa.use_backend("tiled")
+    def chosen(depth):
+        return (chosen(depth - 1) if depth else []) + [fa.explain(*qkv()).backend]
+
+    assert chosen(2) == ["tiled"] * 3
+    assert fa.explain(*qkv()).backend == "aten_cpu"
+
+
 def test_a_forced_back_end_raises_with_its_reason():
     with fa.use_backend("aten_cpu"), pytest.raises(RuntimeError, match=r"'aten_cpu'.*no softcap"):
         fa.flash_attn_func(*qkv(), softcap=1.0)
