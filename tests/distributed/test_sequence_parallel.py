@@ -1,5 +1,6 @@
 """`sequence_parallel_attn_func` against one process in float64."""
 
+import inspect
 import math
 from functools import partial
 from unittest import mock
@@ -321,6 +322,8 @@ def test_compiled_callers_keep_their_derivatives():
     directions = probes(tensors, 2)
     slope = compiled(lambda *x: func.jvp(parallel, x, directions)[1])(*tensors)
     assert_accurate(summed_over_ranks(slope), func.jvp(single, tensors, directions)[1])
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        compiled(lambda *x: attend(*x), fullgraph=True)(*own_qkv())
 
 
 @on_ranks(2, 4)
@@ -368,6 +371,12 @@ def test_legacy_vmap_is_refused():
     out = attend(q.requires_grad_(), k, v)
     with pytest.raises(NotImplementedError, match="is_grads_batched"):
         torch.autograd.grad(out, q, randn(3, *out.shape), is_grads_batched=True)
+
+
+def test_takes_the_arguments_of_flash_attn_func():
+    *shared, group, check_ranks = inspect.signature(attend).parameters.values()
+    assert shared == list(inspect.signature(fa.flash_attn_func).parameters.values())
+    assert group.kind is check_ranks.kind is inspect.Parameter.KEYWORD_ONLY
 
 
 def test_needs_a_process_group():
