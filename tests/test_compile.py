@@ -67,6 +67,7 @@ TRANSFORMS = {
     "vmap(grad)": lambda f: lambda x: func.vmap(func.grad(f))(torch.stack([x, x.cos()])),
     "jvp": lambda f: lambda x: func.jvp(f, (x,), (x.cos(),))[1],
     "jvp(grad)": lambda f: lambda x: func.jvp(func.grad(f), (x,), (x.cos(),))[1],
+    "grad(jvp)": lambda f: func.grad(lambda x: func.jvp(f, (x,), (x.cos(),))[1]),
     "grad(grad)": lambda f: func.grad(lambda x: func.grad(f)(x).square().sum()),
 }
 
@@ -78,6 +79,16 @@ TRANSFORMS = {
 def test_transform_inside(name, backend, loss):
     function, x = TRANSFORMS[name](loss), randn(2, 6, 3, 2, 4)
     assert_close(compiled(function, backend)(x), function(x))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [func.jacrev, func.jacfwd, func.hessian, lambda f: func.jacfwd(func.jacrev(func.jacrev(f)))],
+)
+def test_jacobians_inside(transform):
+    x, scales = randn(2, 6, 3, 2, 4), randn(3, 1, 1)
+    function = transform(lambda scales: dense_loss(x * scales))
+    assert_close(compiled(lambda scales: function(scales))(scales), function(scales))
 
 
 @pytest.mark.parametrize("name", ["jvp", "jvp(grad)"])

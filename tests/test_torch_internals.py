@@ -82,6 +82,34 @@ def test_transforms_reach_an_operators_front_kernel_first():
             assert observed(transform, torch.ops.front_key_probe.which) == 1
 
 
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x, absent):
+        return x**3
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        internals.save_for_both_modes(ctx, inputs[1:])
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return None, 3 * ctx.saved_tensors[0] ** 2 * cotangent, None
+
+    @staticmethod
+    def jvp(ctx, _, tangent, absent):
+        return 3 * ctx.saved_tensors[0] ** 2 * tangent
+
+
+def test_applying_a_function():
+    def cube(x):
+        return internals.apply(Cube, "header", (x, None))
+
+    x = torch.tensor(2.0, requires_grad=True)
+    escaped = observed(lambda f: lambda _: func.grad(f)(x), lambda x: x)
+    assert func.grad(cube)(x) == torch.autograd.grad(cube(escaped), x)[0] == 12
+    assert dual(lambda x: forward_ad.unpack_dual(cube(x)).tangent)(x) == 24
+
+
 def test_guards():
     x = torch.ones(2, 2, requires_grad=True)
     with internals.below_autograd():

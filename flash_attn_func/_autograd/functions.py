@@ -11,9 +11,11 @@ from .._ops import call_operator
 from .._problem import Inputs, Outputs, Problem, Saved, Tensors, all_zero
 from .._torch_internals import (
     any_legacy_batched,
+    apply,
     backward_will_reach,
     below_autograd,
     forward_mode_active,
+    save_for_both_modes,
     transforms_active,
 )
 from .batching import Mapped, vmap_rule
@@ -30,7 +32,7 @@ def run_pass(problem: Problem) -> Tensors:
         # A Function would lose its graph here. The operator is looped, and applies it per sample.
         return call_operator(problem)
     function = Pullback if problem.cotangents else Pushforward if problem.inputs[1:] else Forward
-    return function.apply(Header(problem), *tensors)
+    return apply(function, Header(problem), tensors)
 
 
 def _wanted(ctx: Any, tensors: Tensors) -> list[bool]:
@@ -72,8 +74,7 @@ _Pass.forward.__signature__ = inspect.signature(_Pass.forward)  # type: ignore[a
 def _save(ctx: Any, header: Header, tensors: Tensors) -> None:
     ctx.header = header
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors)
-    ctx.save_for_forward(*tensors)
+    save_for_both_modes(ctx, tensors)
 
 
 class Forward(_Pass):
@@ -83,7 +84,8 @@ class Forward(_Pass):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         out, lse, *auxiliary = output
         ctx.auxiliary_outputs = len(auxiliary)
-        ctx.mark_non_differentiable(*auxiliary)
+        if auxiliary:
+            ctx.mark_non_differentiable(*auxiliary)
         rng_state = auxiliary[0] if inputs[0].options.kernel_dropout else None
         saved = Saved(out, lse, None, None, rng_state)
         _save(ctx, inputs[0], inputs[1 : 1 + SAVED_START] + saved + inputs[1 + INPUTS_START :])

@@ -86,6 +86,22 @@ def any_legacy_batched(tensors: Iterable[Tensor | None]) -> bool:
     return False
 
 
+def apply(function: Any, header: object, tensors: Iterable[Tensor | None]) -> Any:
+    """`function.apply(header, *tensors)`, without its argument inspection where that is idle."""
+    if transforms_active():
+        return function.apply(header, *tensors)
+    # A tensor may outlive the transform that wrapped it, as those in vjp's closure do.
+    unwrap = _functorch.unwrap_if_dead
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply(header, *[None if t is None else unwrap(t) for t in tensors])
+
+
+def save_for_both_modes(ctx: Any, tensors: tuple[Tensor | None, ...]) -> None:
+    """`save_for_backward` and `save_for_forward`, without the latter's slow type checks."""
+    ctx.save_for_backward(*tensors)
+    ctx.saved_for_forward = tensors
+
+
 def backward_running() -> bool:
     return torch._C._current_graph_task_id() != -1
 
