@@ -3,8 +3,10 @@ PYTHON ?= python3
 VENV := .venv/torch-$(TORCH)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# The GPU tests spend most of their time compiling kernels, which pytest-xdist spreads over cores.
+GPU_WORKERS ?= $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses auto --maxprocesses 12)
 
-.PHONY: test lint demo bench env
+.PHONY: test lint demo bench gpu-check env
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
@@ -19,6 +21,13 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Runs in the current environment, and downloads nothing. Needs pytest, hypothesis and numpy.
+gpu-check:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'gpu-check needs a CUDA device'"
+	$(PYTHON) -m flash_attn_func info
+	$(PYTHON) -m benchmarks --device cuda --parts targets kernels --match ", dim "; timed=$$?; \
+		HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu $(GPU_WORKERS) $(ARGS) && exit $$timed
 
 env: $(READY)
 

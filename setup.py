@@ -19,8 +19,8 @@ setup(
     install_requires=["torch>=2.6"],
     extras_require={
         "flash-attn": ["flash-attn>=2.7.4,<3"],
-        "transformers": ["transformers>=5"],
-        "examples": ["matplotlib", "tqdm"],
+        "transformers": ["transformers>=5.27"],
+        "examples": ["matplotlib", "tqdm", "transformers>=5.27"],
     },
     classifiers=[
         "Intended Audience :: Science/Research",
