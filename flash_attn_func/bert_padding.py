@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._scalars import as_int, describe
-from ._tensors import as_integers
+from ._interface.scalars import as_int, describe
+from ._interface.tensors import as_integers
 from ._torch_internals import is_vmapped
 
 __all__ = [

@@ -9,18 +9,18 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._all_to_all import gather, reshard
-from ._arguments import Request, dense_request
-from ._attend import attend
-from ._dropout import seeds_from
-from ._head_split import repeat_heads, repeats_for_cuts, shard_seeds
-from ._merge import merge_attention
+from ._distributed.all_to_all import gather, reshard
+from ._distributed.head_split import repeat_heads, repeats_for_cuts, shard_seeds
+from ._distributed.merge import merge_attention
+from ._distributed.rank_agreement import report_rejection, require_agreement
+from ._interface.arguments import Request, dense_request
+from ._interface.attend import attend
+from ._interface.dropout import seeds_from
+from ._interface.scalars import as_bool
+from ._interface.tracing import is_dtensor
 from ._problem import Inputs, present
-from ._rank_agreement import report_rejection, require_agreement
-from ._scalars import as_bool
 from ._torch_internals import forward_mode_active
 from ._torch_internals.distributed import never_compiled
-from ._tracing import is_dtensor
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

@@ -9,7 +9,7 @@ from torch import func
 from torch.library import opcheck
 
 import flash_attn_func as fa
-from flash_attn_func._arguments import packed_request
+from flash_attn_func._interface.arguments import packed_request
 from flash_attn_func._ops import OPERATORS, value_checks
 
 from .support.cases import cases, offsets_of

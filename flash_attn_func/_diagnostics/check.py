@@ -10,8 +10,8 @@ import torch
 
 from .._backends.selection import NAMES
 from .._backends.triton import target
-from .._explain import explain
-from .._forcing import use_backend
+from .._interface.explain import explain
+from .._interface.forcing import use_backend
 from .calls import Call, calls
 from .info import supports
 from .measure import DERIVATIVES, error_ratio

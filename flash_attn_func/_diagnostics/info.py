@@ -10,8 +10,8 @@ import torch
 
 from .. import __version__
 from .._backends import selection
-from .._explain import explain
-from .._forcing import use_backend
+from .._interface.explain import explain
+from .._interface.forcing import use_backend
 from .text import columns, dtype_name
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._interface import flash_attn_func
+from .._interface.functions import flash_attn_func
+from .._interface.scalars import describe
 from .._problem import UNBOUNDED
-from .._scalars import describe
 from ._compact_mask import decode, is_compact
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import flash_attn_func
 
-from .._axes import FLASH_FUNCTIONS, RESULTS, aligned, axes_table, bind, is_array_like
+from .._distributed.axes import FLASH_FUNCTIONS, RESULTS, aligned, axes_table, bind, is_array_like
 
 __all__ = ["register"]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensors import as_integers
+from .._interface.tensors import as_integers
 from ._compact_mask import encode
 
 __all__ = ["packed_attention_mask", "register"]

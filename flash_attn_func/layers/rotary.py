@@ -7,11 +7,11 @@ import warnings
 import torch
 from torch import Tensor
 
-from .._arguments import DENSE_AXES, PACKED_AXES
+from .._drop_in.rotation import check_tables, rotate
+from .._interface.arguments import DENSE_AXES, PACKED_AXES
+from .._interface.scalars import as_bool, as_int
+from .._interface.tensors import as_broadcast, as_integers, check_rank, unpack
 from .._ops.value_checks import checked_indices
-from .._rotation import check_tables, rotate
-from .._scalars import as_bool, as_int
-from .._tensors import as_broadcast, as_integers, check_rank, unpack
 
 __all__ = [
     "apply_rotary_emb",

@@ -16,7 +16,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils.checkpoint import checkpoint
 
 import flash_attn_func as fa
-from flash_attn_func._sharded import call_on_shards
+from flash_attn_func._distributed.sharded import call_on_shards
 from tests.support.cases import offsets_of
 from tests.support.compare import probes
 from tests.support.tools import randn
@@ -450,6 +450,8 @@ def test_bad_calls_raise_on_every_rank():
         fa.scaled_dot_product_attention(query, key, key)
     with pytest.raises(TypeError, match="whole does not take DTensors"):
         call_on_shards(whole, (query,), {})
+    with pytest.raises(TypeError, match=r"q must be each rank's part.*DTensor"):
+        fa.flash_attn_with_kvcache(query, key, key)
 
     x = DTensor.from_local(tensors["q"], DeviceMesh("cpu", [0]), [WHOLE])
     if dist.get_rank() == 1:

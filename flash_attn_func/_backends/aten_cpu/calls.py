@@ -54,7 +54,10 @@ def _run(problem: Problem, calls: Iterable[plans.Call]) -> Tensors:
 
     for (batch, _, rows, keys), bias, is_causal in calls:
         inputs = part(q, rows), part(k, keys), part(v, keys)
-        options = {"attn_mask": None if bias is None else _unit_stride(bias), "scale": problem.scale}
+        options = {
+            "attn_mask": None if bias is None else _unit_stride(bias),
+            "scale": problem.scale,
+        }
         if not problem.cotangents:
             block, lse = cpu_flash_forward(*inputs, 0.0, is_causal, **options)
             present(results[0])[batch, rows] = block.transpose(1, 2)

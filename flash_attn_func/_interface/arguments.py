@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._forcing import forced
-from ._paging import gather_pages
-from ._problem import Inputs, Layout, Options, Problem, accumulation_dtype
-from ._scalars import (
+from .._problem import Inputs, Layout, Options, Problem, accumulation_dtype
+from .._torch_internals import has_values, is_vmapped
+from .forcing import forced
+from .paging import gather_pages
+from .scalars import (
     as_bool,
     as_dropout_p,
     as_int,
@@ -20,8 +21,7 @@ from ._scalars import (
     as_window,
     describe,
 )
-from ._tensors import as_broadcast, as_floats, as_integers, check_rank
-from ._torch_internals import has_values, is_vmapped
+from .tensors import as_broadcast, as_floats, as_integers, check_rank
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 DENSE_AXES = ("batch", "seqlen", "heads", "headdim")

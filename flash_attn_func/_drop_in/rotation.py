@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._problem import accumulation_dtype
-from ._scalars import describe
-from ._tensors import check_rank
+from .._interface.scalars import describe
+from .._interface.tensors import check_rank
+from .._problem import accumulation_dtype
 
 
 def check_tables(names: tuple[str, str], cos: Any, sin: Any, x: Tensor) -> None:

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ._backends import selection
-from ._problem import Problem
-from ._torch_internals import (
+from .._backends import selection
+from .._problem import Problem
+from .._torch_internals import (
     backward_running,
     has_values,
     only_one_backward_in_sight,

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._problem import UNBOUNDED
-from ._torch_internals import is_vmapped, may_carry_derivative
+from .._problem import UNBOUNDED
+from .._torch_internals import is_vmapped, may_carry_derivative
 
 _WIDEST_WINDOW = 2**31 - 1
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ._arguments import dense_request, packed_request
-from ._backends import selection
-from ._dropout import with_dropout_source
-from ._problem import Inputs, Outputs, Problem, Saved
+from .._backends import selection
+from .._problem import Inputs, Outputs, Problem, Saved
+from .arguments import dense_request, packed_request
+from .dropout import with_dropout_source
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ._arguments import DENSE_AXES, PACKED_AXES, dense_request, packed_request
-from ._attend import attend
-from ._tensors import unpack
-from ._tracing import leaf
+from .arguments import DENSE_AXES, PACKED_AXES, dense_request, packed_request
+from .attend import attend
+from .tensors import unpack
+from .tracing import leaf
 
 
 @leaf

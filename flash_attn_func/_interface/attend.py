@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._arguments import Request
-from ._autograd import attention
-from ._dropout import with_dropout_source
+from .._autograd import attention
+from .arguments import Request
+from .dropout import with_dropout_source
 
 
 def attend(request: Request) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._scalars import describe
+from .scalars import describe
 
 
 def check_rank(name: str, value: Any, axes: tuple[str, ...]) -> None:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ._problem import accumulation_dtype
-from ._scalars import describe
+from .._interface.scalars import describe
+from .._problem import accumulation_dtype
 
 
 def merge_attention(

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._backends import selection
-from ._backends.vendor.devices import GRID_LIMIT, aligned, is_aligned
-from ._forcing import forced
-from ._interface import flash_attn_func
-from ._kvcache_arguments import Step, checked_step
-from ._patch import unpatched
-from ._problem import Inputs, Layout, Options, Problem, present
-from ._rotation import rotate
-from ._scalars import as_bool, as_int
-from ._torch_internals import forward_mode_active, has_values, transforms_active
+from .._backends import selection
+from .._backends.vendor.devices import GRID_LIMIT, aligned, is_aligned
+from .._interface.forcing import forced
+from .._interface.functions import flash_attn_func
+from .._interface.scalars import as_bool, as_int
+from .._problem import Inputs, Layout, Options, Problem, present
+from .._torch_internals import forward_mode_active, has_values, transforms_active
+from .kvcache_arguments import Step, checked_step
+from .patch import unpatched
+from .rotation import rotate
 
 
 def flash_attn_with_kvcache(

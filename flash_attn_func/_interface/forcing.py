@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from contextlib import ContextDecorator
 
-from ._backends.selection import NAMES
+from .._backends.selection import NAMES
 
 
 class _Forced(threading.local):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._ops.value_checks import checked_indices
-from ._tensors import as_integers
+from .._ops.value_checks import checked_indices
+from .tensors import as_integers
 
 
 def gather_pages(

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import DENSE_AXES
-from ._ops.value_checks import checked_indices
-from ._problem import UNBOUNDED, accumulation_dtype
-from ._rotation import check_tables
-from ._scalars import as_bool, as_int, as_scale, as_softcap, as_window
-from ._tensors import as_broadcast, as_floats, as_integers, check_rank
+from .._interface.arguments import DENSE_AXES
+from .._interface.scalars import as_bool, as_int, as_scale, as_softcap, as_window
+from .._interface.tensors import as_broadcast, as_floats, as_integers, check_rank
+from .._interface.tracing import is_dtensor
+from .._ops.value_checks import checked_indices
+from .._problem import UNBOUNDED, accumulation_dtype
+from .rotation import check_tables
 
 
 @dataclass
@@ -102,6 +103,8 @@ def _checked_tensors(
         given["k"], given["v"] = k, v
     for name, tensor in given.items():
         check_rank(name, tensor, DENSE_AXES)
+        if is_dtensor(tensor):
+            raise TypeError(f"{name} must be each rank's part, from to_local(), got a DTensor")
     dtype, kind = k_cache.dtype, q.device.type
     if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         raise TypeError(f"k_cache must be float16, bfloat16, float32 or float64, got {dtype}")

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ._arguments import dense_request
-from ._attend import attend
-from ._backends.visibility import compact
-from ._scalars import as_bool, as_float, describe
-from ._tensors import as_broadcast
-from ._torch_internals import has_values, may_carry_derivative
-from ._torch_internals.interception import is_ordinary_type, torch_sdpa
-from ._tracing import is_dtensor, leaf
+from .._backends.visibility import compact
+from .._interface.arguments import dense_request
+from .._interface.attend import attend
+from .._interface.scalars import as_bool, as_float, describe
+from .._interface.tensors import as_broadcast
+from .._interface.tracing import is_dtensor, leaf
+from .._torch_internals import has_values, may_carry_derivative
+from .._torch_internals.interception import is_ordinary_type, torch_sdpa
 
 
 def scaled_dot_product_attention(
@@ -72,7 +72,7 @@ def scaled_dot_product_attention(
 
 
 # nnScaler patches a leaf in the module that `__module__` names, where callers look it up.
-scaled_dot_product_attention.__module__ = __package__
+scaled_dot_product_attention.__module__ = "flash_attn_func"
 
 
 def _is_causal_bias(mask: object) -> bool:

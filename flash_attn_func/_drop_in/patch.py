@@ -65,7 +65,7 @@ def _pairs() -> list[tuple[Any, Any]]:
                 f"patch_flash_attn needs a flash-attn that can be imported, got {error!r}; "
                 "without one, import from flash_attn_func in place of flash_attn"
             ) from error
-        ours = importlib.import_module(f".{name}", __package__)
+        ours = importlib.import_module(f"flash_attn_func.{name}")
         pairs += [
             (getattr(theirs, f), getattr(ours, f)) for f in ours.__all__ if hasattr(theirs, f)
         ]

@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ._sdpa import scaled_dot_product_attention
-from ._torch_internals.interception import (
+from .._torch_internals.interception import (
     active_function_modes,
     backward_pass_id,
     deferred_code_overrides,
     torch_sdpa,
     without_function_modes,
 )
+from .sdpa import scaled_dot_product_attention
 
 _torch_multi_head_attention = F.multi_head_attention_forward
 _torch_fastpath_enabled = torch.backends.mha.get_fastpath_enabled

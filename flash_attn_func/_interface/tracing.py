@@ -10,9 +10,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.fx import Proxy
 
-from ._forcing import forced, use_backend
-from ._torch_internals import is_transformed, transforms_active
-from ._torch_internals.distributed import beneath_transforms
+from .._torch_internals import is_transformed, transforms_active
+from .._torch_internals.distributed import beneath_transforms
+from .forcing import forced, use_backend
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -61,7 +61,7 @@ def leaf(function: Function) -> Function:
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _any_dtensor((*args, *kwargs.values())):
-            from ._sharded import call_on_shards
+            from .._distributed.sharded import call_on_shards
 
             return call_on_shards(function, args, kwargs)
         return function(*args, **kwargs)
@@ -75,7 +75,7 @@ def leaf(function: Function) -> Function:
         if torch.compiler.is_dynamo_compiling():
             # Dynamo performs an import that it traces, so it need not be loaded any earlier.
             # The leaf must come from that import: Dynamo 2.6 classifies closure cells beforehand.
-            from ._dynamo_registration import LEAVES
+            from .dynamo_registration import LEAVES
 
             # Reading the forced back end here makes Dynamo guard on it.
             return LEAVES[position](*args, backend=forced.name, **kwargs)
@@ -85,7 +85,7 @@ def leaf(function: Function) -> Function:
         return run(args, kwargs)
 
     # nnScaler patches a leaf in the module that `__module__` names, where callers look it up.
-    public.__module__ = __package__
+    public.__module__ = "flash_attn_func"
     dynamo_leaf.__name__ = dynamo_leaf.__qualname__ = function.__name__
     _dynamo_leaves.append(dynamo_leaf)
     if _registered_with_dynamo:

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ._axes import Axes
-from ._dtensor_boundary import Boundary, Placements
-from ._head_split import kv_heads_for, shard_seeds
-from ._torch_internals.distributed import beneath_transforms
+from .._torch_internals.distributed import beneath_transforms
+from .axes import Axes
+from .dtensor_boundary import Boundary, Placements
+from .head_split import kv_heads_for, shard_seeds
 
 
 def placements_of(name: str, tensor: Tensor, mesh: DeviceMesh) -> Placements:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ._axes import FLASH_FUNCTIONS, RESULTS, Axes, aligned, axes_table, bind, is_array_like
-from ._dropout import seeds_from
-from ._shard_plan import Plan
-from ._tensors import as_floats, as_integers
-from ._torch_internals.distributed import beneath_transforms
-from ._tracing import is_dtensor
+from .._interface.dropout import seeds_from
+from .._interface.tensors import as_floats, as_integers
+from .._interface.tracing import is_dtensor
+from .._torch_internals.distributed import beneath_transforms
+from .axes import FLASH_FUNCTIONS, RESULTS, Axes, aligned, axes_table, bind, is_array_like
+from .shard_plan import Plan
 
 _SDPA = "heads_first_attention"
 _OPERANDS = ("q", "k", "v", "kv", "qkv", "query", "key", "value")

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._torch_internals import any_legacy_batched
+from .._torch_internals import any_legacy_batched
 
 
 def reshard(group: dist.ProcessGroup, *moves: tuple[Tensor, int, int]) -> tuple[Tensor, ...]:
