@@ -54,3 +54,17 @@ def test_aten_cpu_at_lengths_where_its_plan_changes(length, options):
 
     with fa.use_backend("aten_cpu"):
         assert_like_reference(compute)
+
+
+def test_aten_cpu_with_a_batch_that_takes_several_calls():
+    tensors = qkv(260, batch=5, heads=8, kv_heads=8, dim=256)
+    slopes = torch.rand(5, 8, dtype=torch.float64)
+
+    def compute(module):
+        def attend(*tensors):
+            return (module.flash_attn_func(*tensors, causal=True, alibi_slopes=slopes),)
+
+        return attend(*tensors), gradients(attend, tensors)
+
+    with fa.use_backend("aten_cpu"):
+        assert_like_reference(compute)

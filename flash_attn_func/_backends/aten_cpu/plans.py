@@ -7,16 +7,18 @@ on the live part of the scores are faster whenever they skip enough.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._problem import Problem
-from ..visibility import EVERYTHING, Tile, Visibility, band, compact
+from ..visibility import EVERYTHING, Tile, Visibility, band, compact, cut
 
 _BIAS_ELEMENTS = 2**22
 _WORTH_CUTTING = 2**16  # elements of q
+_CALL_ELEMENTS = 2**20  # of q; larger temporaries go back to the system, and fault in again
 
 
 class Call(NamedTuple):
@@ -71,9 +73,10 @@ def banded_calls(problem: Problem) -> Iterator[Call]:
         for end in [min(at + step, stop)]
     ]
     template = None
-    for block, span in blocks:
+    batch_step = max(1, _CALL_ELEMENTS // problem.q[0].numel())
+    for row, (block, span) in product(range(0, len(problem.q), batch_step), blocks):
         rows, keys = (span, block) if by_keys else (block, span)
-        tile = Tile(EVERYTHING, EVERYTHING, rows, keys)
+        tile = Tile(slice(row, row + batch_step), EVERYTHING, rows, keys)
         if problem.slopes is None and keys.start >= rows.stop - 1 + first:
             on_diagonal = keys.start == rows.start + last
             if on_diagonal or keys.stop - 1 <= rows.start + last:
@@ -86,7 +89,7 @@ def banded_calls(problem: Problem) -> Iterator[Call]:
             template = _band_bias(problem, *((across, along) if by_keys else (along, across)))
         shift = block.start + lowest
         parts = slice(block.stop - block.start), slice(span.start - shift, span.stop - shift)
-        yield Call(tile, template[(..., *(parts[::-1] if by_keys else parts))])
+        yield Call(tile, cut(template, tile.batch)[(..., *(parts[::-1] if by_keys else parts))])
 
 
 def _band_bias(problem: Problem, rows: range, keys: range) -> Tensor:
@@ -95,7 +98,7 @@ def _band_bias(problem: Problem, rows: range, keys: range) -> Tensor:
     hidden = torch.full((len(rows), len(keys)), -torch.inf, dtype=dtype, device="cpu")
     bias = hidden.triu(last + 1 - corner).add_(hidden.tril_(first - 1 - corner))
     if problem.slopes is None:
-        return bias
+        return bias[None, None]
     row, key = (torch.arange(size, dtype=dtype, device="cpu") for size in bias.shape)
     distance = (key + (corner - problem.offset) - row[:, None]).abs_()
     return torch.addcmul(bias, compact(problem.slopes)[:, 0, :, None, None], distance, value=-1)

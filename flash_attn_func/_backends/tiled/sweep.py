@@ -34,7 +34,7 @@ def _block_rows(problem: Problem) -> int:
     if not problem.q.is_cpu:
         return max(16, min(1024, _ACCELERATOR_TILE // (group * width)))
     banded = last < problem.k.shape[1] - 1 or first + problem.q.shape[1] > 1
-    preferred = 64 if banded and width <= 512 else 128
+    preferred = 64 if banded and width <= 384 else 128
     return max(16, min(max(preferred // group, 32), _MOST_PER_HEAD // (group * width)))
 
 
