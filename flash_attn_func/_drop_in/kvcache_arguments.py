@@ -103,7 +103,7 @@ def _checked_tensors(
         given["k"], given["v"] = k, v
     for name, tensor in given.items():
         check_rank(name, tensor, DENSE_AXES)
-        if is_dtensor(tensor):
+        if not torch.compiler.is_dynamo_compiling() and is_dtensor(tensor):
             raise TypeError(f"{name} must be each rank's part, from to_local(), got a DTensor")
     dtype, kind = k_cache.dtype, q.device.type
     if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
