@@ -19,9 +19,10 @@ from .._torch_internals import (
     outside_transforms,
 )
 
-# Checkpointing reruns a call outside its `use_backend` block, where another back end would draw
-# another mask. It restores the generator first, so the generator's state identifies the call.
-_forced_by_generator_state: OrderedDict[int, str] = OrderedDict()
+# Checkpointing reruns a call outside its `use_backend` block and forward-mode level, where another
+# back end could draw another mask. It restores the generator first, so the generator's state
+# identifies the call. The values are the forced back end, and whether a vendor may draw the mask.
+_first_runs: OrderedDict[int, tuple[str | None, bool]] = OrderedDict()
 _REMEMBERED_CALLS = 4096
 
 DrawSeeds = Callable[[int, torch.device], Tensor]
@@ -51,18 +52,19 @@ def with_dropout_source(problem: Problem, *, lse_is_used: bool, draw_seeds: bool
         return _with_seeds(problem, _seed_source.draw(q.shape[0], q.device))
     tracing = not has_values(q)
     running = draw_seeds and not tracing
-    if running:
-        problem = _with_remembered_backend(problem)
     # A saved program must not depend on which vendor kernels were installed.
     exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)()
-    if not lse_is_used and not exporting and only_one_backward_in_sight():
+    vendor_may_draw = not lse_is_used and not exporting and only_one_backward_in_sight()
+    if running:
+        problem, vendor_may_draw = _as_in_first_run(problem, vendor_may_draw)
+    if vendor_may_draw:
         vendor = selection.kernel_dropout_backend(problem)
         if vendor is not None:
             problem = problem.with_options(backend=vendor, kernel_dropout=True)
             if running and problem.slopes is not None and not torch.is_grad_enabled():
                 # In a reentrant checkpoint the slopes may turn out to need a gradient. The rerun
                 # must then fail on this back end, not draw another mask on the next.
-                _with_remembered_backend(problem)
+                _as_in_first_run(problem, vendor_may_draw)
             # In a graph, unused seeds keep two calls on the same inputs from being merged.
             draw_seeds = draw_seeds and tracing
     if not draw_seeds:
@@ -75,25 +77,29 @@ def _with_seeds(problem: Problem, seeds: Tensor) -> Problem:
     return problem._replace(layout=problem.layout._replace(seeds=seeds))
 
 
-def _with_remembered_backend(problem: Problem) -> Problem:
+def _as_in_first_run(problem: Problem, vendor_may_draw: bool) -> tuple[Problem, bool]:
+    """Remember a call that a checkpoint may rerun, or give a rerun its first run's choices."""
     forced, device = problem.options.backend, problem.q.device
-    if forced is None and not _forced_by_generator_state:
-        return problem
+    # A reentrant checkpoint makes its first run without grad, and compares nothing afterwards.
+    remember = forced is not None or not torch.is_grad_enabled()
+    if not remember and not _first_runs:
+        return problem, vendor_may_draw
     automatic = selection.candidates(problem.with_options(backend=None))
     if not any(selection.load(name).KERNEL_DROPOUT for name in automatic):
-        return problem
+        return problem, vendor_may_draw
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return problem  # the generator's state cannot be read during graph capture
+        return problem, vendor_may_draw  # the generator's state cannot be read during capture
     key = _generator_state(device)
-    if forced is not None:
-        _forced_by_generator_state[key] = forced
-        if len(_forced_by_generator_state) > _REMEMBERED_CALLS:
-            _forced_by_generator_state.popitem(last=False)
-    elif backward_running():
-        return problem.with_options(backend=_forced_by_generator_state.get(key))
+    if backward_running() and key in _first_runs:
+        first_forced, vendor_may_draw = _first_runs[key]
+        return problem.with_options(backend=forced or first_forced), vendor_may_draw
+    if remember:
+        _first_runs[key] = forced, vendor_may_draw
+        if len(_first_runs) > _REMEMBERED_CALLS:
+            _first_runs.popitem(last=False)
     else:
-        _forced_by_generator_state.pop(key, None)
-    return problem
+        _first_runs.pop(key, None)
+    return problem, vendor_may_draw
 
 
 def _generator_state(device: torch.device) -> int:
