@@ -1,14 +1,8 @@
 """FlashAttention that works under every PyTorch transform."""
 
 from . import distributed, reference
-from ._distributed.merge import merge_attention
-from ._drop_in.kvcache import flash_attn_with_kvcache
-from ._drop_in.patch import patch_flash_attn
-from ._drop_in.replace_sdpa import replace_sdpa
-from ._drop_in.sdpa import scaled_dot_product_attention
-from ._interface.explain import explain
-from ._interface.forcing import use_backend
-from ._interface.functions import (
+from ._functions.explain import explain
+from ._functions.flash import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -16,7 +10,13 @@ from ._interface.functions import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from ._functions.kvcache import flash_attn_with_kvcache
+from ._functions.merge import merge_attention
+from ._functions.sdpa import scaled_dot_product_attention
+from ._interface.forcing import use_backend
 from ._ops.flops import unmasked_flop_mapping
+from .integrations._patch_flash_attn import patch_flash_attn
+from .integrations._replace_sdpa import replace_sdpa
 
 __version__ = "0.1.0"
 

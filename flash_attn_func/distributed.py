@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._distributed.all_to_all import gather, reshard
+from ._distributed.detection import is_dtensor
 from ._distributed.head_split import repeat_heads, repeats_for_cuts, shard_seeds
-from ._distributed.merge import merge_attention
 from ._distributed.rank_agreement import report_rejection, require_agreement
+from ._functions.merge import merge_attention
 from ._interface.arguments import Request, dense_request
 from ._interface.attend import attend
 from ._interface.dropout import seeds_from
 from ._interface.scalars import as_bool
-from ._interface.tracing import is_dtensor
 from ._problem import Inputs, present
 from ._torch_internals import forward_mode_active
 from ._torch_internals.distributed import never_compiled

@@ -10,7 +10,15 @@ from typing import Protocol, cast
 
 from .._problem import Pass, Problem, Tensors
 
-NAMES = ("flash_attn_2", "aten_flash", "aten_efficient", "aten_cpu", "triton", "tiled")
+MODULES = {
+    "flash_attn_2": ".vendor.flash_attn_2",
+    "aten_flash": ".vendor.aten_flash",
+    "aten_efficient": ".vendor.aten_efficient",
+    "aten_cpu": ".aten_cpu",
+    "triton": ".triton",
+    "tiled": ".tiled",
+}
+NAMES = tuple(MODULES)
 
 # Candidates by device type, best first. Other devices get the tiled engine.
 AUTOMATIC: dict[str, tuple[str, ...]] = {
@@ -41,7 +49,7 @@ class Declined(Exception):
 
 @cache
 def load(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f".{name}", __package__))
+    return cast(Backend, importlib.import_module(MODULES[name], __package__))
 
 
 def candidates(problem: Problem) -> tuple[str, ...]:

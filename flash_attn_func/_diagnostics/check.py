@@ -10,7 +10,7 @@ import torch
 
 from .._backends.selection import NAMES
 from .._backends.triton import target
-from .._interface.explain import explain
+from .._functions.explain import explain
 from .._interface.forcing import use_backend
 from .calls import Call, calls
 from .info import supports

@@ -10,7 +10,7 @@ import torch
 
 from .. import __version__
 from .._backends import selection
-from .._interface.explain import explain
+from .._functions.explain import explain
 from .._interface.forcing import use_backend
 from .text import columns, dtype_name
 

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from .._interface.dropout import seeds_from
 from .._interface.tensors import as_floats, as_integers
-from .._interface.tracing import is_dtensor
 from .._torch_internals.distributed import beneath_transforms
 from .axes import FLASH_FUNCTIONS, RESULTS, Axes, aligned, axes_table, bind, is_array_like
+from .detection import is_dtensor
 from .shard_plan import Plan
 
 _SDPA = "heads_first_attention"

@@ -1,1 +1,1 @@
-"""The six functions: from what a user writes to one Problem, and back to their result."""
+"""From what a user writes to one Problem, and from its results back to theirs."""

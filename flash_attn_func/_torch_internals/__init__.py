@@ -1,4 +1,4 @@
-"""Every use of a private torch API. tests/test_torch_internals.py pins what each one does."""
+"""Every use of a private torch API. tests/torch_internals pins what each one does."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""torch's private CUDA attention operators. tests/vendor/test_selection.py pins their schemas."""
+"""torch's private CUDA attention operators. tests/backends/vendor pins their schemas."""
 
 from __future__ import annotations
 

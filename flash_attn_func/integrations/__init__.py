@@ -1,1 +1,1 @@
-"""Adapters for other libraries. Each imports its library only when it is imported itself."""
+"""What plugs ours into other libraries. None is imported before its adapter is used."""

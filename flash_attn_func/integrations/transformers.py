@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._interface.tensors import as_integers
-from ._compact_mask import encode
+from ._transformers.compact_mask import encode
 
 __all__ = ["packed_attention_mask", "register"]
 
@@ -20,8 +20,8 @@ def register() -> None:
     """Make `attn_implementation="func_attention"` available. Calling it again does no harm."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    from ._transformers_attention import attention_forward
-    from ._transformers_mask import build_mask
+    from ._transformers.attention import attention_forward
+    from ._transformers.mask import build_mask
 
     AttentionInterface.register(_NAME, attention_forward)
     AttentionMaskInterface.register(_NAME, build_mask)

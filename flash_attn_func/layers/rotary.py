@@ -7,7 +7,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from .._drop_in.rotation import check_tables, rotate
+from .._functions.rotation import check_tables, rotate
 from .._interface.arguments import DENSE_AXES, PACKED_AXES
 from .._interface.scalars import as_bool, as_int
 from .._interface.tensors import as_broadcast, as_integers, check_rank, unpack

@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from flash_attn_func._backends import aten_flash, flash_attn_2, selection
-from flash_attn_func._backends.vendor import devices
+from flash_attn_func._backends import selection
+from flash_attn_func._backends.vendor import aten_flash, devices, flash_attn_2
 
 from . import aten_efficient_kernels, aten_flash_kernels, flash_kernels
 from .arithmetic import require

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import flash_attn_func as fa
-from flash_attn_func._backends import aten_flash, flash_attn_2, selection
+from flash_attn_func._backends import selection
+from flash_attn_func._backends.vendor import aten_flash, flash_attn_2
 
 from ..simulators import simulated_gpu
 from .compare import assert_accurate, gradients

@@ -1,0 +1,1 @@
+"""The public attention functions, and what makes each one a leaf to tracers."""

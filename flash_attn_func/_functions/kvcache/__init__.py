@@ -1,0 +1,141 @@
+"""`flash_attn_with_kvcache`: one decoding step over a cache that is updated in place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._interface.scalars import as_bool, as_int
+from ..._torch_internals import has_values, transforms_active
+from ..flash import flash_attn_func
+from ..rotation import rotate
+from . import kernel
+from .arguments import Step, checked_step
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Append k and v to the cache in place, then attend to it. For inference.
+
+    Call it under `torch.no_grad()`. Otherwise autograd records the write like any in-place
+    operation, so a derivative is either right or an error. Every argument is checked before
+    anything is written; on a GPU, tensor values are checked by a device-side assert.
+
+    Args:
+        q: (batch, seqlen_q, heads, headdim).
+        k_cache: (rows, capacity, kv_heads, headdim), or (blocks, page_size, kv_heads, headdim)
+            with `block_table`.
+        v_cache: As k_cache, with a head dim of its own.
+        k: (batch, seqlen_new, kv_heads, headdim), written from slot `cache_seqlens` on.
+        v: Likewise.
+        rotary_cos: (positions, rotary_dim / 2). New keys are rotated by their slots. Queries are
+            rotated likewise under `causal` or a window, and otherwise all by `cache_seqlens`.
+        rotary_sin: As rotary_cos.
+        cache_seqlens: An int or (batch,), the slots in use before this call. Defaults to all.
+        cache_batch_idx: (batch,), the cache row of each sequence.
+        cache_leftpad: (batch,), the first slot of each sequence.
+        block_table: (batch, pages), the blocks that hold each sequence.
+        softmax_scale: As in `flash_attn_func`, like causal, window_size, softcap and alibi_slopes.
+        rotary_interleaved: Pair feature 2i with 2i + 1, rather than i with i + rotary_dim / 2.
+        num_splits: How many ways flash-attn's kernel splits the keys; 0 lets it choose.
+        return_softmax_lse: Return (out, lse). lse is +inf for a row with no key.
+    """
+    num_splits = as_int("num_splits", num_splits)
+    return_softmax_lse = as_bool("return_softmax_lse", return_softmax_lse)
+    step = checked_step(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin,
+        cache_seqlens, cache_batch_idx, cache_leftpad, block_table,
+        softmax_scale, causal, window_size, softcap, rotary_interleaved, alibi_slopes,
+    )  # fmt: skip
+    if kernel.serves(step):
+        out, lse = kernel.run(step, num_splits)
+        return (out, lse) if return_softmax_lse else out
+    out, lse = _attend(_append(step), step)
+    return (out, lse.masked_fill(lse == -torch.inf, torch.inf)) if return_softmax_lse else out
+
+
+def _append(step: Step) -> Tensor:
+    """Write the rotated k, and v, to the cache, and return the rotated q."""
+    if step.k is None or step.v is None:
+        return step.q
+    q, k, device = step.q, step.k, step.q.device
+    first = step.lengths_as_tensor()[:, None]
+    slots = first + torch.arange(step.new_tokens, device=device)
+    if step.cos is not None and step.sin is not None:
+        places = first + torch.arange(q.shape[1], device=device) if step.queries_advance else first
+        q = rotate(q, step.cos[places], step.sin[places], step.interleaved)
+        k = rotate(k, step.cos[slots], step.sin[slots], step.interleaved)
+    if step.block_table is not None:
+        page_size = step.k_cache.shape[1]
+        index = step.block_table.gather(1, slots // page_size), slots % page_size
+    elif step.cache_rows is not None:
+        index = step.cache_rows[:, None], slots
+    else:
+        index = torch.arange(q.shape[0], device=device)[:, None], slots
+    step.k_cache[index], step.v_cache[index] = k, step.v
+    return q
+
+
+def _attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    ends = step.lengths + step.new_tokens
+    batch, length_q = q.shape[:2]
+    longest = step.capacity if isinstance(ends, Tensor) else ends
+    if isinstance(ends, Tensor) and _free_to_read(ends):
+        longest = int(ends.max())
+
+    def keys_of(cache: Tensor) -> Tensor:
+        if step.block_table is not None:
+            pages = -(-longest // max(cache.shape[1], 1))
+            return cache[step.block_table[:, :pages]].flatten(1, 2)[:, :longest]
+        return cache[slice(batch) if step.cache_rows is None else step.cache_rows, :longest]
+
+    ragged: dict[str, Any] = {}
+    if isinstance(ends, Tensor) or step.leftpad is not None:
+        ends = step.lengths_as_tensor() + step.new_tokens
+        slots = torch.arange(longest, device=q.device)
+        in_use = slots < ends[:, None]
+        if step.leftpad is not None:
+            in_use = in_use & (slots >= step.leftpad[:, None])
+        ragged = {
+            "q_segment_ids": ends.new_zeros(batch, length_q),
+            "kv_segment_ids": in_use.long() - 1,
+            "q_offset": ends - length_q,
+        }
+    return flash_attn_func(
+        q,
+        keys_of(step.k_cache),
+        keys_of(step.v_cache),
+        softmax_scale=step.scale,
+        window_size=step.window,
+        softcap=step.softcap,
+        alibi_slopes=step.slopes,
+        return_lse=True,
+        **ragged,
+    )
+
+
+def _free_to_read(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or transforms_active():
+        return False
+    return tensor.is_cpu and has_values(tensor) and tensor.numel() > 0

@@ -1,0 +1,243 @@
+"""torch's `scaled_dot_product_attention`, translated into a call of our core."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from .._backends.visibility import compact
+from .._distributed.detection import is_dtensor
+from .._interface.arguments import dense_request
+from .._interface.attend import attend
+from .._interface.scalars import as_bool, as_float, describe
+from .._interface.tensors import as_broadcast
+from .._torch_internals import has_values, may_carry_derivative
+from .._torch_internals.interception import is_ordinary_type, torch_sdpa
+from .leaf import leaf
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | Tensor | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, differentiable to any order.
+
+    Nested tensors, and subclasses other than DTensor, go to torch's function.
+
+    Args:
+        query: (..., heads, length_q, dim). The leading axes of all three tensors broadcast.
+        key: (..., kv_heads, length_k, dim).
+        value: (..., kv_heads, length_k, dim_v).
+        attn_mask: Broadcastable to (..., heads, length_q, length_k). Bool, where True attends, or
+            additive and differentiable, or a `torch.nn.attention.bias.CausalBias`.
+        dropout_p: The probability of dropping an attention weight. Pass 0.0 for evaluation.
+        is_causal: Query i sees the keys j <= i. A tensor `attn_mask` applies as well.
+        scale: Defaults to 1 / sqrt(dim). A tensor is differentiable.
+        enable_gqa: Let kv_heads be any divisor of heads.
+
+    Returns:
+        (..., heads, length_q, dim_v). A query that sees no key gives zeros.
+    """
+    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    for argument in arguments:
+        if isinstance(argument, Proxy):
+            target = scaled_dot_product_attention
+            return argument.tracer.create_proxy("call_function", target, arguments, {})
+
+    # A CausalBias is a tensor of arbitrary values whose attributes no graph can carry.
+    bias: Any = attn_mask if _is_causal_bias(attn_mask) else None
+    mask = attn_mask if bias is None else None
+    if any(_is_foreign(tensor) for tensor in (query, key, value, mask)):
+        return torch_sdpa(*arguments[:6], scale=scale, enable_gqa=enable_gqa)
+
+    lower_right = None
+    if bias is not None:
+        if is_causal:
+            raise ValueError("attn_mask is a CausalBias, so is_causal must be False, got True")
+        is_causal = True
+        if bias.variant.name == "LOWER_RIGHT" and bias.seq_len_q != bias.seq_len_kv:
+            lower_right = bias.seq_len_q, bias.seq_len_kv
+    return heads_first_attention(
+        query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, lower_right
+    )
+
+
+# nnScaler patches a leaf in the module that `__module__` names, where callers look it up.
+scaled_dot_product_attention.__module__ = "flash_attn_func"
+
+
+def _is_causal_bias(mask: object) -> bool:
+    """By its attributes, as importing the class would load Dynamo."""
+    return isinstance(mask, Tensor) and not is_ordinary_type(mask) and hasattr(mask, "seq_len_kv")
+
+
+def _is_foreign(value: object) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    return value.is_nested or not (is_ordinary_type(value) or is_dtensor(value))
+
+
+@leaf
+def heads_first_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: Any,
+    is_causal: Any,
+    scale: Any,
+    enable_gqa: Any,
+    lower_right: tuple[int, int] | None,
+) -> Tensor:
+    """`lower_right` holds the lengths of a causal mask that is aligned at that corner."""
+    is_causal, enable_gqa = as_bool("is_causal", is_causal), as_bool("enable_gqa", enable_gqa)
+    dropout_p = as_float("dropout_p", dropout_p)
+    if not 0.0 <= dropout_p <= 1.0:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
+    if scale is not None and not isinstance(scale, Tensor):
+        scale = as_float("scale", scale)
+        if not math.isfinite(scale):
+            raise ValueError(f"scale must be finite, got {scale}")
+    leading = _leading_shape(query, key, value, enable_gqa)
+    lengths = query.shape[-2], key.shape[-2]
+    if lower_right is not None and tuple(lower_right) != lengths:
+        raise ValueError(f"attn_mask must be a CausalBias of size {lengths}, got {lower_right}")
+    if mask is not None:
+        _check_mask(mask, (*leading, *lengths), query.device)
+
+    if query.shape[-1] == 0:  # every score is 0
+        query, key = (torch.nn.functional.pad(x, (0, 1)) for x in (query, key))
+    if value.shape[-1] == 0 or any(size == 0 for size in leading):
+        nothing = sum(x[..., :0].sum() for x in (query, key, value))  # stays on the graph
+        return query.new_zeros((*leading, lengths[0], value.shape[-1])) + nothing
+
+    tensors = [query, key, value] if mask is None else [query, key, value, mask]
+    # Kernels take far more batch rows than heads, so a lone leading axis is the batch.
+    has_heads = len(leading) > 1 or (enable_gqa and len(leading) == 1)
+    *batch, heads = leading if has_heads else (*leading, 1)
+    tensors = [_with_rank(x, len(leading) + 2) for x in tensors]
+    if not has_heads:
+        tensors = [x.unsqueeze(-3) for x in tensors]
+    if not batch:
+        batch, tensors = [1], [x.unsqueeze(0) for x in tensors]
+
+    out = _attend(
+        batch,
+        heads,
+        *tensors,
+        dropout_p=0.0 if dropout_p == 1.0 else dropout_p,
+        softmax_scale=scale,
+        causal=is_causal,
+        q_offset=0 if is_causal and lower_right is None else None,
+    )
+    if dropout_p == 1.0:
+        out = out * 0.0
+    if len(leading) != 2:
+        return out.reshape(*leading, *out.shape[-2:]).contiguous()
+    # Callers `view` the result, which torch lays out like the query.
+    return out.contiguous() if tensors[0].stride(1) > tensors[0].stride(2) else out
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
+
+
+def _leading_shape(query: Any, key: Any, value: Any, enable_gqa: bool) -> tuple[int, ...]:
+    """The result's shape before its last two axes."""
+    named = {"query": query, "key": key, "value": value}
+    for name, tensor in named.items():
+        if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+            raise TypeError(f"{name} must be a dense tensor, got {describe(tensor)}")
+        if tensor.dim() < 2:
+            raise ValueError(
+                f"{name} must have shape (..., length, dim), got {tuple(tensor.shape)}"
+            )
+
+    def error(requirement: str) -> ValueError:
+        shapes = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in named.items())
+        return ValueError(f"{requirement}, got {shapes}")
+
+    if query.shape[-1] != key.shape[-1]:
+        raise error("query and key must have one last dimension")
+    if key.shape[-2] != value.shape[-2]:
+        raise error("key and value must have one length")
+    rank = max(tensor.dim() for tensor in named.values())
+    shapes = [[1] * (rank - x.dim()) + list(x.shape[:-2]) for x in named.values()]
+    if enable_gqa and rank > 2:
+        heads = shapes[0][-1]
+        for shape in shapes[1:]:
+            if shape[-1] != heads and (shape[-1] == 0 or heads % shape[-1] != 0):
+                raise error("the heads of key and value must divide the heads of query")
+            shape[-1] = heads
+    leading = []
+    for sizes in zip(*shapes, strict=True):
+        full = next((size for size in sizes if size != 1), 1)
+        if any(size != full and size != 1 for size in sizes):
+            hint = "" if enable_gqa else " (grouped heads need enable_gqa=True)"
+            raise error(f"the leading axes must broadcast{hint}")
+        leading.append(full)
+    return tuple(leading)
+
+
+def _check_mask(mask: Any, scores: tuple[int, ...], device: torch.device) -> None:
+    if not isinstance(mask, Tensor) or not (mask.dtype is torch.bool or mask.is_floating_point()):
+        raise TypeError(f"attn_mask must be a bool or floating tensor, got {describe(mask)}")
+    if mask.device != device:
+        raise ValueError(f"attn_mask must be on query's device, {device}, got {mask.device}")
+    names = [f"axis {axis}" for axis in range(len(scores) - 2)] + ["length_q", "length_k"]
+    as_broadcast("attn_mask", mask, dict(zip(names, scores, strict=True)), exact_last=False)
+
+
+def _attend(
+    batch: list[int],
+    heads: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """Every tensor, like the result, has the axes (*batch, heads, rows, columns)."""
+    if key.shape[-3] != value.shape[-3]:
+        common = math.lcm(int(key.shape[-3]), int(value.shape[-3]))
+        key, value = (x.repeat_interleave(common // x.shape[-3], -3) for x in (key, value))
+    axes = list(range(len(batch)))
+    order = axes
+    if mask is not None and len(batch) > 1:
+        # Row b reads mask[b // (B // Bm)], so the axes that the mask spans go first.
+        mask = _unexpanded(mask)
+        spanned = [axis for axis in axes if mask.shape[axis] != 1]
+        order = spanned + [axis for axis in axes if axis not in spanned]
+        mask = mask.flatten(0, -4)
+
+    def folded(tensor: Tensor, heads: int) -> Tensor:
+        shape = (*batch, heads, *tensor.shape[-2:])
+        if tensor.shape != shape:
+            tensor = tensor.expand(shape)
+        tensor = tensor.transpose(-3, -2)
+        return tensor if len(batch) == 1 else tensor.movedim(order, axes).flatten(0, -4)
+
+    kv_heads = key.shape[-3]
+    request = dense_request(
+        folded(query, heads), folded(key, kv_heads), folded(value, kv_heads), **options
+    )
+    inputs = request.problem.inputs[0]._replace(mask=mask)
+    out = attend(request._replace(problem=request.problem._replace(inputs=(inputs,))))
+    if len(batch) > 1:
+        out = out.unflatten(0, [batch[axis] for axis in order]).movedim(axes, order)
+    return out.transpose(-3, -2)
+
+
+def _unexpanded(mask: Tensor) -> Tensor:
+    """Undo `expand`, which flattening would copy, unless each element needs its own derivative."""
+    return mask if may_carry_derivative(mask) or not has_values(mask) else compact(mask)

@@ -1,5 +1,0 @@
-"""Imported the first time Dynamo traces a public function: `allow_in_graph` loads all of Dynamo."""
-
-from .tracing import register_with_dynamo
-
-LEAVES = register_with_dynamo()

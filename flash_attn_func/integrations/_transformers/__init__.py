@@ -1,0 +1,1 @@
+"""What transformers calls: an attention function, and a mask function that feeds it."""

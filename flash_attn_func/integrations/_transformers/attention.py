@@ -1,0 +1,121 @@
+"""The attention function that transformers calls in each layer."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._functions.flash import flash_attn_func
+from ..._interface.scalars import describe
+from ..._problem import UNBOUNDED
+from .compact_mask import decode, is_compact
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """Takes (batch, heads, length, dim). Returns (batch, length, heads, dim), and no weights."""
+    _refuse_what_would_be_ignored(attention_mask, kwargs)
+    if kwargs.get("output_attentions"):
+        warnings.warn(
+            "func_attention forms no attention weights; output_attentions=True needs "
+            "attn_implementation='eager'",
+            stacklevel=2,
+        )
+    if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, shared by the batch
+        query = query.expand(key.shape[0], -1, -1, -1)
+    length_q, length_k = query.shape[2], key.shape[2]
+
+    options: dict[str, Any]
+    if attention_mask is None:
+        options = {"window_size": (UNBOUNDED, 0 if _is_causal(module, kwargs) else UNBOUNDED)}
+    elif is_compact(attention_mask):
+        options = decode(attention_mask, length_q, length_k)
+        if "window_size" not in options:
+            options["window_size"] = _window_of_layer(module, length_k, kwargs)
+    else:
+        options = {"attn_mask": attention_mask, "window_size": (UNBOUNDED, UNBOUNDED)}
+    cu_seqlens = kwargs.get("cu_seq_lens_q")
+    if cu_seqlens is not None and options["window_size"][1] == 0 and length_q == length_k:
+        options |= _split_segments(options, cu_seqlens, query)
+    if kwargs.get("position_bias") is not None:
+        options["attn_mask"] = _with_bias(options.get("attn_mask"), kwargs["position_bias"])
+
+    out = flash_attn_func(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        dropout_p=dropout if module.training else 0.0,
+        softmax_scale=scaling,
+        softcap=kwargs.get("softcap") or 0.0,
+        deterministic=kwargs.get("deterministic") or False,
+        sinks=kwargs.get("s_aux"),
+        **options,
+    )
+    return out.contiguous(), None
+
+
+def _refuse_what_would_be_ignored(mask: Tensor | None, kwargs: dict[str, Any]) -> None:
+    # Sparse-attention models pass the chosen keys, and as a rule a dense mask of them too.
+    has_dense_mask = mask is not None and not is_compact(mask)
+    for name in ("sinks",) if has_dense_mask else ("sinks", "indices", "block_indices"):
+        if kwargs.get(name) is not None:
+            raise NotImplementedError(
+                f"func_attention does not support this model's {name}, got "
+                f"{describe(kwargs[name])}; use attn_implementation='eager'"
+            )
+
+
+def _is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    is_causal = kwargs.get("is_causal")
+    return getattr(module, "is_causal", False) if is_causal is None else is_causal
+
+
+def _window_of_layer(module: nn.Module, length: int, kwargs: dict[str, Any]) -> tuple[int, int]:
+    """One packed mask goes to every layer, whatever its kind."""
+    config: Any = getattr(module, "config", None)
+    layer_types, index = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
+    for name, layer_type in (
+        ("sliding_window", "sliding_attention"),
+        ("attention_chunk_size", "chunked_attention"),
+    ):
+        size = getattr(config, name, None)
+        applies = not layer_types or layer_type in (
+            layer_types if index is None else layer_types[index : index + 1]
+        )
+        if name not in kwargs and size and applies and size < length:
+            raise NotImplementedError(
+                f"packed_attention_mask cannot follow config.{name}={size}, which "
+                f"{type(module).__name__} does not pass on; give the model position_ids and "
+                "use_cache=False, and no attention_mask"
+            )
+    window = kwargs.get("sliding_window")
+    reach = UNBOUNDED if window is None else window - 1
+    return reach, 0 if _is_causal(module, kwargs) else reach
+
+
+def _split_segments(options: dict[str, Any], cu_seqlens: Tensor, query: Tensor) -> dict[str, Any]:
+    """Cut the segments at a collator's offsets, which run over the flattened batch."""
+    batch, _, length, _ = query.shape
+    tokens = torch.arange(batch * length, device=query.device).view(batch, length)
+    sequences = torch.bucketize(tokens, cu_seqlens.to(query.device), right=True)
+    count = cu_seqlens.shape[0] + 1
+    names = "q_segment_ids", "kv_segment_ids"
+    # A negative id, which is padding, stays negative.
+    return {n: options[n].long() * count + sequences if n in options else sequences for n in names}
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
+    if mask is None:
+        return bias
+    return torch.where(mask, bias, -torch.inf) if mask.dtype is torch.bool else bias + mask

@@ -1,0 +1,91 @@
+"""The mask function that transformers calls once for each kind of layer. It reads no values."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from ..._problem import UNBOUNDED
+from .compact_mask import encode
+from .mask_pattern import MaskFunction, read_pattern
+
+_MODELS_THAT_EDIT_THE_MASK = ("deepseek_v4", "doge")
+
+
+def build_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: MaskFunction = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    device: torch.device | str = "cpu",
+    **kwargs: Any,
+) -> Tensor | None:
+    """The offsets are the positions of the first query and key; `attention_mask` marks padding."""
+    pattern = None
+    # `use_vmap` marks an overlay written by the caller.
+    if not kwargs.get("use_vmap") and not _reads_the_mask_itself(kwargs.get("config")):
+        rows = torch.arange(batch_size, device=device)
+        keys = torch.arange(kv_length, device=device) + kv_offset
+        pattern = read_pattern(mask_function, kwargs.get("local_size"), rows, keys)
+    # Segments are known at the keys' positions only, and causal queries lie among those.
+    if pattern is None or (
+        pattern.segments is not None and pattern.right != 0 and q_length != kv_length
+    ):
+        kwargs["allow_is_bidirectional_skip"] = False
+        return masking_utils.eager_mask(
+            batch_size=batch_size,
+            q_length=q_length,
+            kv_length=kv_length,
+            q_offset=q_offset,  # type: ignore[arg-type]
+            kv_offset=kv_offset,
+            mask_function=mask_function,
+            attention_mask=attention_mask,
+            device=device,
+            **kwargs,
+        )
+
+    padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    real = None if padded is None else padded[:, keys].bool()
+    banded = pattern.left != UNBOUNDED or pattern.right != UNBOUNDED
+    if not banded and pattern.segments is None:
+        # Ordinary masks, which suit the models that add a bias to theirs.
+        if real is not None:
+            zero = torch.zeros((), dtype=kwargs.get("dtype"), device=device)
+            return torch.where(real, zero, -torch.inf)[:, None, None]
+        if kwargs.get("allow_is_bidirectional_skip"):
+            return None
+
+    first_query = q_offset - kv_offset  # as an index of the keys
+    segments = None
+    if pattern.segments is not None or real is not None:
+        q_ids = kv_ids = keys.new_zeros(())
+        if pattern.segments is not None:
+            kv_ids = pattern.segments
+            q_ids = kv_ids[:, torch.arange(q_length, device=device) + first_query]
+        segments = q_ids, kv_ids if real is None else torch.where(real, kv_ids, -1)
+    offset = None
+    if banded and (isinstance(first_query, Tensor) or first_query != kv_length - q_length):
+        offset = keys.new_zeros(()) + first_query
+    shape = batch_size, q_length, kv_length
+    return encode(shape, device, (pattern.left, pattern.right), segments, offset)
+
+
+def _reads_the_mask_itself(config: Any) -> bool:
+    """A model with attention code of its own accepts any attn_implementation, and ignores it."""
+    if config is None:
+        return False
+    if config.model_type in _MODELS_THAT_EDIT_THE_MASK:
+        return True
+    modeling = sys.modules.get(config.__module__.replace(".configuration_", ".modeling_"))
+    return (
+        modeling is not None
+        and ".modeling_" in modeling.__name__
+        and not hasattr(modeling, "ALL_ATTENTION_FUNCTIONS")
+    )

@@ -1,0 +1,106 @@
+"""use_backend and explain."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+from torch import func
+
+import flash_attn_func as fa
+from flash_attn_func._backends import selection
+
+from ..support.tools import Calls, qkv, randn
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The (pass, back end) of each kernel run."""
+    log = []
+
+    def logged(name, run, problem):
+        log.append((problem.kind, name))
+        return run(problem)
+
+    for name in ("aten_cpu", "tiled"):
+        backend = selection.load(name)
+        monkeypatch.setattr(backend, "run", partial(logged, name, backend.run))
+    return log
+
+
+def test_a_forced_choice_outlives_its_block(ran):
+    with fa.use_backend("tiled"):
+        out = fa.flash_attn_func(*qkv(requires_grad=True))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(out.sum().backward).result()
+    assert ran == [("forward", "tiled"), ("backward", "tiled")]
+
+
+def test_blocks_nest_restore_and_stay_in_their_thread():
+    def chosen():
+        return fa.explain(*qkv()).backend
+
+    with fa.use_backend("tiled"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(chosen).result() == "aten_cpu"
+        with fa.use_backend(None):
+            assert chosen() == "aten_cpu"
+        with pytest.raises(KeyError), fa.use_backend("aten_cpu"):
+            raise KeyError
+        assert chosen() == "tiled"
+    assert chosen() == "aten_cpu"
+
+
+def test_as_a_decorator_that_recurses():
+    @fa.use_backend("tiled")
+    def chosen(depth):
+        return (chosen(depth - 1) if depth else []) + [fa.explain(*qkv()).backend]
+
+    assert chosen(2) == ["tiled"] * 3
+    assert fa.explain(*qkv()).backend == "aten_cpu"
+
+
+def test_a_forced_back_end_raises_with_its_reason():
+    with fa.use_backend("aten_cpu"), pytest.raises(RuntimeError, match=r"'aten_cpu'.*no softcap"):
+        fa.flash_attn_func(*qkv(), softcap=1.0)
+
+
+def test_passes_without_a_kernel_are_chosen_automatically(ran):
+    tensors = qkv()
+    with fa.use_backend("aten_cpu"):
+        func.jvp(fa.flash_attn_func, tensors, tensors)
+    assert ran == [("forward", "aten_cpu"), ("tangent", "tiled")]
+
+
+def test_an_unknown_name():
+    with pytest.raises(ValueError, match=r"tiled.*got 'flash'"), fa.use_backend("flash"):
+        pass
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"softcap": 1.0}, {"dropout_p": 0.1}, {"alibi_slopes": randn(4, requires_grad=True)}],
+)
+def test_explain_predicts_what_runs(options, ran):
+    tensors = qkv(requires_grad=True)
+    state = torch.get_rng_state()
+    with Calls() as calls:
+        explanation = fa.explain(*tensors, **options)
+    assert not calls.counts
+    assert torch.equal(torch.get_rng_state(), state)
+
+    out = fa.flash_attn_func(*tensors, **options)
+    leaves = [*tensors, *(t for t in options.values() if isinstance(t, torch.Tensor))]
+    gradients = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+    gradients[0].sum().backward()
+    assert dict(ran) == {kind: choice.backend for kind, choice in explanation.passes.items()}
+
+
+def test_explain_gives_every_other_back_ends_reason():
+    lengths = {"cu_seqlens_q": [0, 6], "cu_seqlens_k": [0, 6], "max_seqlen_q": 6, "max_seqlen_k": 6}
+    explanation = fa.explain(*qkv(batch=None), softcap=1.0, **lengths)
+    assert explanation.backend == "tiled"
+    assert set(explanation.declined) == set(selection.NAMES) - {"tiled"}
+    assert "forward: tiled" in str(explanation)
+    assert "not aten_cpu: it has no softcap" in str(explanation)
+    with fa.use_backend("aten_cpu"):
+        assert fa.explain(*qkv(), softcap=1.0).backend is None

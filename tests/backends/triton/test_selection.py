@@ -1,0 +1,88 @@
+"""When the Triton back end is chosen, and what it says when it declines."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import flash_attn_func as fa
+from flash_attn_func._backends import selection
+from flash_attn_func._backends.triton import configs, target
+
+from ...simulators import VENDORS, simulated_gpu
+from ...support.tools import qkv, run_python
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    """`explain` takes the CPU for one."""
+    pytest.importorskip("triton")
+    with simulated_gpu(*VENDORS):
+        monkeypatch.setattr(target, "capability", lambda device: 90)
+        with mock.patch.dict(selection.AUTOMATIC, cpu=selection.AUTOMATIC["cuda"]):
+            yield
+
+
+def _chosen(dtype, dim=64, **options):
+    passes = fa.explain(*qkv(dim=dim, dtype=dtype), **options).passes
+    return [choice.backend for choice in passes.values()]
+
+
+@pytest.mark.usefixtures("h100")
+def test_vendor_kernels_come_first_then_triton_then_tiled():
+    assert _chosen(torch.bfloat16) == ["flash_attn_2"] * 2 + ["triton"] * 2
+    assert _chosen(torch.float32) == ["aten_efficient"] * 2 + ["triton"] * 2
+    assert _chosen(torch.float32, softcap=5.0) == ["triton"] * 4
+    assert _chosen(torch.float32, 256, softcap=5.0) == ["triton"] * 3 + ["tiled"]
+    assert _chosen(torch.float16, 320, softcap=5.0) == ["tiled"] * 4
+    assert _chosen(torch.float64) == ["tiled"] * 4
+
+
+@pytest.mark.usefixtures("h100")
+@pytest.mark.parametrize(("name", "shape"), [("attn_mask", (6, 6)), ("alibi_slopes", (4,))])
+def test_derivatives_of_the_bias_stay_with_tiled(name, shape):
+    learned = {name: torch.ones(shape, requires_grad=True)}
+    assert _chosen(torch.float32, softcap=5.0, **learned) == ["triton"] + ["tiled"] * 3
+
+
+@pytest.mark.parametrize(
+    ("capability", "reason"), [(None, "needs an NVIDIA GPU"), (75, "sm80 or later, got sm75")]
+)
+def test_devices_that_it_declines(monkeypatch, capability, reason):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(target, "capability", lambda device: capability)
+    with fa.use_backend("triton"), pytest.raises(RuntimeError, match=reason):
+        fa.flash_attn_func(*qkv(dtype=torch.float32))
+
+
+def test_bfloat16_is_declined_only_by_the_interpreter(device):
+    with fa.use_backend("triton"):
+        explanation = fa.explain(*qkv(dtype=torch.bfloat16, device=device))
+    reason = "Triton's interpreter cannot multiply bfloat16" if device == "cpu" else None
+    assert explanation.declined.get("triton") == reason
+
+
+@pytest.mark.parametrize(("capability", "like"), [(87, 86), (89, 86), (120, 86), (103, 100)])
+def test_other_gpus_borrow_configurations(capability, like):
+    for sweep in configs.SWEEPS:
+        assert configs.candidates(sweep, capability, 2, 128) == configs.candidates(
+            sweep, like, 2, 128
+        )
+
+
+def test_fp32_follows_each_of_torchs_tf32_settings():
+    script = """
+import torch
+from flash_attn_func._backends.triton.target import fp32_precision
+matmul = torch.backends.cuda.matmul
+torch.set_float32_matmul_precision("high"); assert fp32_precision() == "tf32"
+torch.set_float32_matmul_precision("highest"); assert fp32_precision() == "tf32x3"
+matmul.allow_tf32 = True; assert fp32_precision() == "tf32"
+matmul.allow_tf32 = False; assert fp32_precision() == "tf32x3"
+if hasattr(matmul, "fp32_precision"):
+    matmul.fp32_precision = "tf32"; assert fp32_precision() == "tf32"
+    matmul.fp32_precision = "none"; assert fp32_precision() == "tf32x3"
+    torch.backends.fp32_precision = "tf32"; assert fp32_precision() == "tf32"
+print("followed")
+"""
+    assert run_python("-c", script) == "followed\n"

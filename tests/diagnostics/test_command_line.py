@@ -1,0 +1,104 @@
+"""python -m flash_attn_func."""
+
+import re
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+import flash_attn_func as fa
+from flash_attn_func.__main__ import main
+from flash_attn_func._backends import aten_cpu, selection
+from flash_attn_func._diagnostics import calls, check
+
+from ..simulators import VENDORS, simulated_gpu
+from ..support.tools import run_python
+
+ON_CPU = ["check", "--device", "cpu"]
+
+
+@pytest.fixture
+def short_calls(monkeypatch):
+    monkeypatch.setattr(calls, "_QUERIES", 20)
+    monkeypatch.setattr(calls, "_KEYS", 27)
+
+
+@pytest.fixture
+def one_call(short_calls, monkeypatch):
+    monkeypatch.setattr(check, "calls", lambda half: calls.calls(half)[:1])
+
+
+def test_both_commands_need_only_torch():
+    script = """
+import runpy, sys
+from flash_attn_func._diagnostics import calls
+calls._QUERIES, calls._KEYS = 20, 27
+for command in (["info"], ["check", "--device", "cpu"]):
+    sys.argv[1:] = command
+    try:
+        runpy.run_module("flash_attn_func", run_name="__main__")
+    except SystemExit as done:
+        assert done.code == 0
+"""
+    absent = "triton", "flash_attn", "numpy", "tqdm", "hypothesis", "transformers"
+    printed = run_python("-c", f"import sys; sys.modules.update(dict.fromkeys({absent}))\n{script}")
+    assert re.search(rf"flash_attn_func +{re.escape(fa.__version__)}", printed)
+    assert re.search(rf"torch +{re.escape(torch.__version__)}", printed)
+    assert re.search(r"triton +unusable: triton cannot be imported", printed)
+    assert re.search(r"aten_cpu +forward, backward in float16, bfloat16, float32, float64", printed)
+    assert all(f"  {name} " in printed for name in selection.NAMES)
+    assert re.search(r"aten_cpu +plain +bfloat16( +ok \S+){2} +- +-\n", printed)
+    for name in ("tiled", "automatic"):
+        rows = re.findall(rf"^{name} .*?(?: +ok \S+){{4}}$", printed, re.MULTILINE)
+        assert len(rows) == len(calls.calls(torch.float16))
+    assert re.search(r"Passed all \d+ comparisons on cpu", printed)
+
+
+@pytest.mark.usefixtures("one_call")
+@pytest.mark.parametrize(
+    ("fault", "cell"),
+    [(lambda x: x * 1.2, "MISMATCH"), (lambda x: x * torch.nan, "MISMATCH"), (int, "ERROR")],
+)
+def test_a_wrong_gradient_fails_the_check(monkeypatch, capsys, fault, cell):
+    run = aten_cpu.run
+
+    def faulty(problem):
+        first, second, *rest = run(problem)
+        return first, fault(second) if problem.kind == "backward" else second, *rest
+
+    monkeypatch.setattr(aten_cpu, "run", faulty)
+    assert main(ON_CPU) == 1
+    printed = capsys.readouterr().out
+    assert re.search(rf"aten_cpu +plain +bfloat16 +ok \S+ +{cell}", printed)
+    assert re.search(r"tiled +plain +bfloat16( +ok \S+){4}", printed)
+    assert "aten_cpu: backward pass of 'plain'" in printed
+    assert "FAILED" in printed
+
+
+@pytest.mark.usefixtures("short_calls")
+def test_vendor_kernels_pass_with_their_own_dropout(capsys):
+    with simulated_gpu(*VENDORS):
+        assert main(ON_CPU + [f"--backend={name}" for name in VENDORS]) == 0
+    assert re.search(r"flash_attn_2 +dropout +bfloat16( +ok \S+){2}", capsys.readouterr().out)
+
+
+def test_asking_for_an_unusable_back_end_fails(capsys):
+    assert main([*ON_CPU, "--backend", "aten_flash"]) == 1
+    assert "aten_flash serves no call on cpu" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("one_call")
+@pytest.mark.parametrize("terminal", [True, False])
+def test_the_progress_bar_is_for_terminals(capsys, terminal):
+    with mock.patch.object(sys.stderr, "isatty", return_value=terminal):
+        assert main([*ON_CPU, "--backend", "tiled"]) == 0
+    bar = f"[{'#' * 12}{'.' * 12}] 2/4 tiled: tangent pass of 'plain'"
+    assert (bar in capsys.readouterr().err) == terminal
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "nonsense", "meta"])
+def test_a_bad_device_is_named(capsys, device):
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "--device", device])
+    assert f"cannot use '{device}'" in capsys.readouterr().err

@@ -1,0 +1,228 @@
+"""torch.compile with fullgraph=True equals eager, and lengths do not recompile."""
+
+import pytest
+import torch
+from torch import func, nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import flash_attn_func as fa
+
+from ..support.cases import offsets_of
+from ..support.compare import gradients
+from ..support.tools import qkv, randn, run_python
+
+BACKENDS = ["aot_eager", "inductor"]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def all_six(x, offsets, mask, slopes, sinks):
+    q, k, v = x.unbind(2)
+    tokens, lengths = x.flatten(0, 1), (offsets, offsets, 7, 7)
+    return (
+        fa.flash_attn_func(q, k, k, causal=True, attn_mask=mask, alibi_slopes=slopes),
+        *fa.flash_attn_kvpacked_func(q, x[:, :, 1:], softcap=2.0, sinks=sinks, return_lse=True),
+        fa.flash_attn_qkvpacked_func(x, window_size=(2, 1), softmax_scale=slopes[0]),
+        fa.flash_attn_varlen_func(*tokens.unbind(1), *lengths, causal=True),
+        fa.flash_attn_varlen_kvpacked_func(tokens[:, 0], tokens[:, 1:], *lengths),
+        fa.flash_attn_varlen_qkvpacked_func(tokens, offsets, 7, return_attn_probs=True)[0],
+        v,
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_training_step(backend):
+    offsets = offsets_of([7, 4])
+    tensors = randn(2, 6, 3, 2, 4), randn(6, 6), randn(2), randn(2)
+
+    def step(function):
+        def attend(x, *options):
+            return function(x, offsets, *options)
+
+        return gradients(attend, tensors), attend(*tensors)
+
+    assert_close(step(compiled(all_six, backend)), step(all_six))
+
+
+def dense_loss(x):
+    return fa.flash_attn_qkvpacked_func(x, causal=True).sin().sum()
+
+
+def packed_loss(x):
+    offsets = torch.tensor([0, 5, 12], dtype=torch.int32)
+    return fa.flash_attn_varlen_qkvpacked_func(x.flatten(0, 1), offsets, 7).sin().sum()
+
+
+TRANSFORMS = {
+    "grad": func.grad,
+    "vmap(grad)": lambda f: lambda x: func.vmap(func.grad(f))(torch.stack([x, x.cos()])),
+    "jvp": lambda f: lambda x: func.jvp(f, (x,), (x.cos(),))[1],
+    "jvp(grad)": lambda f: lambda x: func.jvp(func.grad(f), (x,), (x.cos(),))[1],
+    "grad(jvp)": lambda f: func.grad(lambda x: func.jvp(f, (x,), (x.cos(),))[1]),
+    "grad(grad)": lambda f: func.grad(lambda x: func.grad(f)(x).square().sum()),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "loss"), [("aot_eager", packed_loss), ("inductor", dense_loss)]
+)
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transform_inside(name, backend, loss):
+    function, x = TRANSFORMS[name](loss), randn(2, 6, 3, 2, 4)
+    assert_close(compiled(function, backend)(x), function(x))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [func.jacrev, func.jacfwd, func.hessian, lambda f: func.jacfwd(func.jacrev(func.jacrev(f)))],
+)
+def test_jacobians_inside(transform):
+    x, scales = randn(2, 6, 3, 2, 4), randn(3, 1, 1)
+    function = transform(lambda scales: dense_loss(x * scales))
+    assert_close(compiled(lambda scales: function(scales))(scales), function(scales))
+
+
+@pytest.mark.parametrize("name", ["jvp", "jvp(grad)"])
+def test_training_through_a_compiled_tangent(name):
+    function, x, weight = TRANSFORMS[name], randn(2, 6, 3, 2, 4), randn(4, 4, requires_grad=True)
+
+    def loss(weight):
+        return function(lambda x: dense_loss(x @ weight))(x).square().sum()
+
+    assert_close(*(torch.autograd.grad(f(weight), weight) for f in (compiled(loss), loss)))
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_dropout(backend, checkpointed):
+    def once(q, k, v):
+        return fa.flash_attn_func(q, k, v, dropout_p=0.5)
+
+    def twice(*tensors):
+        if checkpointed:
+            return [checkpoint(once, *tensors, use_reentrant=False) for _ in range(2)]
+        return once(*tensors), once(*tensors)
+
+    q, k, _ = qkv(8, kv_heads=4)
+    v = torch.eye(8, dtype=torch.float64)[:, None].repeat(2, 1, 4, 1)  # out is the kept weights
+    tensors = [t.requires_grad_() for t in (q, k, v)]
+    function = compiled(twice, backend)
+    outs = function(*tensors)
+    assert not torch.equal(*outs)
+    assert not torch.equal(outs[0], function(*tensors)[0])
+    replayed = [
+        fa.reference.flash_attn_func(*tensors, 0.5, dropout_mask=out.transpose(1, 2) != 0)
+        for out in outs
+    ]
+    cotangents = [randn(*out.shape) for out in outs]
+    assert_close(*(torch.autograd.grad(o, tensors, cotangents) for o in (outs, replayed)))
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_autocast(backend, inside):
+    def attend(*tensors):
+        with torch.autocast("cpu", enabled=inside or torch.is_autocast_enabled("cpu")):
+            return (fa.flash_attn_func(*tensors),)
+
+    q, k, v = qkv(dtype=torch.float32)
+    results = []
+    for function in (compiled(attend, backend), attend):
+        with torch.autocast("cpu", enabled=not inside):
+            results.append(gradients(function, (q, k, v.bfloat16())) + function(q, k, v))
+    assert results[0][-1].dtype is torch.bfloat16
+    assert_close(*results, atol=0, rtol=0)
+
+
+def test_use_backend_around_a_compiled_function():
+    tensors, function = qkv(), compiled(lambda *t: fa.flash_attn_func(*t, softcap=1.0))
+    function(*tensors)
+    with fa.use_backend("aten_cpu"), pytest.raises(RuntimeError, match="no softcap"):
+        function(*tensors)
+
+
+def test_use_backend_inside_a_compiled_function():
+    def attend(*tensors):
+        with fa.use_backend("aten_cpu"):
+            return fa.flash_attn_func(*tensors, softcap=1.0)
+
+    with pytest.raises(RuntimeError, match="no softcap"):
+        compiled(attend)(*qkv())
+    assert fa.explain(*qkv(), softcap=1.0).backend == "tiled"
+
+
+def test_paging_segments_and_tensor_scalars():
+    q, (k, v) = randn(5, 4, 4), (randn(6, 4, 2, 4) for _ in range(2))
+    arguments = offsets_of([2, 3]), offsets_of([7, 3]), torch.tensor([[4, 1], [2, 0]])
+
+    def attend(q, k, v, cu_q, cu_k, table):
+        longest = cu_q.diff().max(), cu_k.diff().max()
+        paged = fa.flash_attn_varlen_func(q, k, v, cu_q, cu_k, *longest, block_table=table)
+        ids = torch.tensor([0, 0, 1, -1])
+        return paged, fa.flash_attn_func(k, k, v, causal=True, q_segment_ids=ids, q_offset=cu_q[1])
+
+    assert_close(compiled(attend)(q, k, v, *arguments), attend(q, k, v, *arguments))
+
+
+class Model(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.dropout = dropout
+        self.q, self.k, self.v = nn.Linear(16, 32), nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x, offsets=None, longest=None):
+        q, k, v = (layer(x).unflatten(-1, (-1, 8)) for layer in (self.q, self.k, self.v))
+        # Dynamo restarts its first trace for a float attribute, as it does with torch's own SDPA.
+        options = {"causal": True, "dropout_p": 0.1 if self.dropout else 0.0}
+        if offsets is None:
+            return fa.flash_attn_func(q, k, v, **options)
+        return fa.flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, **options)
+
+
+@pytest.mark.parametrize(("backend", "dropout"), [("aot_eager", True), ("inductor", False)])
+@pytest.mark.parametrize("packed", [False, True])
+def test_lengths_compile_once(packed, backend, dropout):
+    model, counter = Model(dropout), CompileCounterWithBackend(backend)
+    function = compiled(model, counter, dynamic=True)
+    calls = [(torch.randn(2, length, 16),) for length in (512, 513, 514, 40)]
+    if packed:
+        calls = [
+            (torch.randn(sum(lengths), 16), offsets_of(lengths), max(lengths))
+            for lengths in ([100, 412], [7, 300, 206], [514], [9, 11, 3, 17])
+        ]
+    for arguments in calls:
+        results = []
+        for forward in (function, model):
+            torch.manual_seed(0)
+            out = forward(*arguments)
+            results.append(
+                (out, torch.autograd.grad(out.square().mean(), list(model.parameters())))
+            )
+        assert_close(*results)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("first", ["import torch._dynamo", "import torch"])
+def test_tangents_in_either_import_order(first):
+    script = f"""
+{first}
+import torch
+from flash_attn_func import flash_attn_qkvpacked_func as attend
+
+def tangent(x):
+    return torch.func.jvp(attend, (x,), (x.cos(),))[1]
+
+x = torch.randn(1, 4, 3, 2, 4)
+result = torch.compile(tangent, fullgraph=True, backend="aot_eager")(x)
+print(torch.allclose(result, tangent(x)), bool(result.any()))
+"""
+    assert run_python("-c", script).split() == ["True", "True"]

@@ -1,0 +1,119 @@
+"""`patch_flash_attn` on the real flash-attn package, over simulated kernels."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+from torch import func
+
+import flash_attn_func as fa
+from flash_attn_func import bert_padding, flash_attn_interface
+
+from ..simulators import simulated_gpu
+from ..support.rotation import rotated, tables
+
+MASK = torch.tensor([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])
+
+
+@pytest.fixture
+def launches():
+    with simulated_gpu("flash_attn_2") as launches:
+        yield launches
+        fa.patch_flash_attn().remove()
+
+
+def third_party_layer():
+    """Imports as a module would on loading."""
+    from flash_attn import flash_attn_varlen_qkvpacked_func
+    from flash_attn.bert_padding import pad_input, unpad_input
+
+    def loss(weight, x):
+        tokens, indices, offsets, longest, _ = unpad_input(x, MASK)
+        qkv = (tokens @ weight).view(-1, 3, 2, 8)
+        out = flash_attn_varlen_qkvpacked_func(
+            qkv, offsets, longest, causal=True, deterministic=True
+        )
+        return pad_input(out, indices, 2, 5).float().sin().sum()
+
+    return loss
+
+
+def test_model_fails_before_the_patch_and_passes_after(launches):
+    weight, xs = (0.3 * torch.randn(8, 48)).half(), torch.randn(3, 2, 5, 8).half()
+    before, leaf = third_party_layer(), weight.clone().requires_grad_()
+    expected = torch.stack([torch.autograd.grad(before(leaf, x), leaf)[0] for x in xs])
+    with pytest.raises(RuntimeError, match="setup_context"):
+        func.grad(before)(weight, xs[0])
+
+    with fa.patch_flash_attn():
+        launches.clear()
+        actual = func.vmap(func.grad(third_party_layer()), (None, 0))(weight, xs)
+        assert launches == ["varlen_fwd", "varlen_bwd"]
+        with pytest.raises(RuntimeError, match="setup_context"):
+            func.grad(before)(weight, xs[0])  # it was imported too early
+    torch.testing.assert_close(actual, expected)
+    with pytest.raises(RuntimeError, match="setup_context"):
+        func.grad(third_party_layer())(weight, xs[0])
+
+
+def namespaces():
+    modules = {n: m for n, m in sys.modules.items() if n.partition(".")[0] == "flash_attn"}
+    return {name: dict(vars(module)) for name, module in modules.items()}
+
+
+def test_idempotent_and_reversible(launches):
+    import flash_attn
+
+    fa.patch_flash_attn().remove()  # imports every module that it patches
+    original = namespaces()
+    first, patched = fa.patch_flash_attn(), namespaces()
+    for name in flash_attn_interface.__all__:
+        assert getattr(flash_attn, name) is getattr(fa, name)
+        assert getattr(flash_attn.flash_attn_interface, name) is getattr(fa, name)
+    for name in bert_padding.__all__:
+        assert getattr(flash_attn.bert_padding, name) is getattr(bert_padding, name)
+    with fa.patch_flash_attn():
+        assert namespaces() == patched
+    assert namespaces() == patched
+    for _ in range(2):
+        first.remove()
+        assert namespaces() == original
+    with pytest.raises(KeyError), fa.patch_flash_attn():
+        raise KeyError
+    assert namespaces() == original
+
+
+def test_flash_attns_own_layers_in_any_import_order(launches):
+    pytest.importorskip("triton")
+    mha = importlib.import_module("flash_attn.modules.mha")
+    own = mha.flash_attn_qkvpacked_func
+    rotary = importlib.import_module("flash_attn.layers.rotary").RotaryEmbedding(8)
+    qkv = torch.randn(2, 5, 3, 2, 8)
+    with fa.patch_flash_attn():
+        assert mha.flash_attn_qkvpacked_func is fa.flash_attn_qkvpacked_func
+        out, tangent = func.jvp(lambda x: rotary(x * 1), (qkv,), (qkv,))
+    assert mha.flash_attn_qkvpacked_func is own
+    turned = rotated(qkv[:, :, 1], rotary._cos_cached, rotary._sin_cached, torch.arange(5), False)
+    torch.testing.assert_close((out[:, :, 1], out[:, :, 2], tangent), (turned, qkv[:, :, 2], out))
+
+
+def test_patched_kvcache_still_reaches_flash_attns_kernel(launches):
+    import flash_attn
+
+    (q, k, v), rotary = torch.randn(3, 2, 1, 2, 16).half(), tables(8, 8, torch.float16)
+
+    def step():
+        caches = torch.ones(2, 2, 8, 2, 16).half()
+        return flash_attn.flash_attn_with_kvcache(q, *caches, k, v, *rotary, 3), caches
+
+    expected = step()
+    with fa.patch_flash_attn():
+        torch.testing.assert_close(step(), expected, atol=0, rtol=0)
+    assert launches == ["fwd_kvcache"] * 2
+
+
+def test_without_flash_attn(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", None)
+    with pytest.raises(ImportError, match="import from flash_attn_func in place of flash_attn"):
+        fa.patch_flash_attn()

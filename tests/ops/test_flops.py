@@ -1,0 +1,71 @@
+"""FlopCounterMode sees each pass once."""
+
+import pytest
+import torch
+from hypothesis import given
+from torch import func
+from torch.utils.flop_counter import FlopCounterMode
+
+import flash_attn_func as fa
+
+from ..support.cases import cases, offsets_of
+from ..support.tools import qkv
+
+FORWARD = 12_582_912
+PRODUCT = FORWARD // 2
+DEVICES = ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def count(function, **options):
+    with FlopCounterMode(display=False, **options) as counter:
+        function()
+    return {op.__name__: n for op, n in counter.get_flop_counts()["Global"].items()}
+
+
+def inputs(device="cpu", kv_heads=12, **options):
+    sizes = {"batch": 1, "heads": 12, "kv_heads": kv_heads, "dim": 64}
+    return qkv(64, **sizes, dtype=torch.float32, device=device, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True, "softcap": 5.0, "dropout_p": 0.1}])
+@pytest.mark.parametrize("kv_heads", [12, 4])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_training_step(device, kv_heads, options):
+    tensors = inputs(device, kv_heads, requires_grad=True)
+    counts = count(lambda: fa.flash_attn_func(*tensors, **options).sum().backward())
+    assert counts == {"forward": FORWARD, "backward": 2.5 * FORWARD}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_under_transforms(device):
+    tensors = inputs(device)
+    gradient = func.grad(lambda *t: fa.flash_attn_func(*t).square().sum(), argnums=(0, 1, 2))
+    stacked = [torch.stack([t] * 3) for t in tensors]
+    products = {"forward": 2, "backward": 5, "tangent": 5, "curvature": 12}
+    hvp = count(lambda: func.jvp(gradient, tensors, tensors))
+    assert hvp == {name: n * PRODUCT for name, n in products.items()}
+    per_sample = count(lambda: func.vmap(gradient)(*stacked))
+    assert per_sample == {"forward": 3 * FORWARD, "backward": 7.5 * FORWARD}
+
+
+def test_a_tangent_in_v_alone_is_two_products():
+    q, k, v = inputs()
+    counts = count(lambda: func.jvp(lambda v: fa.flash_attn_func(q, k, v), (v,), (v,)))
+    assert counts["tangent"] == 2 * PRODUCT
+
+
+@pytest.mark.parametrize(("device", "pairs"), [("cpu", 3 * 4 + 5 * 2), ("meta", 2 * 5 * 4)])
+def test_packed_lengths_count_where_they_can_be_read(device, pairs):
+    tensors = qkv(9, 7, batch=None, device=device)
+    offsets = offsets_of([3, 5], device), offsets_of([4, 2], device)
+    counts = count(lambda: fa.flash_attn_varlen_func(*tensors, *offsets, 5, 4))
+    assert counts == {"forward": 2 * pairs * 4 * (4 + 4)}
+
+
+@given(case=cases(features={"packed", "causal", "window", "offset", "v_dim"}, max_length=40))
+def test_the_unmasked_mapping_counts_visible_pairs(case):
+    function, tensors = case.bind(fa)
+    counts = count(lambda: function(*tensors), custom_mapping=fa.unmasked_flop_mapping())
+    uniform, _ = case.bind(fa.reference, softmax_scale=0.0, return_lse=True)
+    pairs = uniform(*tensors)[1].exp().round().sum()  # a row's denominator counts its keys
+    assert counts == {"forward": 2 * pairs * (case.dim + case.v_dim)}
