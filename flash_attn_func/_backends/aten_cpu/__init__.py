@@ -5,23 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from ..._problem import Pass, Problem, Tensors, accumulation_dtype, present, unchanged
 from ..._torch_internals import CPU_FLASH_HAS_GQA, cpu_multiplies_natively
+from .. import tiled
 from ..conform import run_conformed
 from ..pieces import run_in_pieces
-from ..selection import Declined
 from .calls import run_in_tiles, run_whole
+from .limits import lse_is_too_coarse, may_have_lost_nan
 from .plans import cutting_causal_pays, one_call_is_causal
 
 PASSES: tuple[Pass, ...] = ("forward", "backward")
 KERNEL_DROPOUT = False
-
-# The backward kernel rebuilds the weights as exp(score - lse), with a relative error of
-# eps * |lse|. A row masked throughout with -1e9 would get weights of 1 each.
-_LSE_ROUNDING = 1e-3
 
 
 def declines(problem: Problem) -> str | None:
@@ -37,14 +33,13 @@ def declines(problem: Problem) -> str | None:
 
 
 def run(problem: Problem) -> Tensors:
-    if problem.cotangents and problem.mask is not None and problem.mask.is_floating_point():
-        lse = present(problem.saved.lse)
-        largest = float(lse.nan_to_num(0.0, 0.0, 0.0).abs().max())
-        if largest * torch.finfo(lse.dtype).eps > _LSE_ROUNDING:
-            raise Declined(
-                f"attn_mask gives an lse of size {largest:.3g}, too coarse for its backward"
-            )
-    return run_in_pieces(problem, _run_dense)
+    """Only values show the kernel's limits, so the tiled engine takes over even when forced."""
+    if problem.cotangents and lse_is_too_coarse(problem):
+        return tiled.run(problem)
+    results = run_in_pieces(problem, _run_dense)
+    if not problem.cotangents and may_have_lost_nan(problem, present(results[1])):
+        return tiled.run(problem)
+    return results
 
 
 def _run_dense(problem: Problem) -> Tensors:

@@ -13,20 +13,30 @@ from ..visibility import Visibility, add_at
 from . import plans
 
 
-def _unit_stride(tensor: Tensor | None) -> Tensor:
-    """The kernel misreads a last stride other than 1."""
+def _matrices(tensor: Tensor | None) -> Tensor:
+    """(B, S, H, D) with rows that are dense and do not overlap.
+
+    The kernel writes dense rows into `empty_like(q)`, whose last stride need not be 1 when q
+    overlaps itself. It also misreads a last stride other than 1.
+    """
     assert tensor is not None
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    if tensor.is_contiguous():
+        return tensor
+    batch, token, head, last = tensor.stride()
+    dim = tensor.shape[3]
+    if last == 1 and token >= dim and not (0 < batch < dim or 0 < head < dim):
+        return tensor
+    return tensor.contiguous()
 
 
 def run_whole(problem: Problem, is_causal: bool) -> Tensors:
-    q, k, v = [_unit_stride(t).transpose(1, 2) for t in problem.inputs[0][:3]]
+    q, k, v = [_matrices(t).transpose(1, 2) for t in problem.inputs[0][:3]]
     scale = problem.options.scale
     if not problem.cotangents:
         out, lse = cpu_flash_forward(q, k, v, 0.0, is_causal, scale=scale)
         return out.transpose(1, 2), lse
     dout = present(problem.cotangents[0].out).transpose(1, 2)
-    out, lse = _unit_stride(problem.saved.out).transpose(1, 2), problem.saved.lse
+    out, lse = _matrices(problem.saved.out).transpose(1, 2), problem.saved.lse
     gradients = cpu_flash_backward(dout, q, k, v, out, lse, 0.0, is_causal, scale=scale)
     pairs = zip(gradients, problem.needs, strict=False)
     return *[gradient.transpose(1, 2) if need else None for gradient, need in pairs], None, None
@@ -45,19 +55,18 @@ def run_in_tiles(problem: Problem) -> Tensors:
 
 def _run(problem: Problem, calls: Iterable[plans.Call]) -> Tensors:
     results = problem.blank_results()
-    q, k, v = map(_unit_stride, problem.inputs[0][:3])
+    q, k, v = map(_matrices, problem.inputs[0][:3])
     if problem.cotangents:
-        dout, out = present(problem.cotangents[0].out), _unit_stride(problem.saved.out)
+        dout, out = present(problem.cotangents[0].out), _matrices(problem.saved.out)
 
     def part(tensor: Tensor, tokens: slice | Tensor) -> Tensor:
-        return _unit_stride(tensor[batch, tokens]).transpose(1, 2)
+        return _matrices(tensor[batch, tokens]).transpose(1, 2)
 
     for (batch, _, rows, keys), bias, is_causal in calls:
         inputs = part(q, rows), part(k, keys), part(v, keys)
-        options = {
-            "attn_mask": None if bias is None else _unit_stride(bias),
-            "scale": problem.scale,
-        }
+        if bias is not None and bias.stride(-1) != 1:
+            bias = bias.contiguous()
+        options = {"attn_mask": bias, "scale": problem.scale}
         if not problem.cotangents:
             block, lse = cpu_flash_forward(*inputs, 0.0, is_causal, **options)
             present(results[0])[batch, rows] = block.transpose(1, 2)

@@ -1,0 +1,51 @@
+"""Values that the fused CPU kernel gets wrong. They show in the lse, which is cheap to read."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._problem import Problem, present
+from ..visibility import compact
+
+# The backward kernel rebuilds the weights as exp(score - lse), with a relative error of
+# eps * |lse|. A row masked throughout with -1e9 would get weights of 1 each.
+_LARGEST_LSE = {
+    torch.float64: 2.0**15,  # an error of 7e-12
+    torch.float32: 2.0**8,  # 3e-5
+    torch.float16: 2.0**11,  # 2e-4 with a float32 lse, which is less than one rounding
+    torch.bfloat16: 2.0**13,  # 1e-3, likewise
+}
+
+
+def lse_is_too_coarse(problem: Problem) -> bool:
+    """Whether the backward kernel would rebuild wrong weights. True for NaN too."""
+    lse, limit = present(problem.saved.lse), _LARGEST_LSE[problem.q.dtype]
+    if lse.abs().max().item() <= limit:
+        return False
+    return not lse.nan_to_num(torch.inf, torch.inf, neginf=0.0).abs_().max().item() <= limit
+
+
+def may_have_lost_nan(problem: Problem, lse: Tensor) -> bool:
+    """Whether the forward kernel may have given numbers for a row that should be NaN.
+
+    Its scalar maximum skips NaN, so it takes such a row for one without a key and reports an lse
+    of 0. Its vector exp turns the NaN of inf - inf into a number, which leaves an lse of inf.
+    """
+    if lse.all() and lse.max().item() < torch.inf:
+        return False
+    # 0 is also the true lse of, say, a zero query with one key.
+    return bool(lse.isposinf().any()) or not _scores_are_finite(problem, lse.dtype)
+
+
+def _scores_are_finite(problem: Problem, dtype: torch.dtype) -> bool:
+    def largest(tensor: Tensor) -> float:
+        return torch.stack(compact(tensor).aminmax()).abs().max().item()
+
+    bound = largest(problem.q) * largest(problem.k) * problem.q.shape[-1]
+    bound *= max(1.0, abs(problem.scale))
+    if problem.slopes is not None:
+        bound += largest(problem.slopes)
+    if problem.mask is not None and problem.mask.is_floating_point():
+        bound += compact(problem.mask).max().clamp(min=0).item()
+    return bound < torch.finfo(dtype).max
