@@ -40,7 +40,7 @@ def measure(kind, contender, length, device, dtype):
     return {"work": kind, "contender": contender, "length": length, **json.loads(output)}
 
 
-def _peak_bytes(device, reset=False):
+def peak_bytes(device, reset=False):
     if device == "cuda":
         torch.cuda.synchronize()
         if reset:
@@ -63,9 +63,9 @@ def _measure_here(kind, contender, length, device, dtype, threads):
 
     prepared(128)()  # load libraries and compile kernels
     function = prepared(int(length))
-    before, start = _peak_bytes(device, reset=True), time.perf_counter()
+    before, start = peak_bytes(device, reset=True), time.perf_counter()
     function()
-    added = _peak_bytes(device) - before
+    added = peak_bytes(device) - before
     return {"mebibytes": added / 2**20, "seconds": time.perf_counter() - start}
 
 

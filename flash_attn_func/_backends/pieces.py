@@ -10,9 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem import Layout, Problem, Tensors, present, unchanged
+from .._problem import UNBOUNDED, Layout, Problem, Tensors, accumulation_dtype, present, unchanged
+from .visibility import EVERYTHING, compact, cut
 
 _GATHERED_ELEMENTS = 2**20  # on the CPU, a gathered batch should stay in cache
+_GATHERED_MASK = 2**22  # elements
+_WIDEST_SHARED_BAND = 1024  # keys by which batch rows' windows may differ and still run together
 
 
 class _Piece(NamedTuple):
@@ -34,9 +37,13 @@ def run_in_pieces(problem: Problem, run_dense: Callable[[Problem], Tensors]) -> 
     results = problem.blank_results()
     if not problem.cotangents:  # with lse stored token by token, pieces write it as they do out
         results = results[0], present(results[1]).mT.contiguous().mT
+    elif results[3] is not None:  # a broadcast mask sums many pieces
+        results = *results[:3], results[3].to(accumulation_dtype(problem.q.dtype)), results[4]
     flat = _tokens_first(problem)
     for group in _groups(problem, pieces):
         group.store(results, run_dense(group.select(flat)))
+    if problem.cotangents and results[3] is not None:
+        return *results[:3], results[3].to(present(problem.mask).dtype), results[4]
     return results
 
 
@@ -52,8 +59,8 @@ def _find_pieces(problem: Problem) -> list[_Piece] | None:
     """None if the problem is dense already, or its segments are not simple runs."""
     if problem.packed:
         return list(_sequences(problem))
-    if problem.layout.q_segments is None or problem.mask is not None:
-        return None
+    if problem.layout.q_segments is None:
+        return _rows_with_distant_windows(problem)
     q_runs, k_runs = _runs(problem.layout.q_segments), _runs(present(problem.layout.kv_segments))
     if q_runs is None or k_runs is None:
         return None
@@ -64,6 +71,20 @@ def _find_pieces(problem: Problem) -> list[_Piece] | None:
         for (row, segment), (q_start, queries) in q_runs.items()
         for k_start, keys in [k_runs.get((row, segment), (0, 0))]
     ]
+
+
+def _rows_with_distant_windows(problem: Problem) -> list[_Piece] | None:
+    """Run together, every batch row would visit the keys between all the rows' windows."""
+    given, options = problem.layout.q_offsets, problem.options
+    length_q, length_k = problem.q.shape[1], problem.k.shape[1]
+    if given is None or UNBOUNDED in (options.window_left, options.window_right):
+        return None
+    if length_k <= _WIDEST_SHARED_BAND:
+        return None
+    offsets = given[:, 0].tolist()
+    if max(offsets) - min(offsets) <= _WIDEST_SHARED_BAND:
+        return None
+    return [_Piece(row, 0, 0, 0, length_q, length_k, at) for row, at in enumerate(offsets)]
 
 
 def _sequences(problem: Problem) -> Iterator[_Piece]:
@@ -110,12 +131,23 @@ def _groups(problem: Problem, pieces: Sequence[_Piece]) -> Iterator[_Group]:
             by_shape[piece.queries, piece.keys, piece.offset].append(piece)
     per_token = problem.q.shape[2] * problem.q.shape[3]
     for (queries, keys, _), alike in by_shape.items():
-        whole = _Group(problem, alike)
-        size = max(1, _GATHERED_ELEMENTS // (max(queries, keys) * per_token))
-        if len(alike) <= size or not problem.q.is_cpu or whole.is_view:
+        whole, size = _Group(problem, alike), len(alike)
+        if problem.q.is_cpu and not whole.is_view:
+            size = _GATHERED_ELEMENTS // (max(queries, keys) * per_token)
+        size = max(1, min(size, _GATHERED_MASK // _mask_elements(problem, queries, keys)))
+        if len(alike) <= size:
             yield whole
         else:
             yield from (_Group(problem, alike[i : i + size]) for i in range(0, len(alike), size))
+
+
+def _mask_elements(problem: Problem, queries: int, keys: int) -> int:
+    """The most that one piece copies of the mask, or of a derivative of it."""
+    if problem.mask is None:
+        return 1
+    has_derivative = len(problem.inputs) > 1 or any(problem.needs[3:4])
+    _, heads, rows, columns = (problem.mask if has_derivative else compact(problem.mask)).shape
+    return heads * min(rows, queries) * min(columns, keys)
 
 
 class _Spans:
@@ -153,7 +185,7 @@ class _Group:
         self.keys = _Spans([p.row * length_k + p.k_start for p in pieces], first.keys, device)
         self.is_view = self.rows.index is None and self.keys.index is None
         self.places: Tensor | None = None  # (pieces, 4): row, sequence, q_start, k_start
-        if problem.slopes is not None or problem.layout.seeds is not None:
+        if any(t is not None for t in (problem.slopes, problem.layout.seeds, problem.mask)):
             self.places = torch.tensor([piece[:4] for piece in pieces], device=device)
 
     def select(self, flat: Problem) -> Problem:
@@ -161,7 +193,7 @@ class _Group:
         dense = flat.map_tensors(
             rows=lambda t: self.rows.take(t[0]),
             keys=lambda t: self.keys.take(t[0]),
-            mask=unchanged,
+            mask=self._take_mask,
             slopes=lambda t: t[self._sequence_index()].unsqueeze(1),
         )
         seeds, origins = flat.layout.seeds, None
@@ -180,8 +212,47 @@ class _Group:
         ):
             if result is not None:
                 spans.put(result.flatten(0, 1), present(value))
+        if results[3] is not None:
+            self._add_to_mask(results[3], present(values[3]).to(results[3].dtype))
         if results[4] is not None:
             results[4].index_put_(self._sequence_index(), present(values[4])[:, 0], accumulate=True)
 
     def _sequence_index(self) -> tuple[Tensor, Tensor]:
         return present(self.places)[:, 0], present(self.places)[:, 1]
+
+    def _take_mask(self, mask: Tensor) -> Tensor:
+        """(pieces, H or 1, queries or 1, keys or 1). Expanded axes stay so, and are not copied."""
+        own = compact(mask)
+        part = self._mask_view(own) if len(self.pieces) == 1 else own[self._mask_index(own)]
+        _, heads, rows, keys = mask.shape
+        sizes = min(rows, self.rows.length), min(keys, self.keys.length)
+        return part.expand(len(self.pieces), heads, *sizes)
+
+    def _add_to_mask(self, total: Tensor, gradient: Tensor) -> None:
+        if len(self.pieces) == 1:
+            self._mask_view(total).add_(gradient)
+        else:
+            total.index_put_(self._mask_index(total), gradient, accumulate=True)
+
+    def _mask_view(self, mask: Tensor) -> Tensor:
+        (piece,) = self.pieces
+        row = piece.row // (len(self.problem.q) // len(mask))
+        rows = slice(piece.q_start, piece.q_start + piece.queries)
+        keys = slice(piece.k_start, piece.k_start + piece.keys)
+        return cut(mask, slice(row, row + 1), EVERYTHING, rows, keys)
+
+    def _mask_index(self, mask: Tensor) -> tuple[Tensor, ...]:
+        row, _, q_start, k_start = present(self.places).T[..., None, None, None]
+        batch, heads, rows, keys = mask.shape
+
+        def along(size: int, start: Tensor, length: int) -> Tensor:
+            if size == 1:
+                return torch.zeros_like(start)
+            return start + torch.arange(length, device=mask.device)
+
+        return (
+            row // (len(self.problem.q) // batch),
+            torch.arange(heads, device=mask.device)[:, None, None],
+            along(rows, q_start, self.rows.length).mT,
+            along(keys, k_start, self.keys.length),
+        )

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._problem import UNBOUNDED, Problem, present, unchanged
+from .survey import KEY_BLOCK, Block, Survey, narrowed_to_segments, survey_blocks, survey_key_mask
 
 EVERYTHING = slice(None)
-_KEY_BLOCK = 32  # keys that tensors hide are skipped in blocks of this size
+_CPU_SURVEY, _ACCELERATOR_SURVEY = 2**21, 2**25  # elements of bias that are read at once
 _WORTH_GATHERING = 0.75  # the live share of a key range below which its holes are cut out
 
 
@@ -54,12 +56,14 @@ def band(problem: Problem, lowest: int, highest: int) -> tuple[int, int]:
 
 
 class Visibility:
-    """Plans blocks of `block_rows` queries. It reads tensors on the host once, never per tile."""
+    """Plans blocks of `block_rows` queries. It reads tensors on the host only to plan."""
 
     def __init__(self, problem: Problem, block_rows: int, dtype: torch.dtype) -> None:
         self.problem, self.block_rows, self.dtype = problem, block_rows, dtype
         self.device = problem.q.device
         self.mask = None if problem.mask is None else compact(problem.mask)
+        if self.mask is not None and self.mask.dtype is torch.bool and self.mask.shape[2] == 1:
+            self.mask = self.mask.to(dtype).log_()  # small, so convert it once for all tiles
         self.offsets = problem.layout.q_offsets
         lowest = highest = problem.offset
         if self.offsets is not None:
@@ -71,23 +75,39 @@ class Visibility:
         length_q, length_k = problem.q.shape[1], problem.k.shape[1]
         start, stop = max(0, -self.last), min(length_q, length_k - self.first)
         self.blocks = [
-            (slice(row, end), slice(max(0, row + self.first), min(length_k, end + self.last)))
+            Block(slice(row, end), slice(max(0, row + self.first), min(length_k, end + self.last)))
             for row in range(start, stop, block_rows)
             for end in [min(row + block_rows, stop)]
         ]
+        q_ids, kv_ids = problem.layout.q_segments, problem.layout.kv_segments
+        if q_ids is not None and len(self.blocks) > 1:
+            self.blocks = narrowed_to_segments(self.blocks, q_ids, present(kv_ids))
+        self.largest_block = max(  # in scores for one head
+            ((rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in self.blocks),
+            default=1,
+        )
+        self._memory: dict[str, Tensor] = {}
+        self._last_band: tuple[tuple[int, int, int], Tensor] | None = None
         self.no_key: Tensor | None = None  # (B or 1, H or 1, Sq)
         self.unseen: Tensor | None = None  # (B or 1, H or 1, Sk)
-        self._live: Tensor | None = None  # on the host: (B or 1, row blocks, key blocks)
-        hiding = self.mask, problem.layout.q_segments, self.offsets
-        if self.blocks and any(tensor is not None for tensor in hiding):
-            self._survey()
+        self._live: Tensor | None = None  # Survey.live on the host, unless all are
+        if self.blocks and any(tensor is not None for tensor in (self.mask, q_ids, self.offsets)):
+            attends, seen, live, self._first_flags = self._survey()
+            summary = torch.stack([attends.all(), seen.all(), live.all()])
+            all_attend, all_seen, all_live = summary.tolist()
+            self.no_key = None if all_attend else ~attends
+            self.unseen = None if all_seen else ~seen
+            self._live = None if all_live else live.cpu()
 
     def tiles(self, batch: slice, heads: slice) -> Iterator[Tile]:
-        live = None if self._live is None else cut(self._live, batch).any(0).tolist()
-        for index, (rows, span) in enumerate(self.blocks):
-            keys = span if live is None else self._live_keys(span, live[index])
+        if self._live is None:
+            yield from (Tile(batch, heads, *block) for block in self.blocks)
+            return
+        live = cut(self._live, batch).any(0).tolist()
+        for block, flag in zip(self.blocks, self._first_flags, strict=True):
+            keys = self._live_keys(block, live[flag : flag + len(block.key_blocks)])
             if keys is not None:
-                yield Tile(batch, heads, rows, keys)
+                yield Tile(batch, heads, block.rows, keys)
 
     def cleaned(self) -> Problem:
         """The problem with zeros in what takes no part, since 0 * NaN would spread from there."""
@@ -110,7 +130,10 @@ class Visibility:
         )
 
     def bias(self, tile: Tile, alibi: bool = True) -> Tensor | None:
-        """What `add_bias` adds, with size 1 on the axes where it is constant. None for nothing."""
+        """What `add_bias` adds, with size 1 on the axes where it is constant. None for nothing.
+
+        The next call may overwrite the result.
+        """
         rows = tile.rows.stop - tile.rows.start
         banded = self._crosses_band(tile)
         slopes = self._slopes if alibi else None
@@ -126,9 +149,17 @@ class Visibility:
             return mask
         if mask is None and not shapes:
             return None
+        only_band = slopes is self.offsets is self.problem.layout.q_segments is None and banded
+        if (
+            only_band
+            and mask is not None
+            and mask.dtype is self.dtype
+            and isinstance(tile.keys, slice)
+        ):
+            return self._band_bias(tile, tile.keys.start - tile.rows.start) + mask
         shapes.append((1, 1, 1, 1) if mask is None else mask.shape)
         shape = [max(sizes) for sizes in zip(*shapes, (1, 1, 1, tile.width), strict=True)]
-        bias = torch.zeros(shape, dtype=self.dtype, device=self.device)
+        bias = self._scratch("bias", shape, self.dtype).zero_()
         self._add(bias, tile, mask, slopes)
         return bias
 
@@ -153,6 +184,22 @@ class Visibility:
     def tile_of_mask(self, mask: Tensor, tile: Tile) -> Tensor:
         return cut(mask, EVERYTHING, *tile[1:])[self.mask_rows(mask, tile.batch)]
 
+    def _scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory that tiles reuse. Large temporaries among small ones would fragment the heap."""
+        size, memory = math.prod(shape), self._memory.get(name)
+        if memory is None or len(memory) < size:  # doubling, as causal tiles widen one by one
+            room = size if memory is None else max(size, 2 * len(memory))
+            memory = self._memory[name] = torch.empty(room, dtype=dtype, device=self.device)
+        return memory[:size].view(shape)
+
+    @cached_property
+    def _segment_ids(self) -> tuple[Tensor, Tensor]:
+        """Padding gets another id on each side, so that equality alone decides."""
+        q_ids, kv_ids = map(
+            present, (self.problem.layout.q_segments, self.problem.layout.kv_segments)
+        )
+        return q_ids.clamp(min=-1), kv_ids.masked_fill(kv_ids < 0, -2)
+
     @cached_property
     def _slopes(self) -> Tensor | None:
         slopes = self.problem.slopes
@@ -164,6 +211,15 @@ class Visibility:
         side = min(self.block_rows, self.problem.q.shape[1])
         full = torch.full((side, side), -torch.inf, dtype=self.dtype, device=self.device)
         return full.triu(), full.tril(-1)
+
+    def _band_bias(self, tile: Tile, corner: int) -> Tensor:
+        """The last one is kept: along a window, tile after tile has the same."""
+        geometry = corner, tile.rows.stop - tile.rows.start, tile.width
+        if self._last_band is None or self._last_band[0] != geometry:
+            bias = torch.zeros(geometry[1:], dtype=self.dtype, device=self.device)
+            self._hide_outside_band(bias, tile)
+            self._last_band = geometry, bias
+        return self._last_band[1]
 
     def _crosses_band(self, tile: Tile) -> bool:
         options = self.problem.options
@@ -191,17 +247,23 @@ class Visibility:
             scores.add_(mask)
         elif mask is not None:
             self._hide(scores, mask)
-        layout = self.problem.layout
-        if layout.q_segments is not None:
-            q_ids = layout.q_segments[tile.batch, None, tile.rows, None]
-            kv_ids = present(layout.kv_segments)[tile.batch, None, None, tile.keys]
-            self._hide(scores, (q_ids == kv_ids) & (q_ids >= 0))
+        if self.problem.layout.q_segments is not None:
+            q_ids, kv_ids = self._segment_ids
+            q_ids, kv_ids = (
+                q_ids[tile.batch, None, tile.rows, None],
+                kv_ids[tile.batch, None, None, tile.keys],
+            )
+            same = self._scratch("same", (*q_ids.shape[:3], tile.width), torch.bool)
+            self._hide(scores, torch.eq(q_ids, kv_ids, out=same))
         if self._crosses_band(tile):
             self._hide_outside_band(scores, tile)
 
     def _hide(self, scores: Tensor, visible: Tensor) -> None:
         # 1 - 1 / x is 0 or -inf. On the CPU this is several times faster than masked_fill_.
-        scores.sub_(visible.to(self.dtype).reciprocal_().sub_(1))
+        factors = self._scratch("visible", visible.shape, self.dtype).copy_(
+            visible.view(torch.uint8)
+        )
+        scores.sub_(factors.reciprocal_().sub_(1))
 
     def _hide_outside_band(self, scores: Tensor, tile: Tile) -> None:
         rows, keys = tile.rows, tile.keys
@@ -225,37 +287,33 @@ class Visibility:
                 edge = scores[..., start - keys.start : stop - keys.start]
                 edge.add_(triangle[:count, start - corner : stop - corner])
 
-    def _survey(self) -> None:
-        """Find the rows, keys and blocks that the mask, segments and offsets leave live."""
-        batch, length_q = self.problem.q.shape[:2]
-        length_k = self.problem.k.shape[1]
+    def _survey(self) -> Survey:
+        (batch, length_q), length_k = self.problem.q.shape[:2], self.problem.k.shape[1]
+        mask = self.mask
         per_row = self.problem.layout.q_segments is not None or self.offsets is not None
-        mask_batch, heads = (1, 1) if self.mask is None else self.mask.shape[:2]
-        shape = (batch if per_row or mask_batch != 1 else 1, heads)
-        attends = torch.zeros((*shape, length_q), dtype=torch.bool, device=self.device)
-        seen = attends.new_zeros((*shape, length_k))
-        live = []
-        for rows, keys in self.blocks:
-            bias = self.bias(Tile(EVERYTHING, EVERYTHING, rows, keys), alibi=False)
-            bias = torch.zeros((1, 1, 1, 1), device=self.device) if bias is None else bias
-            attends[..., rows] = bias.amax(3) != -torch.inf
-            seen_here = torch.zeros_like(seen)
-            seen_here[..., keys] = bias.amax(2) != -torch.inf
-            seen |= seen_here
-            padded = F.pad(seen_here.any(1), (0, -length_k % _KEY_BLOCK))
-            live.append(padded.unflatten(1, (-1, _KEY_BLOCK)).any(2))
-        self._live = torch.stack(live, dim=1).cpu()
-        all_attend, all_seen = torch.stack([attends.all(), seen.all()]).tolist()
-        self.no_key = None if all_attend else ~attends
-        self.unseen = None if all_seen else ~seen
+        if mask is not None and mask.shape[2] == 1 and not per_row:
+            keys = mask[self.mask_rows(mask, EVERYTHING), :, 0].to(self.dtype)
+            visible = (keys != -torch.inf).expand(-1, -1, length_k)
+            return survey_key_mask(visible, self.blocks, length_q, (self.first, self.last))
 
-    def _live_keys(self, span: slice, live: list[bool]) -> slice | Tensor | None:
-        blocks = [block for block, is_live in enumerate(live) if is_live]
+        def bias_of(part: slice, block: Block) -> Tensor:
+            bias = self.bias(Tile(part, EVERYTHING, *block), alibi=False)
+            return torch.zeros((1, 1, 1, 1), device=self.device) if bias is None else bias
+
+        mask_batch, heads = (1, 1) if mask is None else mask.shape[:2]
+        batch = batch if per_row or mask_batch != 1 else 1
+        budget = _CPU_SURVEY if self.problem.q.is_cpu else _ACCELERATOR_SURVEY
+        step = max(1, budget // (heads * self.largest_block))
+        shape = batch, heads, length_q, length_k
+        return survey_blocks(bias_of, self.blocks, shape, step, self.device)
+
+    def _live_keys(self, block: Block, live: list[bool]) -> slice | Tensor | None:
+        span, blocks = block.keys, list(compress(block.key_blocks, live))
         if not blocks:
             return None
-        start = max(span.start, blocks[0] * _KEY_BLOCK)
-        stop = min(span.stop, (blocks[-1] + 1) * _KEY_BLOCK)
+        start = max(span.start, blocks[0] * KEY_BLOCK)
+        stop = min(span.stop, (blocks[-1] + 1) * KEY_BLOCK)
         if len(blocks) > _WORTH_GATHERING * (blocks[-1] + 1 - blocks[0]):
             return slice(start, stop)
-        keys = (torch.tensor(blocks)[:, None] * _KEY_BLOCK + torch.arange(_KEY_BLOCK)).flatten()
+        keys = (torch.tensor(blocks)[:, None] * KEY_BLOCK + torch.arange(KEY_BLOCK)).flatten()
         return keys[(keys >= start) & (keys < stop)].to(self.device, non_blocking=True)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .._ops.value_checks import checked_indices
+from .._torch_internals import has_values, is_vmapped
 from .tensors import as_integers
 
 
 def gather_pages(
     k: Tensor, v: Tensor, block_table: Any, cu_seqlens: Tensor, max_seqlen: int
 ) -> tuple[Tensor, Tensor]:
-    """The result's length is an upper bound, since reading the true total would need a sync."""
+    """The result may be longer than the sequences' total; its last tokens then belong to none."""
     table = as_integers("block_table", block_table, k.device)
     sequences, (blocks, page_size) = cu_seqlens.shape[0] - 1, k.shape[:2]
     if table.dim() != 2 or table.shape[0] != sequences:
@@ -26,13 +27,27 @@ def gather_pages(
     lengths = checked_indices(
         ends - cu_seqlens[:-1], capacity + 1, "each length in cu_seqlens_k, given block_table,"
     )
+    lengths = checked_indices(
+        lengths, max_seqlen + 1, "each length in cu_seqlens_k, given max_seqlen_k,"
+    )
 
-    tokens = torch.arange(sequences * torch.sym_min(max_seqlen, capacity), device=k.device)
+    # The pool's size is no bound on the total, since sequences may share pages.
+    bound = sequences * torch.sym_min(max_seqlen, capacity)
+    tokens = torch.arange(int(lengths.sum()) if _free_to_read(lengths) else bound, device=k.device)
     tokens = tokens + ends.new_zeros(1)  # mapped under vmap whenever the offsets are
     sequence = torch.searchsorted(ends, tokens, right=True)
     used = sequence < sequences
     sequence = sequence * used
-    position = (tokens - (ends - lengths)[sequence]) * used
+    position = (tokens - (ends - lengths)[sequence]).clamp(min=0) * used
     block = checked_indices(table[sequence, position // page_size] * used, blocks, "block_table")
     slot = position % page_size
     return k[block, slot], v[block, slot]
+
+
+def _free_to_read(tensor: Tensor) -> bool:
+    """Whether a read needs no wait for a device, and would not be frozen into a traced program."""
+    if not tensor.is_cpu or torch.jit.is_tracing() or is_vmapped(tensor) or not has_values(tensor):
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    return get_proxy_mode() is None

@@ -120,8 +120,8 @@ def masked_block_rows(problem: Problem) -> int:
 
 
 def masked_calls(visibility: Visibility) -> Iterator[Call]:
-    (batch, _, heads, _), length_k = visibility.problem.q.shape, visibility.problem.k.shape[1]
-    step = max(1, 4 * _BIAS_ELEMENTS // (heads * visibility.block_rows * length_k))
+    batch, _, heads, _ = visibility.problem.q.shape
+    step = max(1, 4 * _BIAS_ELEMENTS // (heads * visibility.largest_block))
     for start in range(0, batch, step):
         for tile in visibility.tiles(slice(start, start + step), EVERYTHING):
             yield Call(tile, visibility.bias(tile))

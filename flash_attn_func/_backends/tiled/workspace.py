@@ -34,9 +34,7 @@ class Workspace:
         self.problem = problem = visibility.cleaned()
         self.scale, self.softcap = problem.scale, problem.options.softcap
         self.group = problem.q.shape[2] // problem.k.shape[2]
-        self.scores_per_head = self.group * max(
-            (rows.stop - rows.start) * (keys.stop - keys.start) for rows, keys in visibility.blocks
-        )
+        self.scores_per_head = self.group * visibility.largest_block
         self.results = list(problem.blank_results())
         self.needs_q, self.needs_k, self.needs_v, *others = problem.needs or (False,) * 3
         self.needs_scores = self.needs_q or self.needs_k or any(others)
