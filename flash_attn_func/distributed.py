@@ -18,6 +18,7 @@ from ._interface.arguments import Request, dense_request
 from ._interface.attend import attend
 from ._interface.dropout import seeds_from
 from ._interface.scalars import as_bool
+from ._interface.scale import rounded_like
 from ._problem import Inputs, present
 from ._torch_internals import forward_mode_active
 from ._torch_internals.distributed import never_compiled
@@ -90,12 +91,14 @@ def sequence_parallel_attn_func(
         if check_ranks:
             report_rejection(group, error, q)
         raise
-    if group.size() == 1:
-        return attend(request)
     if check_ranks:
         require_agreement(group, _facts(request), q)
-    with seeds_from(partial(shard_seeds, group.rank(), group.size())):
-        return _for_own_queries(group, attend(_for_own_heads(group, request)))
+    if group.size() == 1:
+        result = attend(request)
+    else:
+        with seeds_from(partial(shard_seeds, group.rank(), group.size())):
+            result = _for_own_queries(group, attend(_for_own_heads(group, request)))
+    return rounded_like(q, result) if isinstance(softmax_scale, Tensor) else result
 
 
 def _as_process_group(group: Any) -> dist.ProcessGroup:

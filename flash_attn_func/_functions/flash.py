@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._interface.arguments import DENSE_AXES, PACKED_AXES, dense_request, packed_request
+from .._interface.arguments import DENSE_AXES, PACKED_AXES, Request, dense_request, packed_request
 from .._interface.attend import attend
+from .._interface.scale import rounded_like
 from .._interface.tensors import unpack
 from .leaf import leaf
 
@@ -67,10 +68,12 @@ def flash_attn_func(
     """
     request = dense_request(
         q, k, v,
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
-        return_attn_probs, attn_mask, q_segment_ids, kv_segment_ids, q_offset, sinks, return_lse,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
+        softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
+        return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
+        attn_mask=attn_mask, q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids,
     )  # fmt: skip
-    return attend(request)
+    return _result(request, q, softmax_scale)
 
 
 @leaf
@@ -96,10 +99,12 @@ def flash_attn_kvpacked_func(
     k, v = unpack("kv", kv, DENSE_AXES)
     request = dense_request(
         q, k, v,
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
-        return_attn_probs, attn_mask, q_segment_ids, kv_segment_ids, q_offset, sinks, return_lse,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
+        softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
+        return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
+        attn_mask=attn_mask, q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids,
     )  # fmt: skip
-    return attend(request)
+    return _result(request, q, softmax_scale)
 
 
 @leaf
@@ -124,10 +129,12 @@ def flash_attn_qkvpacked_func(
     q, k, v = unpack("qkv", qkv, DENSE_AXES)
     request = dense_request(
         q, k, v,
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
-        return_attn_probs, attn_mask, q_segment_ids, kv_segment_ids, q_offset, sinks, return_lse,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
+        softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
+        return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
+        attn_mask=attn_mask, q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids,
     )  # fmt: skip
-    return attend(request)
+    return _result(request, q, softmax_scale)
 
 
 @leaf
@@ -169,11 +176,12 @@ def flash_attn_varlen_func(
     """
     request = packed_request(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
-        return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
+        softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
+        return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
         block_table=block_table,
     )  # fmt: skip
-    return attend(request)
+    return _result(request, q, softmax_scale)
 
 
 @leaf
@@ -200,10 +208,11 @@ def flash_attn_varlen_kvpacked_func(
     k, v = unpack("kv", kv, PACKED_AXES)
     request = packed_request(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
-        return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
+        softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
+        return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
     )  # fmt: skip
-    return attend(request)
+    return _result(request, q, softmax_scale)
 
 
 @leaf
@@ -227,7 +236,13 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = unpack("qkv", qkv, PACKED_AXES)
     request = packed_request(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
-        return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
+        dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
+        softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
+        return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
     )  # fmt: skip
-    return attend(request)
+    return _result(request, q, softmax_scale)
+
+
+def _result(request: Request, q: Tensor, softmax_scale: object) -> Any:
+    result = attend(request)
+    return rounded_like(q, result) if isinstance(softmax_scale, Tensor) else result

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.fx import Proxy
 
 from .._distributed.detection import any_dtensor
 from .._interface.forcing import forced, use_backend
+from .fx import record_if_proxied
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,13 +24,6 @@ def register_with_dynamo() -> list[Callable[..., Any]]:
     _registered_with_dynamo = True
     torch.compiler.allow_in_graph(_dynamo_leaves)
     return _dynamo_leaves
-
-
-def _find_proxy(values: Any) -> Proxy | None:
-    for value in values:
-        if isinstance(value, Proxy):
-            return value
-    return None
 
 
 def leaf(function: Function) -> Function:
@@ -56,10 +49,8 @@ def leaf(function: Function) -> Function:
 
             # Reading the forced back end here makes Dynamo guard on it.
             return LEAVES[position](*args, backend=forced.name, **kwargs)
-        proxy = _find_proxy((*args, *kwargs.values()))
-        if proxy is not None:
-            return proxy.tracer.create_proxy("call_function", public, args, kwargs)
-        return run(args, kwargs)
+        node = record_if_proxied(public, args, kwargs, (*args, *kwargs.values()))
+        return run(args, kwargs) if node is None else node
 
     # nnScaler patches a leaf in the module that `__module__` names, where callers look it up.
     public.__module__ = "flash_attn_func"

@@ -5,14 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 
 from .._interface.scalars import describe
 from .._problem import accumulation_dtype
+from .fx import record_if_proxied
 
 
 def merge_attention(
@@ -36,11 +35,10 @@ def merge_attention(
         (out, lse), shaped like one part, so they can be merged again. out has the widest dtype
         in `outs`. A row with no key in any part gives zeros and an lse of -inf.
     """
-    for parts in (outs, lses):
-        for part in parts if isinstance(parts, (list, tuple)) else (parts,):
-            if isinstance(part, Proxy):
-                record: Any = part.tracer.create_proxy
-                return record("call_function", merge_attention, (outs, lses), {})
+    given = [x for xs in (outs, lses) for x in (xs if isinstance(xs, (list, tuple)) else (xs,))]
+    node = record_if_proxied(merge_attention, (outs, lses), {}, given)
+    if node is not None:
+        return node
     outs, lses = _as_parts("outs", outs), _as_parts("lses", lses)
     _check_parts(outs, lses)
     dtype = reduce(torch.promote_types, (out.dtype for out in outs))
@@ -59,7 +57,7 @@ def merge_attention(
     return merged.to(dtype), (total.log() + peak).masked_fill(no_key, -torch.inf)
 
 
-def _as_parts(name: str, parts: Any) -> tuple[Tensor, ...]:
+def _as_parts(name: str, parts: object) -> tuple[Tensor, ...]:
     if isinstance(parts, Tensor) and parts.dim() > 0:
         parts = parts.unbind()
     if isinstance(parts, Tensor) or not isinstance(parts, Iterable):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,7 +10,7 @@ from .._interface.tensors import check_rank
 from .._problem import accumulation_dtype
 
 
-def check_tables(names: tuple[str, str], cos: Any, sin: Any, x: Tensor) -> None:
+def check_tables(names: tuple[str, str], cos: Tensor, sin: Tensor, x: Tensor) -> None:
     if not x.is_floating_point():
         raise TypeError(f"the tensor to rotate must be floating point, got {describe(x)}")
     for name, table in zip(names, (cos, sin), strict=True):

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 
-from .._backends.visibility import compact
 from .._distributed.detection import is_dtensor
 from .._interface.arguments import dense_request
 from .._interface.attend import attend
 from .._interface.scalars import as_bool, as_float, describe
-from .._interface.tensors import as_broadcast
-from .._torch_internals import has_values, may_carry_derivative
+from .._interface.scale import as_scale, rounded_like
+from .._interface.tensors import as_broadcast, savable, unexpanded
 from .._torch_internals.interception import is_ordinary_type, torch_sdpa
+from .fx import record_if_proxied
 from .leaf import leaf
+from .sdpa_conventions import as_fused_result, as_unfused_result, mask_to_keep, torch_would_fuse
 
 
 def scaled_dot_product_attention(
@@ -49,10 +49,9 @@ def scaled_dot_product_attention(
         (..., heads, length_q, dim_v). A query that sees no key gives zeros.
     """
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-    for argument in arguments:
-        if isinstance(argument, Proxy):
-            target = scaled_dot_product_attention
-            return argument.tracer.create_proxy("call_function", target, arguments, {})
+    node = record_if_proxied(scaled_dot_product_attention, arguments, {}, arguments)
+    if node is not None:
+        return node
 
     # A CausalBias is a tensor of arbitrary values whose attributes no graph can carry.
     bias: Any = attn_mask if _is_causal_bias(attn_mask) else None
@@ -93,10 +92,10 @@ def heads_first_attention(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    dropout_p: Any,
-    is_causal: Any,
-    scale: Any,
-    enable_gqa: Any,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | Tensor | None,
+    enable_gqa: bool,
     lower_right: tuple[int, int] | None,
 ) -> Tensor:
     """`lower_right` holds the lengths of a causal mask that is aligned at that corner."""
@@ -104,11 +103,9 @@ def heads_first_attention(
     dropout_p = as_float("dropout_p", dropout_p)
     if not 0.0 <= dropout_p <= 1.0:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
-    if scale is not None and not isinstance(scale, Tensor):
-        scale = as_float("scale", scale)
-        if not math.isfinite(scale):
-            raise ValueError(f"scale must be finite, got {scale}")
     leading = _leading_shape(query, key, value, enable_gqa)
+    if scale is not None and not isinstance(scale, Tensor):
+        scale = as_scale("scale", scale, query.dtype)
     lengths = query.shape[-2], key.shape[-2]
     if lower_right is not None and tuple(lower_right) != lengths:
         raise ValueError(f"attn_mask must be a CausalBias of size {lengths}, got {lower_right}")
@@ -121,7 +118,10 @@ def heads_first_attention(
         nothing = sum(x[..., :0].sum() for x in (query, key, value))  # stays on the graph
         return query.new_zeros((*leading, lengths[0], value.shape[-1])) + nothing
 
-    tensors = [query, key, value] if mask is None else [query, key, value, mask]
+    fused = torch_would_fuse(query, key, value, mask, dropout_p, enable_gqa)
+    tensors = [query, key, value] if fused else [savable(x) for x in (query, key, value)]
+    if mask is not None:
+        tensors.append(mask_to_keep(mask, (query, key, value, scale), fused))
     # Kernels take far more batch rows than heads, so a lone leading axis is the batch.
     has_heads = len(leading) > 1 or (enable_gqa and len(leading) == 1)
     *batch, heads = leading if has_heads else (*leading, 1)
@@ -140,19 +140,20 @@ def heads_first_attention(
         causal=is_causal,
         q_offset=0 if is_causal and lower_right is None else None,
     )
+    if isinstance(scale, Tensor):
+        out = rounded_like(query, out)
     if dropout_p == 1.0:
         out = out * 0.0
-    if len(leading) != 2:
-        return out.reshape(*leading, *out.shape[-2:]).contiguous()
-    # Callers `view` the result, which torch lays out like the query.
-    return out.contiguous() if tensors[0].stride(1) > tensors[0].stride(2) else out
+    if fused:
+        return as_fused_result(out, query)
+    return as_unfused_result(out if len(leading) == 2 else out.reshape(*leading, *out.shape[-2:]))
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
 
 
-def _leading_shape(query: Any, key: Any, value: Any, enable_gqa: bool) -> tuple[int, ...]:
+def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
     """The result's shape before its last two axes."""
     named = {"query": query, "key": key, "value": value}
     for name, tensor in named.items():
@@ -171,6 +172,10 @@ def _leading_shape(query: Any, key: Any, value: Any, enable_gqa: bool) -> tuple[
         raise error("query and key must have one last dimension")
     if key.shape[-2] != value.shape[-2]:
         raise error("key and value must have one length")
+    if query.dim() == key.dim() == value.dim() and (
+        query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
+    ):
+        return tuple(query.shape[:-2])
     rank = max(tensor.dim() for tensor in named.values())
     shapes = [[1] * (rank - x.dim()) + list(x.shape[:-2]) for x in named.values()]
     if enable_gqa and rank > 2:
@@ -181,7 +186,7 @@ def _leading_shape(query: Any, key: Any, value: Any, enable_gqa: bool) -> tuple[
             shape[-1] = heads
     leading = []
     for sizes in zip(*shapes, strict=True):
-        full = next((size for size in sizes if size != 1), 1)
+        full = next((size for size in sizes if size != 1), sizes[0])
         if any(size != full and size != 1 for size in sizes):
             hint = "" if enable_gqa else " (grouped heads need enable_gqa=True)"
             raise error(f"the leading axes must broadcast{hint}")
@@ -189,7 +194,7 @@ def _leading_shape(query: Any, key: Any, value: Any, enable_gqa: bool) -> tuple[
     return tuple(leading)
 
 
-def _check_mask(mask: Any, scores: tuple[int, ...], device: torch.device) -> None:
+def _check_mask(mask: object, scores: tuple[int, ...], device: torch.device) -> None:
     if not isinstance(mask, Tensor) or not (mask.dtype is torch.bool or mask.is_floating_point()):
         raise TypeError(f"attn_mask must be a bool or floating tensor, got {describe(mask)}")
     if mask.device != device:
@@ -205,7 +210,7 @@ def _attend(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None = None,
-    **options: Any,
+    **options: object,
 ) -> Tensor:
     """Every tensor, like the result, has the axes (*batch, heads, rows, columns)."""
     if key.shape[-3] != value.shape[-3]:
@@ -215,7 +220,7 @@ def _attend(
     order = axes
     if mask is not None and len(batch) > 1:
         # Row b reads mask[b // (B // Bm)], so the axes that the mask spans go first.
-        mask = _unexpanded(mask)
+        mask = unexpanded(mask)  # which flattening would copy
         spanned = [axis for axis in axes if mask.shape[axis] != 1]
         order = spanned + [axis for axis in axes if axis not in spanned]
         mask = mask.flatten(0, -4)
@@ -236,8 +241,3 @@ def _attend(
     if len(batch) > 1:
         out = out.unflatten(0, [batch[axis] for axis in order]).movedim(axes, order)
     return out.transpose(-3, -2)
-
-
-def _unexpanded(mask: Tensor) -> Tensor:
-    """Undo `expand`, which flattening would copy, unless each element needs its own derivative."""
-    return mask if may_carry_derivative(mask) or not has_values(mask) else compact(mask)

@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._problem import Inputs, Layout, Options, Problem, accumulation_dtype
-from .._torch_internals import has_values, is_vmapped
+from .band import within_range, without_idle_sides
 from .forcing import forced
 from .paging import gather_pages
-from .scalars import (
-    as_bool,
-    as_dropout_p,
-    as_int,
-    as_scale,
-    as_softcap,
-    as_window,
-    describe,
-)
-from .tensors import as_broadcast, as_floats, as_integers, check_rank
+from .scalars import LONGEST, as_bool, as_dropout_p, as_int, as_window, describe
+from .scale import as_softcap, with_scale
+from .tensors import as_broadcast, as_floats, as_integers, attention_dtype, check_rank, savable
+from .tracing import is_readable
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 DENSE_AXES = ("batch", "seqlen", "heads", "headdim")
@@ -38,26 +32,26 @@ class Request(NamedTuple):
     return_attn_probs: bool
 
 
-def dense_request(q: Tensor, k: Tensor, v: Tensor, *options: Any, **named: Any) -> Request:
+def dense_request(q: Tensor, k: Tensor, v: Tensor, **options: object) -> Request:
     """The options are those of `flash_attn_func`."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_rank(name, tensor, DENSE_AXES)
     if q.shape[0] != k.shape[0]:
         raise ValueError(f"q and k must have one batch size, got {_shapes(q=q, k=k)}")
-    return _request(*_checked_qkv(q, k, v), Layout(), 0, 0, *options, **named)
+    return _request(*_checked_qkv(q, k, v), Layout(), 0, 0, **options)
 
 
 def packed_request(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens_q: Any,
-    cu_seqlens_k: Any,
-    max_seqlen_q: Any,
-    max_seqlen_k: Any,
-    *options: Any,
-    block_table: Any = None,
-    **named: Any,
+    cu_seqlens_q: object,
+    cu_seqlens_k: object,
+    max_seqlen_q: object,
+    max_seqlen_k: object,
+    *,
+    block_table: object = None,
+    **options: object,
 ) -> Request:
     """The options are those of `flash_attn_varlen_func`."""
     check_rank("q", q, PACKED_AXES)
@@ -78,7 +72,7 @@ def packed_request(
         k, v = gather_pages(k, v, block_table, cu_k[0], longest_k)
     layout = Layout(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k)
     q, k, v = q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)
-    return _request(q, k, v, layout, longest_q, longest_k, *options, **named)
+    return _request(q, k, v, layout, longest_q, longest_k, **options)
 
 
 def _request(
@@ -89,20 +83,21 @@ def _request(
     max_seqlen_q: int,
     max_seqlen_k: int,
     /,
-    dropout_p: Any = 0.0,
-    softmax_scale: Any = None,
-    causal: Any = False,
-    window_size: Any = None,
-    softcap: Any = 0.0,
-    alibi_slopes: Any = None,
-    deterministic: Any = False,
-    return_attn_probs: Any = False,
-    attn_mask: Any = None,
-    q_segment_ids: Any = None,
-    kv_segment_ids: Any = None,
-    q_offset: Any = None,
-    sinks: Any = None,
-    return_lse: Any = False,
+    *,
+    dropout_p: object = 0.0,
+    softmax_scale: object = None,
+    causal: object = False,
+    window_size: object = None,
+    softcap: object = 0.0,
+    alibi_slopes: object = None,
+    deterministic: object = False,
+    return_attn_probs: object = False,
+    attn_mask: object = None,
+    q_segment_ids: object = None,
+    kv_segment_ids: object = None,
+    q_offset: object = None,
+    sinks: object = None,
+    return_lse: object = False,
 ) -> Request:
     return_lse = as_bool("return_lse", return_lse)
     return_attn_probs = as_bool("return_attn_probs", return_attn_probs)
@@ -111,43 +106,51 @@ def _request(
 
     batch, _, heads, _ = q.shape
     sequences = 1 if layout.cu_seqlens_q is None else layout.cu_seqlens_q.shape[1] - 1
+    mask = slopes = sink_logits = None
     if alibi_slopes is not None:
         slopes = as_floats("alibi_slopes", alibi_slopes, q.device, accumulation_dtype(q.dtype))
         axes = {"batch": batch * sequences, "heads": heads}
-        alibi_slopes = as_broadcast("alibi_slopes", slopes, axes).view(batch, sequences, heads)
+        slopes = as_broadcast("alibi_slopes", savable(slopes), axes).view(batch, sequences, heads)
     if sinks is not None:
-        sinks = as_floats("sinks", sinks, q.device, accumulation_dtype(q.dtype))
-        sinks = as_broadcast("sinks", sinks, {"heads": heads})
+        sink_logits = as_floats("sinks", sinks, q.device, accumulation_dtype(q.dtype))
+        sink_logits = as_broadcast("sinks", sink_logits, {"heads": heads})
     if attn_mask is not None:
-        attn_mask = _as_mask(attn_mask, q, k)
+        mask = _as_mask(attn_mask, q, k)
     if q_segment_ids is not None or kv_segment_ids is not None:
         layout = _with_segments(layout, q_segment_ids, kv_segment_ids, q, k)
-    if isinstance(q_offset, (Tensor, list, tuple)) or getattr(q_offset, "ndim", 0) > 0:
-        offsets = as_integers("q_offset", q_offset, q.device)
+
+    window, offset = as_window(window_size, causal), None
+    if q_offset is None:
+        window = without_idle_sides(window)
+    elif isinstance(q_offset, (Tensor, list, tuple)) or getattr(q_offset, "ndim", 0) > 0:
+        offsets, window = within_range(as_integers("q_offset", q_offset, q.device), window)
         offsets = as_broadcast("q_offset", offsets, {"batch": batch * sequences}, exact_last=False)
-        layout, q_offset = layout._replace(q_offsets=offsets.view(batch, sequences)), None
-    if isinstance(softmax_scale, Tensor):
-        q, softmax_scale = _scaled(q, softmax_scale), 1.0
+        layout = layout._replace(q_offsets=offsets.view(batch, sequences))
+    else:
+        offset, window = within_range(as_int("q_offset", q_offset), window)
+
+    probability, scale = as_dropout_p(dropout_p), None
+    if softmax_scale is not None:
+        q, k, v, scale = with_scale(q, k, v, softmax_scale, has_dropout=probability > 0)
+    return_dmask = return_attn_probs and probability > 0
+    if return_dmask:  # the two bounds are its size
+        max_seqlen_q = q.shape[1] if max_seqlen_q == LONGEST else max_seqlen_q
+        max_seqlen_k = k.shape[1] if max_seqlen_k == LONGEST else max_seqlen_k
 
     options = Options(
-        max_seqlen_q,
-        max_seqlen_k,
-        None if q_offset is None else as_int("q_offset", q_offset),
-        *as_window(window_size, causal),
-        None if softmax_scale is None else as_scale(softmax_scale),
-        as_softcap(softcap),
-        as_dropout_p(dropout_p),
-        False,
-        as_bool("deterministic", deterministic),
-        forced.name,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        q_offset=offset,
+        window_left=window[0],
+        window_right=window[1],
+        scale=scale,
+        softcap=as_softcap(softcap, q.dtype),
+        dropout_p=probability,
+        deterministic=as_bool("deterministic", deterministic),
+        backend=forced.name,
     )
-    problem = Problem(
-        (Inputs(q, k, v, attn_mask, alibi_slopes),),
-        layout,
-        options,
-        return_dmask=return_attn_probs and options.dropout_p > 0,
-    )
-    return Request(problem, sinks, return_lse, return_attn_probs)
+    problem = Problem((Inputs(q, k, v, mask, slopes),), layout, options, return_dmask=return_dmask)
+    return Request(problem, sink_logits, return_lse, return_attn_probs)
 
 
 def _shapes(**tensors: Tensor) -> str:
@@ -166,8 +169,7 @@ def _checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
             raise ValueError(f"{name} must be on q's device, {device}, got {tensor.device}")
     kind = device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
-        q, k, v = (x if x.dtype is torch.float64 else x.to(dtype) for x in (q, k, v))
+        q, k, v = (x.to(attention_dtype(x)) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     *_, heads, dim = q.shape
@@ -184,41 +186,38 @@ def _checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
     return q, k, v
 
 
-def _scaled(q: Tensor, scale: Tensor) -> Tensor:
-    if scale.numel() != 1 or scale.is_complex():
-        raise ValueError(f"softmax_scale must be one real number, got {describe(scale)}")
-    return (q * scale.reshape(()).to(q.device)).to(q.dtype)
-
-
-def _as_offsets(name: str, value: Any, device: torch.device) -> Tensor:
+def _as_offsets(name: str, value: object, device: torch.device) -> Tensor:
     offsets = as_integers(name, value, device, dtype=None)
     if offsets.dim() != 1 or offsets.shape[0] == 0:
         raise ValueError(f"{name} must have shape (batch + 1,), got {tuple(offsets.shape)}")
-    if offsets.dtype is torch.int64:  # a wrapped value could pass for a valid one
-        offsets = offsets.clamp(-1, 2**31 - 1)
-    return offsets.to(torch.int32).unsqueeze(0)
+    if offsets.dtype is not torch.int32:  # a wrapped value could pass for a valid one
+        offsets = offsets.long().clamp(-1, LONGEST).int()
+    return savable(offsets).unsqueeze(0)
 
 
-def _as_max_seqlen(name: str, value: Any, tokens: int) -> int:
-    if isinstance(value, Tensor) and (is_vmapped(value) or not has_values(value)):
-        return tokens  # the value cannot be read, and any upper bound serves
+def _as_max_seqlen(name: str, value: object, tokens: int) -> int:
+    if isinstance(value, Tensor) and not is_readable(value):
+        # Any upper bound serves. torch.jit.trace would keep this call's token count.
+        return LONGEST if torch.jit.is_tracing() else tokens
     longest = as_int(name, value)
-    if isinstance(longest, int) and longest < 0:
+    if isinstance(longest, torch.SymInt):
+        return longest
+    if longest < 0:
         raise ValueError(f"{name} must not be negative, got {longest}")
-    return longest
+    return min(longest, LONGEST)
 
 
-def _as_mask(mask: Any, q: Tensor, k: Tensor) -> Tensor:
+def _as_mask(mask: object, q: Tensor, k: Tensor) -> Tensor:
     if not isinstance(mask, Tensor) or (mask.dtype is not torch.bool and mask.dtype not in _DTYPES):
         raise TypeError(f"attn_mask must be a bool or floating tensor, got {describe(mask)}")
     if mask.device != q.device:
         raise ValueError(f"attn_mask must be on q's device, {q.device}, got {mask.device}")
     axes = {"batch": q.shape[0], "heads": q.shape[2], "q": q.shape[1], "k": k.shape[1]}
     as_broadcast("attn_mask", mask, axes, exact_last=False)
-    return mask[(None,) * (4 - mask.dim())]
+    return savable(mask)[(None,) * (4 - mask.dim())]
 
 
-def _with_segments(layout: Layout, q_ids: Any, kv_ids: Any, q: Tensor, k: Tensor) -> Layout:
+def _with_segments(layout: Layout, q_ids: object, kv_ids: object, q: Tensor, k: Tensor) -> Layout:
     if q_ids is None:
         raise ValueError("kv_segment_ids needs q_segment_ids too, got None")
     if kv_ids is None and q.shape[1] != k.shape[1]:
@@ -226,10 +225,11 @@ def _with_segments(layout: Layout, q_ids: Any, kv_ids: Any, q: Tensor, k: Tensor
             f"kv_segment_ids is needed for {q.shape[1]} queries and {k.shape[1]} keys, got None"
         )
 
-    def checked(name: str, ids: Any, length: int) -> Tensor:
+    def checked(name: str, ids: object, length: int) -> Tensor:
         axes = {"batch": q.shape[0], "length": length}
-        return as_broadcast(name, as_integers(name, ids, q.device), axes)
+        return as_broadcast(name, savable(as_integers(name, ids, q.device)), axes)
 
-    q_ids = checked("q_segment_ids", q_ids, q.shape[1])
-    kv_ids = q_ids if kv_ids is None else checked("kv_segment_ids", kv_ids, k.shape[1])
-    return layout._replace(q_segments=q_ids, kv_segments=kv_ids)
+    q_segments = kv_segments = checked("q_segment_ids", q_ids, q.shape[1])
+    if kv_ids is not None:
+        kv_segments = checked("kv_segment_ids", kv_ids, k.shape[1])
+    return layout._replace(q_segments=q_segments, kv_segments=kv_segments)

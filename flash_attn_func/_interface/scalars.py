@@ -12,7 +12,7 @@ from torch import Tensor
 from .._problem import UNBOUNDED
 from .._torch_internals import is_vmapped, may_carry_derivative
 
-_WIDEST_WINDOW = 2**31 - 1
+LONGEST = 2**31 - 1  # no sequence is longer: kernels count tokens in int32
 
 
 def describe(value: object) -> str:
@@ -28,16 +28,24 @@ def _item(name: str, value: Any) -> Any:
             raise TypeError(f"{name} must be one number for the whole call, got {describe(value)}")
         if may_carry_derivative(value):
             raise TypeError(f"{name} has no derivative: pass a number, not {describe(value)}")
+        if torch.jit.is_tracing():  # other tracers refuse to read it, or keep it symbolic
+            raise TypeError(
+                f"{name} would become a constant of the trace: pass a number, not {describe(value)}"
+            )
         return value.item()
     return value.item() if getattr(value, "size", None) == 1 else value
 
 
-def as_float(name: str, value: Any) -> float:
-    if type(value) is not float:
-        value = _item(name, value)
-        if not isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)):
-            raise TypeError(f"{name} must be a number, got {describe(value)}")
-    return float(value)
+def as_float(name: str, value: object) -> float:
+    if type(value) is float:
+        return float(value)
+    number = _item(name, value)
+    if not isinstance(number, (numbers.Real, torch.SymFloat, torch.SymInt)):
+        raise TypeError(f"{name} must be a number, got {describe(number)}")
+    try:
+        return float(number)
+    except OverflowError:
+        raise ValueError(f"{name} must fit a float, got {number}") from None
 
 
 def as_int(name: str, value: Any) -> int:
@@ -52,7 +60,14 @@ def as_int(name: str, value: Any) -> int:
     return int(value)  # type: ignore[call-overload]
 
 
-def as_bool(name: str, value: Any) -> bool:
+def as_size(name: str, value: object) -> int:
+    """`as_int` for a size of a tensor, which torch.jit.trace follows as a 0-d tensor."""
+    if isinstance(value, Tensor) and torch.jit.is_tracing():
+        return value  # type: ignore[return-value]
+    return as_int(name, value)
+
+
+def as_bool(name: str, value: object) -> bool:
     if value is True or value is False:
         return value
     value = _item(name, value)
@@ -61,28 +76,14 @@ def as_bool(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def as_dropout_p(value: Any) -> float:
+def as_dropout_p(value: object) -> float:
     probability = 0.0 if value is None else as_float("dropout_p", value)
     if not 0.0 <= probability < 1.0:
         raise ValueError(f"dropout_p must be at least 0 and below 1, got {probability}")
     return probability
 
 
-def as_softcap(value: Any) -> float:
-    cap = 0.0 if value is None else as_float("softcap", value)
-    if not cap >= 0.0:
-        raise ValueError(f"softcap must be positive, or 0 for none, got {cap}")
-    return 0.0 if cap == math.inf else cap
-
-
-def as_scale(value: Any) -> float:
-    scale = as_float("softmax_scale", value)
-    if not math.isfinite(scale):
-        raise ValueError(f"softmax_scale must be finite, got {scale}")
-    return scale
-
-
-def as_window(window_size: Any, causal: Any) -> tuple[int, int]:
+def as_window(window_size: Any, causal: object) -> tuple[int, int]:
     left = right = UNBOUNDED
     if window_size is not None:
         try:
@@ -95,8 +96,8 @@ def as_window(window_size: Any, causal: Any) -> tuple[int, int]:
     return left, 0 if as_bool("causal", causal) else right
 
 
-def _window_side(value: Any) -> int:
+def _window_side(value: object) -> int:
     if value is None or (isinstance(value, float) and value == math.inf):
         return UNBOUNDED
     side = as_int("window_size", value)
-    return side if 0 <= side < _WIDEST_WINDOW else UNBOUNDED
+    return side if side >= 0 else UNBOUNDED

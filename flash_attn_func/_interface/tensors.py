@@ -7,39 +7,67 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_internals import has_values, may_carry_derivative
 from .scalars import describe
+from .tracing import is_tracing
 
 
-def check_rank(name: str, value: Any, axes: tuple[str, ...]) -> None:
+def check_rank(name: str, value: object, axes: tuple[str, ...]) -> None:
     if not isinstance(value, Tensor) or value.is_nested or value.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got {type(value).__name__}")
     if value.dim() != len(axes):
         raise ValueError(f"{name} must have shape ({', '.join(axes)}), got {tuple(value.shape)}")
 
 
-def _as_tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
+def attention_dtype(tensor: Tensor) -> torch.dtype:
+    """Its own dtype, or the one that autocast gives an input of SDPA."""
+    kind, dtype = tensor.device.type, tensor.dtype
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return dtype if dtype is torch.float64 else torch.get_autocast_dtype(kind)
+    return dtype
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """Undo `expand`, unless each element needs its own derivative or a trace could outlive it."""
+    if is_tracing() or 0 not in (strides := tensor.stride()):
+        return tensor
+    if may_carry_derivative(tensor) or not has_values(tensor):
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)]
+
+
+def savable(tensor: Tensor) -> Tensor:
+    """Autograd refuses to keep a tensor that was made under inference mode, so copy one."""
+    if tensor.is_inference() and torch.is_grad_enabled():
+        return unexpanded(tensor).clone().expand(tensor.shape)
+    return tensor
+
+
+def _as_tensor(
+    name: str, value: object, device: torch.device, dtype: torch.dtype | None = None
+) -> Tensor:
     if isinstance(value, Tensor):
         return value
     try:
         if isinstance(value, (list, tuple)) and any(isinstance(item, Tensor) for item in value):
             # torch.tensor would silently detach the items.
-            return torch.stack([_as_tensor(name, item, dtype) for item in value])
-        return torch.tensor(value, dtype=dtype)
-    except (TypeError, ValueError, RuntimeError):
+            return torch.stack([_as_tensor(name, item, device, dtype).to(device) for item in value])
+        return torch.tensor(value, dtype=dtype, device="cpu")
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         raise TypeError(f"{name} must be a tensor or a list of numbers, got {value!r}") from None
 
 
-def as_floats(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
-    tensor = _as_tensor(name, value, dtype)
+def as_floats(name: str, value: object, device: torch.device, dtype: torch.dtype) -> Tensor:
+    tensor = _as_tensor(name, value, device, dtype)
     if not tensor.is_floating_point():
         raise TypeError(f"{name} must be floating point, got {describe(tensor)}")
     return tensor.to(device, dtype)
 
 
 def as_integers(
-    name: str, value: Any, device: torch.device, dtype: torch.dtype | None = torch.int64
+    name: str, value: object, device: torch.device, dtype: torch.dtype | None = torch.int64
 ) -> Tensor:
-    tensor = _as_tensor(name, value)
+    tensor = _as_tensor(name, value, device)
     if tensor.numel() == 0 and not isinstance(value, Tensor):
         tensor = tensor.long()
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:

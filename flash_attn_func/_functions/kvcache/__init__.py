@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..._interface.scalars import as_bool, as_int
-from ..._torch_internals import has_values, transforms_active
+from ..._interface.tracing import is_readable, is_tracing
+from ..._torch_internals import transforms_active
 from ..flash import flash_attn_func
 from ..rotation import rotate
 from . import kernel
@@ -64,11 +65,13 @@ def flash_attn_with_kvcache(
     num_splits = as_int("num_splits", num_splits)
     return_softmax_lse = as_bool("return_softmax_lse", return_softmax_lse)
     step = checked_step(
-        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin,
-        cache_seqlens, cache_batch_idx, cache_leftpad, block_table,
-        softmax_scale, causal, window_size, softcap, rotary_interleaved, alibi_slopes,
+        q, k_cache, v_cache, k, v,
+        cos=rotary_cos, sin=rotary_sin, interleaved=rotary_interleaved,
+        cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
+        block_table=block_table, softmax_scale=softmax_scale, causal=causal,
+        window_size=window_size, softcap=softcap, slopes=alibi_slopes,
     )  # fmt: skip
-    if kernel.serves(step):
+    if not is_tracing() and kernel.serves(step):
         out, lse = kernel.run(step, num_splits)
         return (out, lse) if return_softmax_lse else out
     out, lse = _attend(_append(step), step)
@@ -126,7 +129,7 @@ def _attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         q,
         keys_of(step.k_cache),
         keys_of(step.v_cache),
-        softmax_scale=step.scale,
+        softmax_scale=step.softmax_scale,
         window_size=step.window,
         softcap=step.softcap,
         alibi_slopes=step.slopes,
@@ -136,6 +139,4 @@ def _attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
 
 
 def _free_to_read(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or transforms_active():
-        return False
-    return tensor.is_cpu and has_values(tensor) and tensor.numel() > 0
+    return is_readable(tensor) and not transforms_active() and tensor.is_cpu and tensor.numel() > 0

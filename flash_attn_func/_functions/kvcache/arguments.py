@@ -10,8 +10,11 @@ from torch import Tensor
 
 from ..._distributed.detection import is_dtensor
 from ..._interface.arguments import DENSE_AXES
-from ..._interface.scalars import as_bool, as_int, as_scale, as_softcap, as_window
+from ..._interface.band import without_idle_sides
+from ..._interface.scalars import as_bool, as_int, as_window
+from ..._interface.scale import as_scale, as_softcap, underflows
 from ..._interface.tensors import as_broadcast, as_floats, as_integers, check_rank
+from ..._interface.tracing import is_tracing
 from ..._ops.value_checks import checked_indices
 from ..._problem import UNBOUNDED, accumulation_dtype
 from ..rotation import check_tables
@@ -29,7 +32,7 @@ class Step:
     cos: Tensor | None
     sin: Tensor | None
     slopes: Tensor | None  # (batch, heads)
-    scale: float
+    softmax_scale: float | Tensor | None  # a tensor only while tracing
     window: tuple[int, int]
     softcap: float
     interleaved: bool
@@ -38,6 +41,14 @@ class Step:
     cache_rows: Tensor | None = None
     leftpad: Tensor | None = None
     block_table: Tensor | None = None  # 0 for the pages that are not in use
+
+    @property
+    def scale(self) -> float:
+        """The scale as a kernel would see it."""
+        if self.softmax_scale is None:
+            return self.q.shape[-1] ** -0.5
+        scale = float(self.softmax_scale)
+        return 0.0 if underflows(scale, self.q.dtype) else scale
 
     @property
     def new_tokens(self) -> int:
@@ -50,7 +61,9 @@ class Step:
 
     def lengths_as_tensor(self, dtype: torch.dtype = torch.int64) -> Tensor:
         if isinstance(self.lengths, Tensor):
-            return self.lengths.to(dtype)
+            lengths = self.lengths.to(dtype)
+            # Under torch.jit.trace, a size is a 0-d tensor on the CPU.
+            return lengths if lengths.dim() else lengths.to(self.q.device).expand(self.q.shape[0])
         return torch.full(self.q.shape[:1], self.lengths, dtype=dtype, device=self.q.device)
 
 
@@ -60,36 +73,39 @@ def checked_step(
     v_cache: Tensor,
     k: Tensor | None,
     v: Tensor | None,
+    *,
     cos: Tensor | None,
     sin: Tensor | None,
-    cache_seqlens: Any,
-    cache_batch_idx: Any,
-    cache_leftpad: Any,
-    block_table: Any,
-    softmax_scale: Any,
-    causal: Any,
-    window_size: Any,
-    softcap: Any,
-    interleaved: Any,
-    slopes: Any,
+    cache_seqlens: object,
+    cache_batch_idx: object,
+    cache_leftpad: object,
+    block_table: object,
+    softmax_scale: float | Tensor | None,
+    causal: object,
+    window_size: object,
+    softcap: object,
+    interleaved: object,
+    slopes: Tensor | None,
 ) -> Step:
     q, k, v = _checked_tensors(q, k_cache, v_cache, k, v)
     if k is not None and cache_seqlens is None:
         raise ValueError("k and v need cache_seqlens to say where they go, got None")
     if cos is not None or sin is not None:
-        check_tables(("rotary_cos", "rotary_sin"), cos, sin, q)
+        check_tables(("rotary_cos", "rotary_sin"), cos, sin, q)  # type: ignore[arg-type]
         if k is None:
             raise ValueError("rotary_cos and rotary_sin need new keys to rotate, got k=None")
-    batch, _, heads, dim = q.shape
+    batch, _, heads, _ = q.shape
     if slopes is not None:
         slopes = as_floats("alibi_slopes", slopes, q.device, accumulation_dtype(q.dtype))
         slopes = as_broadcast("alibi_slopes", slopes, {"batch": batch, "heads": heads})
+    if softmax_scale is not None and not (isinstance(softmax_scale, Tensor) and is_tracing()):
+        softmax_scale = as_scale("softmax_scale", softmax_scale, q.dtype)
     step = Step(
         q, k_cache, v_cache, k, v, cos, sin, slopes,
-        dim**-0.5 if softmax_scale is None else as_scale(softmax_scale),
-        as_window(window_size, causal),
-        as_softcap(softcap),
-        as_bool("rotary_interleaved", interleaved),
+        softmax_scale=softmax_scale,
+        window=without_idle_sides(as_window(window_size, causal)),
+        softcap=as_softcap(softcap, q.dtype),
+        interleaved=as_bool("rotary_interleaved", interleaved),
     )  # fmt: skip
     return _with_indices(step, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
 
@@ -136,7 +152,7 @@ def _checked_tensors(
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def _per_sequence(name: str, value: Any, q: Tensor, stop: int, what: str = "") -> Tensor:
+def _per_sequence(name: str, value: object, q: Tensor, stop: int, what: str = "") -> Tensor:
     integers = as_integers(name, value, q.device)
     integers = as_broadcast(name, integers, {"batch": q.shape[0]}, exact_last=False)
     return checked_indices(integers, stop, name + what)

@@ -1,0 +1,68 @@
+"""What programs can observe of torch's SDPA besides its values, and so come to rely on.
+
+              torch's fused kernels              its unfused fallback
+result        laid out like the query, and       contiguous, and free to be edited
+              kept for the backward pass
+bool mask     copied                             copied
+float mask    kept, unless autocast copies it    not kept
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._interface.tensors import attention_dtype, unexpanded
+from .._interface.tracing import is_tracing
+from .._torch_internals import may_carry_derivative
+
+_TORCH_FUSES_GQA_ON_CPU = torch.__version__ >= "2.9"
+
+
+def torch_would_fuse(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, gqa: bool
+) -> bool:
+    """torch's rule on the CPU. Elsewhere, the conditions that all of its kernels share."""
+    q, k, v = query.shape, key.shape, value.shape
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return False
+    if q[1] != k[1] and not (gqa and (_TORCH_FUSES_GQA_ON_CPU or not query.is_cpu)):
+        return False
+    if not query.stride(3) == key.stride(3) == value.stride(3) == 1:
+        return False
+    if not query.is_cpu:
+        return query.dtype is not torch.float64
+    plain_mask = mask is None or (mask.dim() in (2, 4) and not mask.requires_grad)
+    return plain_mask and not dropout_p and q[3] == v[3] and k[2] != 0
+
+
+def mask_to_keep(mask: Tensor, operands: tuple[object, ...], fused: bool) -> Tensor:
+    """A copy at the mask's own size, where torch would leave the caller free to refill it."""
+    if not _is_recorded(*operands) or may_carry_derivative(mask) or is_tracing():
+        return mask
+    kept_by_torch = fused and mask.is_floating_point() and mask.dtype is attention_dtype(mask)
+    return mask if kept_by_torch and not mask.is_inference() else unexpanded(mask).clone()
+
+
+def as_unfused_result(out: Tensor) -> Tensor:
+    if _is_recorded(out):
+        return out.clone(memory_format=torch.contiguous_format)
+    return out.contiguous()
+
+
+def as_fused_result(out: Tensor, query: Tensor) -> Tensor:
+    """`out` is (batch, heads, length, dim), stored with the length before the heads."""
+    batch, heads, length, _ = query.stride()
+    if batch >= length >= heads > 0:
+        return out
+    if batch >= heads >= length > 0:
+        return out.contiguous()
+    strides = torch.empty_like(query).stride()
+    order = [*sorted(range(3), key=lambda axis: -strides[axis]), 3]
+    return out.permute(order).contiguous().movedim((0, 1, 2, 3), order)
+
+
+def _is_recorded(*values: object) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(value, Tensor) and may_carry_derivative(value) for value in values
+    )

@@ -1,0 +1,25 @@
+"""Whether a tensor's value may be read: a tracer would keep it as a constant."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+from torch import Tensor
+
+from .._torch_internals import has_values, is_vmapped
+
+_MAKE_FX_MODULE = "torch.fx.experimental.proxy_tensor"  # slow to import, and loaded if in use
+
+
+def is_tracing() -> bool:
+    """Under torch.compile, torch.export, torch.jit.trace or make_fx."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    module = sys.modules.get(_MAKE_FX_MODULE)
+    return module is not None and module.get_proxy_mode() is not None
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether it has one value, which holds for this call. Reading may wait for its device."""
+    return not is_tracing() and has_values(tensor) and not is_vmapped(tensor)
