@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._interface.scalars import as_int, describe
+from ._interface.scalars import LONGEST, as_size, describe
 from ._interface.tensors import as_integers
+from ._interface.tracing import is_tracing
+from ._ops.value_checks import checked_indices
 from ._torch_internals import is_vmapped
 
 __all__ = [
@@ -37,13 +39,13 @@ def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -
         raise ValueError(
             f"indices must name one row for each of {describe(values)}, got {len(indices)}"
         )
-    zeros = values.new_zeros(as_int("first_axis_dim", first_axis_dim), *values.shape[1:])
+    zeros = values.new_zeros(as_size("first_axis_dim", first_axis_dim), *values.shape[1:])
     return zeros.index_put((indices,), values)
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """Undo `unpad_input`: (total, ...) to (batch, seqlen, ...), with zeros for the padding."""
-    batch, seqlen = as_int("batch", batch), as_int("seqlen", seqlen)
+    batch, seqlen = as_size("batch", batch), as_size("seqlen", seqlen)
     return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(
         0, (batch, seqlen)
     )
@@ -80,7 +82,10 @@ def unpad_input_for_concatenated_sequences(
     lengths = _checked_mask(name, attention_mask_in_length, hidden_states)
     lengths, seqlen = as_integers(name, lengths, lengths.device), lengths.shape[1]
     totals = lengths.sum(1, keepdim=True)
-    if ((lengths < 0) | (totals > seqlen)).any():
+    if is_tracing():  # a graph keeps these checks, but no branch on values
+        lengths = checked_indices(lengths, LONGEST, name)
+        totals = seqlen - checked_indices(seqlen - totals, LONGEST, f"the room left by {name}")
+    elif ((lengths < 0) | (totals > seqlen)).any():
         raise ValueError(
             f"each row of {name} must hold lengths that fit in {seqlen}, got {lengths}"
         )
@@ -91,7 +96,8 @@ def unpad_input_for_concatenated_sequences(
 def _packed(padded: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
     indices = kept.flatten().nonzero()[:, 0]
     lengths = F.pad(lengths, (1, 0))
-    longest = as_int("the longest length", lengths.max().item())
+    largest = lengths.max()
+    longest = as_size("the longest length", largest if torch.jit.is_tracing() else largest.item())
     offsets = lengths.cumsum(0, dtype=torch.int32)
     return padded.flatten(0, 1).index_select(0, indices), indices, offsets, longest
 

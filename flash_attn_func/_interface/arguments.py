@@ -134,8 +134,7 @@ def _request(
         q, k, v, scale = with_scale(q, k, v, softmax_scale, has_dropout=probability > 0)
     return_dmask = return_attn_probs and probability > 0
     if return_dmask:  # the two bounds are its size
-        max_seqlen_q = q.shape[1] if max_seqlen_q == LONGEST else max_seqlen_q
-        max_seqlen_k = k.shape[1] if max_seqlen_k == LONGEST else max_seqlen_k
+        max_seqlen_q, max_seqlen_k = _attainable(max_seqlen_q, q), _attainable(max_seqlen_k, k)
 
     options = Options(
         max_seqlen_q=max_seqlen_q,
@@ -205,6 +204,10 @@ def _as_max_seqlen(name: str, value: object, tokens: int) -> int:
     if longest < 0:
         raise ValueError(f"{name} must not be negative, got {longest}")
     return min(longest, LONGEST)
+
+
+def _attainable(max_seqlen: int, tokens: Tensor) -> int:
+    return tokens.shape[1] if type(max_seqlen) is int and max_seqlen == LONGEST else max_seqlen
 
 
 def _as_mask(mask: object, q: Tensor, k: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._functions.rotation import check_tables, rotate
 from .._interface.arguments import DENSE_AXES, PACKED_AXES
-from .._interface.scalars import as_bool, as_int
+from .._interface.scalars import LONGEST, as_bool, as_size
 from .._interface.tensors import as_broadcast, as_integers, check_rank, unpack
 from .._ops.value_checks import checked_indices
 
@@ -70,9 +70,9 @@ def apply_rotary_emb_qkv_(
     headdim).
     """
     if isinstance(qkv, Tensor) and qkv.dim() == 4:
-        heads = as_int("num_heads_q", num_heads_q)
-        kv_heads, odd = divmod(qkv.shape[2] - heads, 2)
-        if odd or heads <= 0 or kv_heads <= 0:
+        heads = as_size("num_heads_q", num_heads_q)
+        kv_heads = (qkv.shape[2] - heads) // 2
+        if heads + 2 * kv_heads != qkv.shape[2] or heads <= 0 or kv_heads <= 0:
             raise ValueError(
                 f"num_heads_q must leave k and v equal shares of {qkv.shape[2]} heads, got {heads}"
             )
@@ -130,6 +130,8 @@ def _rotated(
 
 def _per_sequence(offsets: int | Tensor, batch: int, x: Tensor) -> Tensor:
     if isinstance(offsets, int):
+        if abs(offsets) > LONGEST:
+            raise ValueError(f"seqlen_offsets must be a row of cos and sin, got {offsets}")
         return torch.full((batch,), offsets, device=x.device)
     offsets = as_integers("seqlen_offsets", offsets, x.device)
     return as_broadcast("seqlen_offsets", offsets, {"batch": batch}, exact_last=False)
@@ -144,7 +146,9 @@ def _packed_positions(
         raise ValueError(f"cu_seqlens must have shape (batch + 1,), got {tuple(bounds.shape)}")
     # The tokens past the last offset count as one more sequence.
     ends = torch.cat([bounds[1:], bounds.new_full((1,), tokens)])
-    lengths = checked_indices(ends - bounds, tokens + 1, "each length in cu_seqlens")
+    # They sum to the tokens, so any bound serves, and a trace would keep this call's count.
+    stop = LONGEST if torch.jit.is_tracing() else tokens + 1
+    lengths = checked_indices(ends - bounds, stop, "each length in cu_seqlens")
     first = checked_indices(bounds[:1], 1, "the first offset in cu_seqlens")
     token = torch.arange(tokens, device=x.device) + first
     sequence = torch.searchsorted(ends, token, right=True)

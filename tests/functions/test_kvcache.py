@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import func
 
 import flash_attn_func as fa
+from flash_attn_func._backends import selection
 from flash_attn_func.flash_attn_interface import flash_attn_with_kvcache
 
 from ..simulators import simulated_gpu
@@ -197,6 +198,61 @@ def test_bad_input_raises_before_anything_is_written(simulate, changes, message)
     ):
         flash_attn_with_kvcache(**call)
     torch.testing.assert_close((call["k_cache"], call["v_cache"]), before, atol=0, rtol=0)
+
+
+def fail_in_the_pass(monkeypatch, error):
+    def run(problem):
+        raise error("in the pass")
+
+    monkeypatch.setattr(selection, "run", run)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{}, {"cache_seqlens": 3}, {"cache_batch_idx": [1, 0]}, {"block_table": [[1], [0]]}],
+    ids=["lengths", "one length", "rows", "pages"],
+)
+@pytest.mark.parametrize(
+    "failure", ["declined", "out of memory", "interrupt", "leaf v_cache", "inference v_cache"]
+)
+def test_a_failure_leaves_the_cache_and_the_generator_as_they_were(failure, layout, monkeypatch):
+    call, error = simple_call(softcap=2.0, **layout), RuntimeError
+    if failure == "leaf v_cache":
+        call["v_cache"].requires_grad_()
+    elif failure == "inference v_cache":
+        with torch.inference_mode():
+            call["v_cache"] = call["v_cache"].clone()
+    elif failure != "declined":
+        error = KeyboardInterrupt if failure == "interrupt" else torch.OutOfMemoryError
+        fail_in_the_pass(monkeypatch, error)
+
+    def state():
+        return call["k_cache"].clone(), call["v_cache"].clone(), torch.get_rng_state()
+
+    before = state()
+    with fa.use_backend("aten_cpu" if failure == "declined" else None), pytest.raises(error):
+        flash_attn_with_kvcache(**call)
+    torch.testing.assert_close(state(), before, atol=0, rtol=0)
+
+
+def test_a_failure_leaves_the_caches_derivatives_as_they_were(monkeypatch):
+    call = simple_call()
+    earlier, k = call["k_cache"].requires_grad_(), call["k"].requires_grad_()
+    call["k_cache"] = earlier.clone()
+    fail_in_the_pass(monkeypatch, MemoryError)
+    with pytest.raises(MemoryError):
+        flash_attn_with_kvcache(**call)
+    gradients = torch.autograd.grad(call["k_cache"].sum(), (earlier, k), materialize_grads=True)
+    torch.testing.assert_close(gradients, (torch.ones_like(earlier), torch.zeros_like(k)))
+
+
+@pytest.mark.parametrize("option", [{"softmax_scale": 1e-50}, {"softcap": 1e39}], ids=str)
+@pytest.mark.parametrize("simulate", [False, True])
+def test_numbers_beyond_float32(simulate, option):
+    call = simple_call(torch.float16, **option)
+    expected = plain(call, torch.float64)[0]
+    with simulated_gpu("flash_attn_2") if simulate else nullcontext():
+        assert_accurate(flash_attn_with_kvcache(**call), expected, expected.half(), factor=2)
 
 
 def backward(function, x):

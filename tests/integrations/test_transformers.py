@@ -5,6 +5,9 @@ import torch
 import transformers
 from torch import func
 
+from flash_attn_func import reference
+from flash_attn_func.integrations._transformers.attention import attention_forward
+from flash_attn_func.integrations._transformers.compact_mask import encode
 from flash_attn_func.integrations.transformers import packed_attention_mask, register
 from tests.support.models import (
     VOCABULARY,
@@ -167,13 +170,57 @@ def test_a_packed_mask_with_padding_built_under_vmap():
     assert_matches(func.vmap(logits)(*inputs.values(), real), expected)
 
 
+def collated():
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    return collate([{"input_ids": list(range(2, 2 + length))} for length in (6, 1, 4)])
+
+
 @pytest.mark.parametrize("use_cache", [True, False])
 def test_packing_given_by_a_collator(use_cache):
     ours, eager = model_pair("mistral")
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    batch = collate([{"input_ids": list(range(2, 2 + length))} for length in (6, 1, 4)])
+    batch = collated()
     expected = separate_logits(eager, {}, batch["input_ids"], batch["position_ids"])
     assert_matches(ours(**batch, use_cache=use_cache).logits, expected)
+
+
+@pytest.mark.parametrize("padding", [None, 0, 3])
+@pytest.mark.parametrize("name", ["modernbert", "bert"])
+def test_an_encoder_keeps_collated_texts_apart(name, padding):
+    ours, eager = model_pair(name)
+    batch = collated()
+    del batch["labels"]
+    expected = separate_logits(eager, {}, batch["input_ids"], batch["position_ids"])
+    if padding is not None:
+        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+        for key in ("input_ids", "position_ids", "attention_mask"):
+            batch[key] = torch.nn.functional.pad(batch[key], (0, padding))
+    assert_matches(ours(**batch).logits[:, :11], expected)
+
+
+def test_cross_attention_follows_the_offsets_of_both_sides():
+    query, key = torch.randn(1, 2, 5, 4), torch.randn(1, 2, 7, 4)
+    offsets = {"cu_seq_lens_q": torch.tensor([0, 2, 5]), "cu_seq_lens_k": torch.tensor([0, 4, 7])}
+    out, _ = attention_forward(torch.nn.Module(), query, key, key, **offsets)
+    q, k = query[0].transpose(0, 1), key[0].transpose(0, 1)
+    assert_matches(out[0], reference.flash_attn_varlen_func(q, k, k, *offsets.values(), 3, 4))
+
+
+def test_an_image_encoder_ignores_the_offsets_of_the_text():
+    ours, eager = model_pair("vit")
+    inputs = inputs_for("vit", "none")
+    offsets = {key: value for key, value in collated().items() if key.startswith("cu_seq")}
+    assert_matches(ours(**inputs, **offsets).logits, eager(**inputs).logits)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_window_survives_a_trace_of_a_text_shorter_than_it():
+    def attend(x):
+        length = x.shape[2]
+        mask = encode((1, length, length), "cpu", (4, 0))
+        return attention_forward(torch.nn.Module(), x, x, x, mask)[0]
+
+    traced, x = torch.jit.trace(attend, torch.randn(1, 2, 2, 4)), torch.randn(1, 2, 12, 4)
+    assert_matches(traced(x), attend(x))
 
 
 def test_a_packed_mask_refuses_chunked_attention():

@@ -28,7 +28,7 @@ def flash_attn_with_kvcache(
     cache_batch_idx: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
     block_table: Tensor | None = None,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
@@ -41,7 +41,8 @@ def flash_attn_with_kvcache(
 
     Call it under `torch.no_grad()`. Otherwise autograd records the write like any in-place
     operation, so a derivative is either right or an error. Every argument is checked before
-    anything is written; on a GPU, tensor values are checked by a device-side assert.
+    anything is written; on a GPU, tensor values are checked by a device-side assert. If the
+    attention raises, the write is undone.
 
     Args:
         q: (batch, seqlen_q, heads, headdim).
@@ -74,30 +75,60 @@ def flash_attn_with_kvcache(
     if not is_tracing() and kernel.serves(step):
         out, lse = kernel.run(step, num_splits)
         return (out, lse) if return_softmax_lse else out
-    out, lse = _attend(_append(step), step)
+    out, lse = _append_and_attend(step)
     return (out, lse.masked_fill(lse == -torch.inf, torch.inf)) if return_softmax_lse else out
 
 
-def _append(step: Step) -> Tensor:
-    """Write the rotated k, and v, to the cache, and return the rotated q."""
+def _append_and_attend(step: Step) -> tuple[Tensor, Tensor]:
     if step.k is None or step.v is None:
-        return step.q
-    q, k, device = step.q, step.k, step.q.device
-    first = step.lengths_as_tensor()[:, None]
-    slots = first + torch.arange(step.new_tokens, device=device)
-    if step.cos is not None and step.sin is not None:
-        places = first + torch.arange(q.shape[1], device=device) if step.queries_advance else first
-        q = rotate(q, step.cos[places], step.sin[places], step.interleaved)
-        k = rotate(k, step.cos[slots], step.sin[slots], step.interleaved)
+        return _attend(step.q, step)
+    slots = _positions(step, step.new_tokens)
+    q, k = _rotated(step, step.k, slots)
+    index = _cache_index(step, slots)
+    if is_tracing():  # a graph holds no handler
+        step.k_cache[index], step.v_cache[index] = k, step.v
+        return _attend(q, step)
+
+    overwritten = []
+    try:
+        for name, cache, new in (("k_cache", step.k_cache, k), ("v_cache", step.v_cache, step.v)):
+            if cache.is_inference() and not torch.is_inference_mode_enabled():
+                # torch would refuse too, but only after writing.
+                raise RuntimeError(f"{name} is an inference tensor: call under inference_mode()")
+            old = cache[index]
+            cache[index] = new
+            overwritten.append((cache, old))
+        return _attend(q, step)
+    except BaseException:
+        for cache, old in reversed(overwritten):
+            cache[index] = old  # recorded like the write, so that derivatives are restored too
+        raise
+
+
+def _positions(step: Step, count: int) -> Tensor:
+    """(batch, count), from each sequence's first free slot on."""
+    return step.lengths_as_tensor()[:, None] + torch.arange(count, device=step.q.device)
+
+
+def _rotated(step: Step, k: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    q, cos, sin = step.q, step.cos, step.sin
+    if cos is None or sin is None:
+        return q, k
+    places = _positions(step, q.shape[1] if step.queries_advance else 1)
+    return (
+        rotate(q, cos[places], sin[places], step.interleaved),
+        rotate(k, cos[slots], sin[slots], step.interleaved),
+    )
+
+
+def _cache_index(step: Step, slots: Tensor) -> tuple[Tensor, Tensor]:
     if step.block_table is not None:
         page_size = step.k_cache.shape[1]
-        index = step.block_table.gather(1, slots // page_size), slots % page_size
-    elif step.cache_rows is not None:
-        index = step.cache_rows[:, None], slots
-    else:
-        index = torch.arange(q.shape[0], device=device)[:, None], slots
-    step.k_cache[index], step.v_cache[index] = k, step.v
-    return q
+        return step.block_table.gather(1, slots // page_size), slots % page_size
+    rows = step.cache_rows
+    if rows is None:
+        rows = torch.arange(step.q.shape[0], device=step.q.device)
+    return rows[:, None], slots
 
 
 def _attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
@@ -115,7 +146,8 @@ def _attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
 
     ragged: dict[str, Any] = {}
     if isinstance(ends, Tensor) or step.leftpad is not None:
-        ends = step.lengths_as_tensor() + step.new_tokens
+        if not (isinstance(ends, Tensor) and ends.dim() == 1):
+            ends = step.lengths_as_tensor() + step.new_tokens
         slots = torch.arange(longest, device=q.device)
         in_use = slots < ends[:, None]
         if step.leftpad is not None:

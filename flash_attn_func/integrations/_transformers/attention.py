@@ -12,6 +12,7 @@ from ..._functions.flash import flash_attn_func
 from ..._interface.scalars import describe
 from ..._problem import UNBOUNDED
 from .compact_mask import decode, is_compact
+from .packing import split_at_offsets
 
 
 def attention_forward(
@@ -45,9 +46,8 @@ def attention_forward(
             options["window_size"] = _window_of_layer(module, length_k, kwargs)
     else:
         options = {"attn_mask": attention_mask, "window_size": (UNBOUNDED, UNBOUNDED)}
-    cu_seqlens = kwargs.get("cu_seq_lens_q")
-    if cu_seqlens is not None and options["window_size"][1] == 0 and length_q == length_k:
-        options |= _split_segments(options, cu_seqlens, query)
+    if kwargs.get("cu_seq_lens_q") is not None:
+        options |= split_at_offsets(options, kwargs, query, key)
     if kwargs.get("position_bias") is not None:
         options["attn_mask"] = _with_bias(options.get("attn_mask"), kwargs["position_bias"])
 
@@ -102,17 +102,6 @@ def _window_of_layer(module: nn.Module, length: int, kwargs: dict[str, Any]) -> 
     window = kwargs.get("sliding_window")
     reach = UNBOUNDED if window is None else window - 1
     return reach, 0 if _is_causal(module, kwargs) else reach
-
-
-def _split_segments(options: dict[str, Any], cu_seqlens: Tensor, query: Tensor) -> dict[str, Any]:
-    """Cut the segments at a collator's offsets, which run over the flattened batch."""
-    batch, _, length, _ = query.shape
-    tokens = torch.arange(batch * length, device=query.device).view(batch, length)
-    sequences = torch.bucketize(tokens, cu_seqlens.to(query.device), right=True)
-    count = cu_seqlens.shape[0] + 1
-    names = "q_segment_ids", "kv_segment_ids"
-    # A negative id, which is padding, stays negative.
-    return {n: options[n].long() * count + sequences if n in options else sequences for n in names}
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._interface.tracing import is_tracing
 from ..._problem import UNBOUNDED
 
 FULL, CAUSAL, CAUSAL_WINDOW, TWO_SIDED_WINDOW, LEFT_TO_THE_LAYER = range(1, 6)
@@ -39,10 +40,8 @@ def encode(
     reach = 0
     if window is None:
         band = LEFT_TO_THE_LAYER
-    # Under compilation the comparison would become a guard on the lengths.
-    elif window[0] == UNBOUNDED or (
-        not torch.compiler.is_compiling() and window[0] >= length_q + length_k
-    ):
+    # In a graph the comparison would become a guard on the lengths, or a constant.
+    elif window[0] == UNBOUNDED or (not is_tracing() and window[0] >= length_q + length_k):
         band = CAUSAL if window[1] == 0 else FULL
     else:
         band, reach = CAUSAL_WINDOW if window[1] == 0 else TWO_SIDED_WINDOW, window[0]
@@ -59,6 +58,8 @@ def decode(mask: Tensor, length_q: int, length_k: int) -> dict[str, Any]:
     """Arguments for `flash_attn_func`. They lack a window_size if that is left to the layer."""
     _, band, length, fields = mask.shape
     reach = length - length_q - length_k - 1
+    if torch.jit.is_tracing():  # sizes are tensors there, and this one is the model's constant
+        reach = int(reach)
     windowed = band in (CAUSAL_WINDOW, TWO_SIDED_WINDOW)
     if band > LEFT_TO_THE_LAYER or fields > 4 or reach < 0 or (reach > 0 and not windowed):
         raise ValueError(

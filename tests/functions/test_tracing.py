@@ -1,0 +1,163 @@
+"""A trace made from one call gives the eager result for other values, and for other sizes."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+import flash_attn_func as fa
+from flash_attn_func import bert_padding
+from flash_attn_func.layers.rotary import apply_rotary_emb, apply_rotary_emb_qkv_
+
+from ..simulators import simulated_gpu
+from ..support.rotation import tables
+from ..support.tools import randn
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning"),
+    pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated"),
+]
+COS, SIN = tables(32, 2, torch.float64)
+T = torch.tensor
+
+
+def jit_trace(function, example):
+    return torch.jit.trace(function, example, check_trace=False)
+
+
+def fx_trace(function, example):
+    return make_fx(function)(*example)
+
+
+def export(function, example):
+    class Model(torch.nn.Module):
+        def forward(self, *inputs):
+            return function(*inputs)
+
+    return torch.export.export(Model(), example, strict=False).module()
+
+
+def assert_trace_holds(tracer, function, example, other):
+    def copies(tensors):
+        return tuple(x.clone() if x.is_contiguous() else x for x in tensors)
+
+    traced, ours, eager = tracer(function, copies(example)), copies(other), copies(other)
+    assert_close((traced(*ours), ours), (function(*eager), eager))
+
+
+def decode(x, cache, lengths, scale):
+    return fa.flash_attn_with_kvcache(
+        x, cache[0], cache[1], x.sin(), x.cos(), COS, SIN, lengths, softmax_scale=scale, causal=True
+    )
+
+
+def decode_pages(x, cache, lengths, table):
+    return fa.flash_attn_with_kvcache(
+        x, cache[0], cache[1], x, x, cache_seqlens=lengths, block_table=table
+    )
+
+
+def packed(x, offsets, longest):
+    return fa.flash_attn_varlen_func(x, x, x, offsets, offsets, longest, longest, causal=True)
+
+
+def dense(x, scale, offset):
+    return fa.flash_attn_func(x, x, x, softmax_scale=scale, causal=True, q_offset=offset)
+
+
+def masked(x, mask):
+    return fa.scaled_dot_product_attention(x, x, x, mask)
+
+
+def rotary(x, offsets, bounds):
+    return apply_rotary_emb(x, COS, SIN, seqlen_offsets=offsets, cu_seqlens=bounds)
+
+
+OTHER_VALUES = {
+    decode: lambda n: (randn(2, 1, 2, 4), randn(2, 2, 24, 2, 4), T([3, 5]) * n, T(0.25 * n)),
+    decode_pages: lambda n: (
+        *(randn(2, 1, 2, 4), randn(2, 4, 12, 2, 4)),
+        *(T([3, 5]) * n, (T([[0, 1], [2, 3]]) + n) % 4),
+    ),
+    packed: lambda n: (randn(8, 2, 4), T([0, 3 + n, 8]), T(3 + n)),
+    dense: lambda n: (randn(2, 5, 2, 4).bfloat16(), T(0.3 * n), T([n, -n])),
+    rotary: lambda n: (randn(8, 2, 4), T([n, 2 * n]), T([0, n, 8])),
+}
+
+
+@pytest.mark.parametrize("tracer", [jit_trace, fx_trace, export])
+@pytest.mark.parametrize("function", OTHER_VALUES)
+def test_other_values(function, tracer):
+    inputs = OTHER_VALUES[function]
+    assert_trace_holds(tracer, function, inputs(1), inputs(4))
+
+
+def test_a_trace_with_an_expanded_mask_reads_all_of_another():
+    x, mask = randn(2, 3, 2, 5, 4), randn(2, 3, 2, 5, 5)
+    assert_trace_holds(jit_trace, masked, (x, mask[:1, :1].expand_as(mask)), (x, mask))
+
+
+def unpadded(x, mask):
+    tokens, indices, offsets, longest, _ = bert_padding.unpad_input(x, mask)
+    return bert_padding.pad_input(packed(tokens, offsets, longest), indices, *mask.shape)
+
+
+def concatenated(x, mask):
+    tokens, _, offsets, longest = bert_padding.unpad_input_for_concatenated_sequences(x, mask)
+    return packed(tokens, offsets, longest)
+
+
+def from_sizes(x):
+    return dense(x, x.shape[1] ** -1.0, x.shape[1] - 3)
+
+
+def whole_cache(x, cache):
+    return fa.flash_attn_with_kvcache(x, cache, cache, causal=True)
+
+
+def rotary_heads(x):
+    return apply_rotary_emb_qkv_(x, COS, SIN, num_heads_q=x.shape[2] - 2)
+
+
+def padded_batch(n):
+    return randn(1 + n, 3 * n, 2, 4), (torch.arange(3 * n) < torch.arange(1 + n)[:, None] + n).int()
+
+
+OTHER_SIZES = {
+    unpadded: padded_batch,
+    concatenated: padded_batch,
+    from_sizes: lambda n: (randn(2, 4 * n, 2, 4),),
+    whole_cache: lambda n: (randn(1 + n, n, 2, 4), randn(1 + n, 5 * n, 2, 4)),
+    rotary_heads: lambda n: (randn(2, 3 * n, 3 + n, 4),),
+    rotary: lambda n: (randn(5 * n, 2, 4), T([1, 2]), T([0, n, 5 * n])),
+    masked: lambda n: (randn(n, 3 * n, 4), randn(3 * n, 3 * n)),
+}
+
+
+@pytest.mark.parametrize("function", OTHER_SIZES)
+def test_other_sizes_under_jit_trace(function):
+    inputs = OTHER_SIZES[function]
+    assert_trace_holds(jit_trace, function, inputs(1), inputs(4))
+
+
+@pytest.mark.parametrize("tracer", [jit_trace, fx_trace])
+def test_a_trace_holds_no_call_of_flash_attns_cache_kernel(tracer):
+    def step(x, cache, lengths):
+        return fa.flash_attn_with_kvcache(x, cache[0], cache[1], x, x, cache_seqlens=lengths)
+
+    example = randn(2, 1, 2, 16).half(), randn(2, 2, 8, 2, 16).half(), T([3, 5])
+    with simulated_gpu("flash_attn_2") as launches:
+        tracer(step, example)
+        assert "fwd_kvcache" not in launches
+        step(*example)
+        assert "fwd_kvcache" in launches
+
+
+@pytest.mark.parametrize("name", ["softcap", "dropout_p", "causal", "window_size"])
+def test_a_tensor_that_would_become_a_constant_is_refused(name):
+    def attend(x, value):
+        option = (value, 0) if name == "window_size" else value
+        return fa.flash_attn_func(x, x, x, **{name: option})
+
+    with pytest.raises(TypeError, match=f"{name} would become a constant"):
+        jit_trace(attend, (randn(2, 5, 2, 4), T(0)))
