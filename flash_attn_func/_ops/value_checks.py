@@ -1,9 +1,10 @@
-"""Checks of tensor values: an exception on the CPU, an assert without a sync on other devices."""
+"""Checks of tensor values: an assert without a sync on a device that has one, else an exception."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,14 +14,17 @@ from .._problem import Problem, present
 from .._torch_internals import assert_on_device, version
 from .schemas import LIBRARY
 
+# Where nothing runs after a failed assert, so that a check once launched need not be repeated.
+_ASSERTS_ARE_FINAL = ("cuda", "meta")
 _last_checked: dict[str, object] = {}
 
 
 def require(condition: Tensor, rule: str, describe: Callable[[], object]) -> None:
     """Fail with `rule` unless every element of `condition` holds."""
     if not condition.is_cpu:
-        assert_on_device(condition.all(), rule)
-    elif not condition.all():
+        with suppress(NotImplementedError):  # as on MPS before torch 2.13
+            return assert_on_device(condition.all(), rule)
+    if not condition.all():
         raise ValueError(f"{rule}, got {describe()}")
 
 
@@ -29,19 +33,20 @@ def _summary(values: Tensor) -> str:
     return str(flat.tolist() if flat.numel() <= 32 else flat)
 
 
-def _checked_last_time(offsets: Tensor, side: str, *limits: int) -> bool:
-    """Every layer of a model passes the same offsets, and a check costs a dozen kernel launches."""
-    if offsets.is_inference():  # has no version counter
-        return False
+def _fingerprint(offsets: Tensor, *limits: int) -> object | None:
+    """What makes a check the same as an earlier one, or None if it must always run."""
+    if offsets.device.type not in _ASSERTS_ARE_FINAL or offsets.is_inference():  # has no version
+        return None
     view = offsets.storage_offset(), offsets.shape, offsets.stride()
-    state = weakref.ref(offsets.untyped_storage()), version(offsets), view, limits
-    repeated = _last_checked.get(side) == state
-    _last_checked[side] = state
-    return repeated
+    # A captured check runs at each replay and not before, so neither kind stands in for the other.
+    captured = offsets.is_cuda and torch.cuda.is_current_stream_capturing()
+    return weakref.ref(offsets.untyped_storage()), version(offsets), view, limits, captured
 
 
 def _check_side(offsets: Tensor, tokens: int, longest: int, side: str) -> None:
-    if not offsets.is_cpu and _checked_last_time(offsets, side, tokens, longest):
+    """Every layer of a model passes the same offsets, and a check costs a dozen kernel launches."""
+    fingerprint = _fingerprint(offsets, tokens, longest)
+    if fingerprint is not None and fingerprint == _last_checked.get(side):
         return
     name = f"cu_seqlens_{side}"
     lengths = offsets.diff()
@@ -56,6 +61,7 @@ def _check_side(offsets: Tensor, tokens: int, longest: int, side: str) -> None:
         f"max_seqlen_{side} must be at least the longest sequence in {name}",
         lambda: f"{longest} for a length of {int(lengths.max())}",
     )
+    _last_checked[side] = fingerprint
 
 
 def check_sequence_offsets(problem: Problem) -> None:
