@@ -18,6 +18,7 @@ from flash_attn_func._backends.vendor import aten_flash, devices, flash_attn_2
 from . import aten_efficient_kernels, aten_flash_kernels, flash_kernels
 from .arithmetic import require
 from .flash_kernels import launches
+from .replacement_kernels import EARLY_FA4, FA3
 
 VENDORS = ("flash_attn_2", "aten_flash", "aten_efficient")
 
@@ -122,22 +123,29 @@ def simulated_gpu(*backends, capability=(9, 0)):
 
 
 @contextmanager
-def fa3_active():
-    """Replace the flash operators through torch's own registry, as activating FA3 does."""
+def activated(replacement):
+    """Replace the flash operators through torch's own registry, as activating FA3 or FA4 does."""
     attention = torch.nn.attention
     if not hasattr(attention, "current_flash_attention_impl"):
         pytest.skip("this torch cannot replace its flash kernels")
     kernels = {
-        "_flash_attention_forward": aten_flash_kernels.fa3_forward,
-        "_flash_attention_backward": aten_flash_kernels.fa3_backward,
+        "_flash_attention_forward": replacement.forward,
+        "_flash_attention_backward": replacement.backward,
     }
 
     def activate():
         return mock.Mock(remove=_register(kernels, allow_override=True)._destroy)
 
-    with mock.patch.dict(attention._registry._FLASH_ATTENTION_IMPLS, FA3=activate):
-        attention.activate_flash_attention_impl("FA3")
+    with (
+        mock.patch.dict(attention._registry._FLASH_ATTENTION_IMPLS, {replacement.name: activate}),
+        mock.patch.object(aten_flash, "FA4_HAS_WINDOWS", replacement is not EARLY_FA4),
+    ):
+        attention.activate_flash_attention_impl(replacement.name)
         try:
             yield
         finally:
             attention.restore_flash_attention_impl()
+
+
+def fa3_active():
+    return activated(FA3)

@@ -1,4 +1,7 @@
-"""CPU kernels for torch's memory-efficient attention operators, with their limits and quirks."""
+"""CPU kernels for torch's memory-efficient attention operators, with their limits and quirks.
+
+Each pass has its own mask, from kernel_forward.h and from kernel_backward.h. They differ.
+"""
 
 import math
 
@@ -19,6 +22,8 @@ from .arithmetic import (
 from .flash_kernels import launches
 
 LOG2_E = math.log2(math.e)
+BLOCK = 64  # queries, keys or columns in a tile of the smallest backward kernel
+FREE_MEMORY = 2**32  # bytes
 
 
 def _check(q, k, v, bias, cu_q, cu_k, p, corner, window):
@@ -45,18 +50,48 @@ def _check(q, k, v, bias, cu_q, cu_k, p, corner, window):
     require_grid(len(q) if cu_q is None else len(cu_q) - 1, q.shape[2])
 
 
-def _scores(q, k, bias, scale, corner, window):
+def _whole_blocks(size):
+    return size + -size % BLOCK
+
+
+def _require_memory(floats):
+    require(4 * floats <= FREE_MEMORY, f"CUDA out of memory. Tried to allocate {4 * floats} bytes")
+
+
+def _scores(q, k, bias, scale):
     scores = heads_first(q, q.shape[2]) @ heads_first(k, q.shape[2]).mT * scale
-    scores = scores if bias is None else scores + bias
-    if corner:
-        diagonal = (k.shape[1] - q.shape[1]) % 2**32 if corner == 2 else 0  # it is unsigned
-        ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None] - diagonal
-        scores = scores.masked_fill((ahead > 0) | (ahead <= -(window or 2**40)), -torch.inf)
-    return scores
+    return scores if bias is None else scores + bias
 
 
-def _attend(q, k, v, *options):
-    scores = _scores(q, k, *options)
+def _hidden_in_forward(queries, keys, corner, window):
+    diagonal = (keys - queries) % 2**32 if corner == 2 else 0  # it is unsigned
+    ahead = torch.arange(keys) - torch.arange(queries)[:, None] - diagonal
+    return (ahead > (0 if corner else 2**40)) | (ahead <= -(window or 2**40))
+
+
+def _hidden_in_backward(queries, keys, corner, window):
+    """The causal edge and the choice of tiles follow the corner. The window's edge does not."""
+    query, key = torch.arange(queries)[:, None], torch.arange(keys)
+    shift = keys - queries if corner == 2 else 0
+    hidden = key > query + (shift if corner else keys)
+    if window:
+        last_key_of_tile = (key // BLOCK * BLOCK + BLOCK).clamp(max=keys) - 1
+        skipped = query // BLOCK * BLOCK > last_key_of_tile - shift + window - 1
+        hidden = hidden | skipped | (key <= query - window)
+    return hidden
+
+
+def _key_splits(requested, max_k, sequences_and_heads):
+    """How many thread blocks share the keys of one head of one sequence."""
+    tiles = _whole_blocks(max_k) // BLOCK
+    if requested is not None:
+        return min(tiles, requested)
+    return 1 if sequences_and_heads >= 256 and tiles <= 2 else tiles
+
+
+def _attend(q, k, v, bias, scale, corner, window):
+    hidden = _hidden_in_forward(q.shape[1], k.shape[1], corner, window)
+    scores = _scores(q, k, bias, scale).masked_fill(hidden, -torch.inf)
     out, lse, _ = softmax_forward(scores.masked_fill(scores * LOG2_E == -torch.inf, -torch.inf), v)
     return out, lse.masked_fill(lse == -torch.inf, 0.0)
 
@@ -73,6 +108,7 @@ def forward(
         out, lse = _attend(q, k, v, *options)
         lse = torch.nn.functional.pad(lse, (0, -max_q % 32), value=torch.inf)
     else:
+        _require_memory((len(cu_q) - 1) * heads * max_q)
         out = unwritten(*q.shape[:3], v.shape[3], dtype=q.dtype)
         lse = unwritten(len(cu_q) - 1, heads, max_q + -max_q % 32, dtype=torch.float32)
         for numbers, rows, keys in groups(cu_q, cu_k):
@@ -99,9 +135,12 @@ def backward(
     steps = [s for n, s in zip(lse.shape[:2], lse.stride(), strict=False) if n > 1]
     require(lse.stride(2) == 1 and not any(s % 8 for s in steps), "LSE is not correctly aligned")
     out = out.as_strided(out.shape, (out.stride(0), heads * out.shape[3], out.stride(2), 1))
+    _require_memory(batch * heads * _whole_blocks(max_q) * _whole_blocks(q.shape[3]))  # for dq
+    splits = _key_splits(num_splits_key, max_k, batch * heads)
 
     def gradients(dout, q, k, v, out, lse):
-        scores = _scores(q, k, bias, scale, corner, window_size)
+        hidden = _hidden_in_backward(q.shape[1], k.shape[1], corner, window_size)
+        scores = _scores(q, k, bias, scale).masked_fill(hidden, -torch.inf)
         dq, dk, dv = softmax_backward(scores, scale, dout, q, k, v, out, lse[..., : q.shape[1]])
         return dq if num_splits_key == 1 else with_atomics_noise(dq), dk, dv
 
@@ -111,6 +150,8 @@ def backward(
     dq, dk, dv = (unwritten(*x.shape, dtype=x.dtype) for x in (q, k, v))
     for numbers, rows, keys in groups(cu_q, cu_k):
         require(rows.shape[1] <= max_q and keys.shape[1] <= max_k, "illegal memory access")
+        # Each split starts at its own tile of queries, modulo their number.
+        require(corner or splits == 1 or rows.numel(), "remainder by zero")
         if rows.numel() and keys.numel():
             tensors = dout[0, rows], q[0, rows], k[0, keys], v[0, keys], out[0, rows], lse[numbers]
             dq[0, rows], dk[0, keys], dv[0, keys] = gradients(*tensors)

@@ -1,4 +1,4 @@
-"""CPU kernels for torch's flash operators: the stock ones, and FA3 in their place."""
+"""CPU kernels for torch's own flash operators, which wrap FlashAttention-2."""
 
 import torch
 
@@ -60,22 +60,3 @@ def backward(
     return flash_kernels.varlen_bwd(*tensors, lse, *gradients, *lengths, p, scale, False, *options)[
         :3
     ]
-
-
-def _require_fa3(p, *tensors):
-    flash_kernels.launches.append("FA3")
-    require(p == 0, "FA3 flash_attention unsupported: dropout_p must be 0")
-    require(all(0 not in t.stride() for t in tensors), "a TMA descriptor cannot have a stride of 0")
-
-
-def fa3_forward(q, k, v, cu_q, cu_k, max_q, max_k, p, *args, **keywords):
-    _require_fa3(p, q, k, v)
-    out, lse, *rest = forward(q, k, v, cu_q, cu_k, max_q, max_k, p, *args, **keywords)
-    return out, lse.masked_fill(lse == torch.inf, -torch.inf), *rest
-
-
-def fa3_backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, p, *args, **keywords):
-    _require_fa3(p, dout, q, k, v, out)
-    lse = raw(lse, *lse.shape)
-    lse = torch.where(lse.isinf(), -lse, lse)  # the other convention gives NaN
-    return backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, p, *args, **keywords)

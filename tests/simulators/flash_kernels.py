@@ -1,4 +1,7 @@
-"""A stand-in for the `flash_attn_2_cuda` extension, with its limits and its quirks."""
+"""A stand-in for the `flash_attn_2_cuda` extension, with its limits and its quirks.
+
+Each pass has its own bias and mask, from flash_fwd_kernel.h and from flash_bwd_kernel.h.
+"""
 
 import math
 from typing import NamedTuple
@@ -23,6 +26,8 @@ from .arithmetic import (
 )
 
 launches = []  # the name of each kernel that any simulator has run
+INT_RANGE = 2**31
+BACKWARD_TILE = 64, 128  # queries and keys
 
 
 class Params(NamedTuple):
@@ -35,13 +40,17 @@ class Params(NamedTuple):
     dropout_p: float
     rng_state: torch.Tensor | None
 
-    def scores(self, q, k, numbers):
-        """The scores of these sequences, and their derivative in q.k. Scaling comes last."""
-        heads, length_q, length_k = q.shape[2], q.shape[1], k.shape[1]
-        x, scale, slope = heads_first(q, heads) @ heads_first(k, heads).mT, self.scale, self.scale
-        if self.softcap > 0:
-            x, scale = torch.tanh(x * (scale / self.softcap)), self.softcap
-            slope = slope * (1 - x * x)
+    def _capped(self, q, k):
+        """q.k after softcap, the scale still to be applied, and the derivative of both in q.k."""
+        x = heads_first(q, q.shape[2]) @ heads_first(k, q.shape[2]).mT
+        if self.softcap <= 0:
+            return x, self.scale, self.scale
+        x = torch.tanh(x * (self.scale / self.softcap))
+        return x, self.softcap, self.scale * (1 - x * x)
+
+    def forward_scores(self, q, k, numbers):
+        """The scores of these sequences. Scaling comes last."""
+        (x, scale, _), length_q, length_k = self._capped(q, k), q.shape[1], k.shape[1]
         key = torch.arange(length_k)
         ahead = key - torch.arange(length_k - length_q, length_k)[:, None]
         if self.slopes is not None:
@@ -49,7 +58,26 @@ class Params(NamedTuple):
             x = x + slopes * (key if self.is_causal else -ahead.abs())
         if self.left >= 0:
             x = x.masked_fill((ahead < -self.left) | (ahead > self.right), -torch.inf)
-        return x * scale, slope
+        return x * scale
+
+    def backward_scores(self, q, k, numbers):
+        """The scores as the backward kernel rebuilds them, and their derivative in q.k."""
+        (x, scale, slope), length_q, length_k = self._capped(q, k), q.shape[1], k.shape[1]
+        row, column = torch.arange(length_q)[:, None], torch.arange(length_k)
+        centre = row + length_k - length_q
+        if self.slopes is not None:
+            bias = column if self.is_causal else -(centre - column).abs()
+            x = x + self.slopes[numbers, :, None, None] / scale * bias
+        if self.left < 0:
+            return x * scale, slope
+        # A tile of keys visits a range of tiles of queries, and masks the pairs within those.
+        rows, columns = BACKWARD_TILE
+        corner = column // columns * columns + length_q - length_k
+        shown = (row // rows >= (corner - self.right) // rows) & (column < centre + 1 + self.right)
+        if not self.is_causal:
+            shown &= row // rows * rows < corner + columns + self.left
+            shown &= column >= centre - self.left
+        return x.masked_fill(~shown, -torch.inf) * scale, slope
 
     def kept(self, numbers, heads, length_q, length_k):
         """A function of the generator, b * heads + h, the row and the column."""
@@ -101,7 +129,7 @@ def _draw(p, batch, heads):
 
 
 def attend(params, q, k, v, numbers, dmask=None):
-    scores, _ = params.scores(q, k, numbers)
+    scores = params.forward_scores(q, k, numbers)
     out, lse, weights = softmax_forward(scores, v, params.factors(numbers, scores))
     if dmask is not None and scores.numel():
         signed = torch.where(params.kept(numbers, *scores.shape[1:]), weights, -weights)
@@ -161,8 +189,19 @@ def varlen_fwd(
 
 
 def _gradients(params, numbers, dout, q, k, v, out, lse):
-    scores, slope = params.scores(q, k, numbers)
+    scores, slope = params.backward_scores(q, k, numbers)
     return softmax_backward(scores, slope, dout, q, k, v, out, lse, params.factors(numbers, scores))
+
+
+def require_accumulator_fits(q, sequences=None):
+    """The backward kernels find their place in the fp32 accumulator of dq with an `int`."""
+    heads, dim = q.shape[-2:]
+    if sequences is None:
+        rows = len(q) * (q.shape[1] + -q.shape[1] % 128)
+    else:
+        rows = len(q) + 128 * sequences
+    columns = dim + -dim % (32 if dim <= 128 else 64)
+    require(rows * heads * columns <= INT_RANGE, "illegal memory access")
 
 
 def _prepare_backward(params, dout, q, k, v, out, lse, dq, dk, dv):
@@ -188,6 +227,7 @@ def bwd(
     options = slopes, p, scale, causal, left, right, softcap, rng_state
     params = make_params(q, k, v, batch, length_k, *options)
     require(length_k > 0, "invalid configuration argument")
+    require_accumulator_fits(q)
     if _prepare_backward(params, dout, q, k, v, out, lse, dq, dk, dv):
         lse = raw(lse, batch, heads, length_q)
         results = _gradients(params, torch.arange(batch), dout, q, k, v, out, lse)
@@ -206,6 +246,7 @@ def varlen_bwd(
     options = slopes, p, scale, causal, left, right, softcap, rng_state
     params = make_params(q, k, v, batch, max_k, *options)
     require(max_k > 0, "invalid configuration argument")
+    require_accumulator_fits(q, batch)
     runs = _prepare_backward(params, dout, q, k, v, out, lse, dq, dk, dv)
     if zero_tensors:
         dq.zero_(), dk.zero_(), dv.zero_()
@@ -216,6 +257,14 @@ def varlen_bwd(
         dq[rows[:, :max_q]] = (part_q if deterministic else with_atomics_noise(part_q))[:, :max_q]
         dk[keys[:, :max_k]], dv[keys[:, :max_k]] = part_k[:, :max_k], part_v[:, :max_k]
     return dq, dk, dv, torch.empty(0)
+
+
+def _first_read(params, length_q, length_k, dim):
+    """Tiles of keys before the window are skipped, and so new keys there are not appended."""
+    if params.left < 0 or params.is_causal:
+        return 0
+    tile = 256 if dim <= 64 else 128 if dim <= 128 else 64
+    return max(0, length_k - length_q - params.left) // tile * tile
 
 
 def fwd_kvcache(
@@ -255,14 +304,17 @@ def fwd_kvcache(
         slots, query = torch.arange(start, used + new), q[b]
         row = torch.full_like(slots, b if batch_idx is None else int(batch_idx[b]))
         where = (row, slots) if table is None else (table[b, slots // page].long(), slots % page)
+        first = _first_read(params, length_q, len(slots), q.shape[3])
         if new:
             key = k[b]
             if cos is not None:
                 moved = used + torch.arange(length_q if params.left >= 0 else 1)
                 query = rotated(query, cos, sin, moved, interleaved)
                 key = rotated(key, cos, sin, slots[-new:], interleaved)
-            tail = where[0][-new:], where[1][-new:]
-            k_cache.data[tail], v_cache.data[tail] = key, v[b]
+            written = min(new, len(slots) - first)
+            tail = where[0][-written:], where[1][-written:]
+            k_cache.data[tail], v_cache.data[tail] = key[-written:], v[b, -written:]
         keys, values = k_cache[where][None], v_cache[where][None]
+        keys[:, :first], values[:, :first] = 0.0, 0.0  # never read
         results.append(attend(params, query[None], keys, values, torch.tensor([b])))
     return [torch.cat(parts).detach() for parts in zip(*results, strict=True)]

@@ -86,6 +86,15 @@ def draws_dropout(name):
     return name == "flash_attn_2" or (name == "aten_flash" and not aten_flash.aten.OLD_FLASH)
 
 
+def dense_call(**options):
+    return lambda module, *qkv: module.flash_attn_func(*qkv, **options)
+
+
+def packed_call(cu_q, cu_k, longest_q, longest_k, **options):
+    lengths = cu_q, cu_k, longest_q, longest_k
+    return lambda module, *qkv: module.flash_attn_varlen_func(*qkv, *lengths, **options)
+
+
 def with_gradients(function, tensors):
     def as_tuple(*xs):
         result = function(*xs)

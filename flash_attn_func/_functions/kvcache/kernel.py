@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ..._backends import selection
+from ..._backends.vendor import alibi
 from ..._backends.vendor.devices import GRID_LIMIT, aligned, is_aligned
 from ..._backends.vendor.flash_attn_2 import unpatched
 from ..._interface.forcing import forced
-from ..._problem import Inputs, Layout, Options, Problem, present
+from ..._problem import UNBOUNDED, Inputs, Layout, Options, Problem, present
 from ..._torch_internals import forward_mode_active, has_values, transforms_active
 from .arguments import Step
 
@@ -40,10 +41,16 @@ def serves(step: Step) -> bool:
         and step.scale > 0
         and is_aligned(k_cache)
         and is_aligned(v_cache)
-        and (step.k is None or step.k.shape[1] > 0)
+        and (step.k is None or _appends(step))
         and (step.block_table is None or (k_cache.shape[1] % 256 == 0 and step.leftpad is None))
         and (step.cos is None or _rotates(step, step.cos, present(step.sin)))
     )
+
+
+def _appends(step: Step) -> bool:
+    # It writes only the tiles of new keys that it reads, which leaves out those before the window.
+    left, new = step.window[0], step.new_tokens
+    return new > 0 and (left == UNBOUNDED or new <= step.q.shape[1] + left)
 
 
 def _rotates(step: Step, cos: Tensor, sin: Tensor) -> bool:
@@ -94,10 +101,8 @@ def run(step: Step, num_splits: int) -> tuple[Tensor, Tensor]:
             if not cache.is_inference():
                 torch.autograd.graph.increment_version(cache)
     out, lse = result
-    if step.slopes is not None and right == 0 and not 0 <= left < step.capacity:
-        # The causal kernel adds slope * j for key j, where ALiBi subtracts slope * (position - j).
+    if step.slopes is not None and alibi.shifts_lse(left, right, step.capacity):
         keys = step.lengths_as_tensor() + step.new_tokens
         keys = keys if step.leftpad is None else keys - step.leftpad
-        positions = keys[:, None] + torch.arange(-q.shape[1], 0, device=q.device)
-        lse = lse - step.slopes[:, :, None] * positions[:, None]
+        lse = lse - alibi.dense_shift(step.slopes, q.shape[1], keys)
     return out, lse
