@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 _BATCH, _HEADS = 2, 4
-_QUERIES, _KEYS = 200, 277  # several tiles, the last one partial
+_SHORT, _LONG = 200, 277  # several tiles, the last one partial
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,11 @@ class Call:
     @property
     def dtype(self) -> torch.dtype:
         return self.variables["q"].dtype
+
+    @property
+    def lengths(self) -> str:
+        """Queries and keys, in a batch row or in all the packed sequences."""
+        return f"{self.variables['q'].shape[-3]}x{self.variables['k'].shape[-3]}"
 
     def to(self, device: torch.device) -> Call:
         def moved(values: dict[str, Any]) -> dict[str, Any]:
@@ -50,39 +55,54 @@ class Call:
 
 
 def calls(half: torch.dtype) -> list[Call]:
-    """On the CPU, and the same on every run. Most use `half`."""
+    """On the CPU, and the same on every run. Most use `half`.
+
+    Kernels can agree on equal lengths and still place the diagonal differently, so each call is
+    made with more keys than queries and with more queries than keys.
+    """
+    both_ways = zip(_calls(half, _SHORT, _LONG), _calls(half, _LONG, _SHORT), strict=True)
+    return [call for pair in both_ways for call in pair]
+
+
+def _calls(half: torch.dtype, queries: int, keys: int) -> list[Call]:
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=generator).to(dtype)
 
     def qkv(dtype: torch.dtype, dim: int = 64, kv_heads: int = _HEADS) -> dict[str, Tensor]:
-        k, v = normal(2, _BATCH, _KEYS, kv_heads, dim, dtype=dtype)
-        return {"q": normal(_BATCH, _QUERIES, _HEADS, dim, dtype=dtype), "k": k, "v": v}
+        k, v = normal(2, _BATCH, keys, kv_heads, dim, dtype=dtype)
+        return {"q": normal(_BATCH, queries, _HEADS, dim, dtype=dtype), "k": k, "v": v}
 
     slopes = 2.0 ** -torch.arange(3.0, 3 + _HEADS)
-    bias = normal(_HEADS, _QUERIES, _KEYS)
+    bias = normal(_HEADS, queries, keys)
     packed = {name: x.flatten(0, 1) for name, x in qkv(torch.float16, 128, 2).items()}
     sequences = {
-        "cu_seqlens_q": torch.tensor([0, _QUERIES - 9, _QUERIES - 9, _QUERIES, 2 * _QUERIES - 3]),
-        "cu_seqlens_k": torch.tensor([0, _KEYS, _KEYS + 5, _KEYS + 9, 2 * _KEYS - 1]),
-        "max_seqlen_q": _QUERIES,
-        "max_seqlen_k": _KEYS,
+        "cu_seqlens_q": torch.tensor([0, queries - 9, queries - 9, queries, 2 * queries - 3]),
+        "cu_seqlens_k": torch.tensor([0, keys, keys + 5, keys + 9, 2 * keys - 1]),
+        "max_seqlen_q": queries,
+        "max_seqlen_k": keys,
     }
     hiding = {
-        "attn_mask": normal(_BATCH, 1, _QUERIES, _KEYS) > -0.5,
-        "q_segment_ids": (torch.arange(_QUERIES) * 3 // _QUERIES - 1).expand(_BATCH, -1),
-        "kv_segment_ids": (torch.arange(_KEYS) * 2 // _KEYS).expand(_BATCH, -1),
-        "q_offset": torch.tensor([0, _KEYS // 7]),
+        "attn_mask": normal(_BATCH, 1, queries, keys) > -0.5,
+        "q_segment_ids": (torch.arange(queries) * 3 // queries - 1).expand(_BATCH, -1),
+        "kv_segment_ids": (torch.arange(keys) * 2 // keys).expand(_BATCH, -1),
+        "q_offset": torch.tensor([0, keys // 7]),
         "causal": True,
     }
+    left, right = _SHORT // 3, _SHORT // 20
     learned = {"attn_mask": bias.double(), "alibi_slopes": slopes.double()}
     return [
         Call("plain", qkv(half)),
         Call("causal, GQA", qkv(half, kv_heads=2), {"causal": True}),
-        Call("window, scale", qkv(half), {"window_size": (70, 9), "softmax_scale": -0.1}),
-        Call("packed, dim 128", packed, sequences | {"causal": True}),
+        Call("causal, top left", qkv(half), {"causal": True, "q_offset": 0}),
+        Call("causal window", qkv(half), {"window_size": (left, 0)}),
+        Call("left window", qkv(half), {"window_size": (left, -1)}),
+        Call("window, scale", qkv(half), {"window_size": (left, right), "softmax_scale": -0.1}),
+        Call("packed, dim 128", packed, sequences),
+        Call("packed, causal", packed, sequences | {"causal": True}),
         Call("softcap, ALiBi", qkv(half), {"softcap": 2.0, "alibi_slopes": slopes}),
+        Call("mask", qkv(half), {"attn_mask": hiding["attn_mask"]}),
         Call("dropout", qkv(half), {"dropout_p": 0.25}),
         Call("mask, segments, offset", qkv(half), hiding),
         Call(

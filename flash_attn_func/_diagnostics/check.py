@@ -25,10 +25,12 @@ class _Comparison(NamedTuple):
 
     @property
     def row(self) -> tuple[str, ...]:
-        return self.backend or "automatic", self.call.name, dtype_name(self.call.dtype)
+        call = self.call
+        return self.backend or "automatic", call.name, call.lengths, dtype_name(call.dtype)
 
     def __str__(self) -> str:
-        return f"{self.backend or 'automatic'}: {self.kind} pass of '{self.call.name}'"
+        backend, name, lengths, _ = self.row
+        return f"{backend}: {self.kind} pass of '{name}' at {lengths}"
 
 
 def _half_dtype(device: torch.device) -> torch.dtype:
@@ -78,7 +80,7 @@ def check(device: torch.device, backends: Sequence[str] | None = None) -> bool:
             failures.append(failure)
 
     rows = [(*row, *cells.values()) for row, cells in table.items()]
-    print(columns([("back end", "call", "dtype", *DERIVATIVES), *rows]))
+    print(columns([("back end", "call", "lengths", "dtype", *DERIVATIVES), *rows]))
     print("\nA number is the share of the allowed error that was used. '-' is a pass not served.")
     for failure in failures:
         print(f"\n{failure}")

@@ -10,9 +10,11 @@ import torch
 import flash_attn_func as fa
 from flash_attn_func.__main__ import main
 from flash_attn_func._backends import aten_cpu, selection
+from flash_attn_func._backends.vendor import aten_efficient, aten_flash
 from flash_attn_func._diagnostics import calls, check
 
-from ..simulators import VENDORS, simulated_gpu
+from ..simulators import VENDORS, activated, simulated_gpu
+from ..simulators.replacement_kernels import EARLY_FA4
 from ..support.tools import run_python
 
 ON_CPU = ["check", "--device", "cpu"]
@@ -20,8 +22,8 @@ ON_CPU = ["check", "--device", "cpu"]
 
 @pytest.fixture
 def short_calls(monkeypatch):
-    monkeypatch.setattr(calls, "_QUERIES", 20)
-    monkeypatch.setattr(calls, "_KEYS", 27)
+    monkeypatch.setattr(calls, "_SHORT", 20)
+    monkeypatch.setattr(calls, "_LONG", 27)
 
 
 @pytest.fixture
@@ -33,7 +35,7 @@ def test_both_commands_need_only_torch():
     script = """
 import runpy, sys
 from flash_attn_func._diagnostics import calls
-calls._QUERIES, calls._KEYS = 20, 27
+calls._SHORT, calls._LONG = 20, 27
 for command in (["info"], ["check", "--device", "cpu"]):
     sys.argv[1:] = command
     try:
@@ -48,7 +50,7 @@ for command in (["info"], ["check", "--device", "cpu"]):
     assert re.search(r"triton +unusable: triton cannot be imported", printed)
     assert re.search(r"aten_cpu +forward, backward in float16, bfloat16, float32, float64", printed)
     assert all(f"  {name} " in printed for name in selection.NAMES)
-    assert re.search(r"aten_cpu +plain +bfloat16( +ok \S+){2} +- +-\n", printed)
+    assert re.search(r"aten_cpu +plain +20x27 +bfloat16( +ok \S+){2} +- +-\n", printed)
     for name in ("tiled", "automatic"):
         rows = re.findall(rf"^{name} .*?(?: +ok \S+){{4}}$", printed, re.MULTILINE)
         assert len(rows) == len(calls.calls(torch.float16))
@@ -70,8 +72,8 @@ def test_a_wrong_gradient_fails_the_check(monkeypatch, capsys, fault, cell):
     monkeypatch.setattr(aten_cpu, "run", faulty)
     assert main(ON_CPU) == 1
     printed = capsys.readouterr().out
-    assert re.search(rf"aten_cpu +plain +bfloat16 +ok \S+ +{cell}", printed)
-    assert re.search(r"tiled +plain +bfloat16( +ok \S+){4}", printed)
+    assert re.search(rf"aten_cpu +plain +20x27 +bfloat16 +ok \S+ +{cell}", printed)
+    assert re.search(r"tiled +plain +20x27 +bfloat16( +ok \S+){4}", printed)
     assert "aten_cpu: backward pass of 'plain'" in printed
     assert "FAILED" in printed
 
@@ -80,7 +82,42 @@ def test_a_wrong_gradient_fails_the_check(monkeypatch, capsys, fault, cell):
 def test_vendor_kernels_pass_with_their_own_dropout(capsys):
     with simulated_gpu(*VENDORS):
         assert main(ON_CPU + [f"--backend={name}" for name in VENDORS]) == 0
-    assert re.search(r"flash_attn_2 +dropout +bfloat16( +ok \S+){2}", capsys.readouterr().out)
+    assert re.search(
+        r"flash_attn_2 +dropout +27x20 +bfloat16( +ok \S+){2}", capsys.readouterr().out
+    )
+
+
+@pytest.mark.usefixtures("short_calls")
+def test_it_finds_a_backward_window_on_the_wrong_diagonal(monkeypatch, capsys):
+    declines = aten_efficient.declines
+
+    def trusting(problem):
+        reason = declines(problem)
+        return None if reason and "misplaces" in reason else reason
+
+    monkeypatch.setattr(aten_efficient, "declines", trusting)
+    with simulated_gpu("aten_efficient"):
+        assert main([*ON_CPU, "--backend=aten_efficient"]) == 1
+    printed = capsys.readouterr().out
+    assert re.search(r"causal window +20x27 +bfloat16 +ok \S+ +MISMATCH", printed)
+    assert "FAILED: 1 problems" in printed
+
+
+@pytest.mark.usefixtures("short_calls")
+def test_it_finds_a_kernel_that_takes_minus_one_for_an_edge(monkeypatch, capsys):
+    def unconverted(launch):
+        sides = {"window_size_left": launch.window_left, "window_size_right": launch.window_right}
+        return {"scale": launch.scale, **sides}
+
+    command = [*ON_CPU, "--backend=aten_flash"]
+    with simulated_gpu("aten_flash"), activated(EARLY_FA4), monkeypatch.context() as patch:
+        assert main(command) == 0
+        patch.setattr(aten_flash, "_keywords", unconverted)
+        patch.setattr(aten_flash, "FA4_HAS_WINDOWS", True)
+        assert main(command) == 1
+    printed = capsys.readouterr().out
+    assert re.search(r"plain +20x27 +bfloat16 +ok \S+ +ERROR", printed)
+    assert re.search(r"left window +20x27 +bfloat16 +MISMATCH", printed)
 
 
 def test_asking_for_an_unusable_back_end_fails(capsys):
