@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from subprocess import CalledProcessError
 from typing import Any
 
 import torch
 from torch import Tensor
-from triton.errors import TritonError
 
 from ..._problem import UNBOUNDED, Problem, present
 from .. import dropout_hash
@@ -29,8 +27,6 @@ from .operands import (
 )
 
 _MOST_PROGRAMS = 2**31 - 1
-# Too few resources, a compiler's failure, or no C compiler to build Triton's launcher with.
-_FAILURES = (TritonError, RuntimeError, CalledProcessError)
 # Triton does not remember a failed compilation, and each one takes seconds.
 _failed: dict[Hashable, str] = {}
 
@@ -41,14 +37,21 @@ def launch(kernel: Any, programs: int, arguments: Arguments, warps: int, stages:
         raise Declined(f"it would need {programs} programs in one launch")
     if _failed and (reason := _failed.get(_variant(kernel, arguments, warps, stages))):
         raise Declined(reason)
+    fuse = _may_fuse(kernel, arguments)
     try:
-        kernel[(programs,)](**arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
-    except _FAILURES as error:
+        kernel[(programs,)](**arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=fuse)
+    except Exception as error:  # no resources, C compiler, libcuda or cache folder: each its own
         if "[CUDA]" in str(error):  # the driver's, such as a full memory, which may pass
             raise
         reason = f"its {kernel.__name__} kernel failed with {type(error).__name__}: {error}"
         _failed[_variant(kernel, arguments, warps, stages)] = reason
         raise Declined(reason) from error
+
+
+def _may_fuse(kernel: Any, arguments: Arguments) -> bool:
+    """Whether a product may go unrounded into a sum. Not where a row's peak is subtracted from its
+    scores: the peak was rounded, and for huge scores exp of the difference would overflow."""
+    return kernel is not kernels.forward and not arguments.get("FLOAT_MASK")
 
 
 def _variant(kernel: Any, arguments: Arguments, *options: int) -> Hashable:

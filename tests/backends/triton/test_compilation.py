@@ -1,6 +1,9 @@
 """The kernels, compiled for GPUs that need not be present."""
 
+import os
 import re
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,6 +16,8 @@ from flash_attn_func._backends.triton import configs
 from ...support.tools import qkv
 
 pytest.importorskip("triton")
+
+import triton
 
 from benchmarks.triton_dry_run import SHARED_MEMORY, differentiate, dry_run, resources
 
@@ -60,6 +65,30 @@ def test_every_option_compiles():
     assert {kernel.name for kernel in launched} == {*_SWEEPING, "row_deltas", "survey"}
     for kernel in launched:
         _assert_sound(kernel, 90)
+
+
+def _fused_operands(kernel, instruction):
+    """The results of fused multiply-adds that this instruction reads."""
+    ptx = kernel.asm["ptx"]
+    fused = set(re.findall(r"fma\.rn\.f32\s+(%\w+)", ptx))
+    reads = re.findall(rf"\b{instruction}\S*\.f32\s+%\w+,([^;]+);", ptx)
+    assert reads
+    return fused & set(re.findall(r"%\w+", " ".join(reads)))
+
+
+def test_forward_subtracts_the_peak_from_the_scores_that_it_came_from():
+    """Fused, raw * scale - peak is the product's rounding error: thousands, for scores of 1e10."""
+    with dry_run(80) as launched:
+        differentiate("forward", *_tensors())
+    assert not _fused_operands(launched[0], "ex2")
+
+
+def test_with_a_float_mask_every_sweep_rounds_the_scores_alike():
+    with dry_run(80) as launched:
+        differentiate("curvature", *_tensors(dim=16), attn_mask=torch.zeros(40, 40))
+    for kernel in launched:
+        if kernel.name in _SWEEPING:
+            assert not _fused_operands(kernel, "ex2"), kernel.name
 
 
 def test_fp32_takes_three_products_unless_tf32_is_allowed():
@@ -124,4 +153,35 @@ def test_with_no_configuration_that_fits_tiled_runs_and_warns():
             assert torch.equal(fa.flash_attn_func(*tensors), expected)
         with pytest.raises(RuntimeError, match="no tile configuration"):
             differentiate("forward", *tensors)
+    assert not launched
+
+
+@pytest.mark.parametrize(
+    ("broken", "reason"),
+    [
+        ("driver", "AssertionError: libcuda.so"),
+        ("launcher", "ImportError: failed to map segment"),
+        ("cache", "NotADirectoryError"),
+    ],
+)
+def test_with_a_broken_install_tiled_runs_and_warns(broken, reason):
+    tensors = _tensors(dim=24)
+    with fa.use_backend("tiled"):
+        expected = fa.flash_attn_func(*tensors)
+    on_a_gpu = {"AUTOMATIC": {"cpu": ("triton", "tiled")}, "WARN_WHEN_TILED": {"cpu"}}
+    with (
+        dry_run(86) as launched,
+        mock.patch.multiple(selection, **on_a_gpu, _warned=set()),
+        tempfile.NamedTemporaryFile() as file,
+    ):
+        driver = triton.runtime.driver.active
+        no_library = AssertionError("libcuda.so cannot found!")
+        no_execution = ImportError("failed to map segment from shared object")
+        fault = {
+            "driver": mock.patch.object(driver, "get_current_device", side_effect=no_library),
+            "launcher": mock.patch.object(driver, "get_current_stream", side_effect=no_execution),
+            "cache": mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(Path(file.name, "cache"))),
+        }[broken]
+        with fault, pytest.warns(UserWarning, match=reason):
+            assert torch.equal(fa.flash_attn_func(*tensors), expected)
     assert not launched

@@ -241,3 +241,22 @@ def test_the_dropout_mask_that_is_returned_is_the_one_applied(device):
     with fa.use_backend("triton"):
         out, _, dmask = fa.flash_attn_func(q, k, one_hot, 0.5, return_attn_probs=True)
     torch.testing.assert_close(out.transpose(1, 2), 2 * dmask[..., :20, :16].relu())
+
+
+@pytest.mark.parametrize("keys", [1, 3, 40])
+def test_nan_query_gives_a_nan_row(device, keys):
+    q, k, v = small(device, 2, keys)
+    q[:, 1] = torch.nan
+    for derivative in EVERY_PASS:
+        rows = derivative(attention("triton"), (q, k, v))[0]
+        assert rows[:, 0].isfinite().all()
+        assert rows[:, 1].isnan().all()
+
+
+def test_a_float_mask_of_zero_keeps_huge_scores_exact(device):
+    """The way out that the manual gives. Small integers make every product exact."""
+    q, k, v = small(device)
+    tensors = 1024 * (2 * q).round(), 1024 * (2 * k).round(), v
+    options = {"attn_mask": torch.zeros(1, 1, device=device), "softmax_scale": 0.25}
+    ours, tiled = (gradients(attention(n, **options), tensors)[2] for n in ("triton", "tiled"))
+    assert_accurate(ours, tiled.double())
