@@ -7,11 +7,13 @@ Uses NCCL if there is a GPU for every rank, and gloo on the CPU otherwise.
 """
 
 import argparse
+import gc
 import os
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported after init_process_group, it would hold the group for good
 from torch import func, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -54,24 +56,18 @@ def start_process_group():
     return device
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tokens-per-rank", type=int, default=256)
-    parser.add_argument("--steps", type=int, default=5)
-    args = parser.parse_args()
-
-    device = start_process_group()
+def train_and_check(device, tokens_per_rank, steps):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)  # every rank makes the same model and data, and keeps its own tokens
     model = Attention().to(device)
-    x = torch.randn(1, ranks * args.tokens_per_rank, WIDTH).to(device)
+    x = torch.randn(1, ranks * tokens_per_rank, WIDTH).to(device)
     target = x.cumsum(1) / torch.arange(1, x.shape[1] + 1, device=device).sqrt()[:, None]
     own_x, own_target = x.chunk(ranks, dim=1)[rank], target.chunk(ranks, dim=1)[rank]
 
     # DDP averages the ranks' gradients, which gives that of the mean loss over all tokens.
     parallel = DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    for step in range(args.steps):
+    for step in range(steps):
         optimizer.zero_grad()
         loss = (parallel(own_x) - own_target).square().mean()
         loss.backward()
@@ -92,6 +88,18 @@ def main():
         expected = hessian_vector_product(model, x, target, direction, flash_attn_func)
         error = (product - expected).norm() / expected.norm()
         print(f"HVP on {ranks} ranks, relative to one process: error {error:.1e}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tokens-per-rank", type=int, default=256)
+    parser.add_argument("--steps", type=int, default=5)
+    args = parser.parse_args()
+
+    train_and_check(start_process_group(), args.tokens_per_rank, args.steps)
+    # gloo's threads end only once nothing holds the group, as DDP does. One that is still
+    # releasing a tensor while Python exits aborts the process.
+    gc.collect()
     dist.destroy_process_group()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -44,6 +45,13 @@ def _exchange(group: dist.ProcessGroup, *tensors: Tensor) -> tuple[Tensor, ...]:
     return _AllToAll.apply(group, *tensors)
 
 
+def _group_of(ctx: Any) -> dist.ProcessGroup:
+    group = ctx.group()
+    if group is None:
+        raise RuntimeError("the process group of this attention call has been destroyed")
+    return group
+
+
 class _AllToAll(torch.autograd.Function):
     """Row j on rank i becomes row i on rank j. That is linear and its own transpose, so each rule
     is the same exchange. Missing cotangents and tangents are sent as zeros: other ranks wait."""
@@ -58,15 +66,16 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.group = inputs[0]
+        # A graph that outlived destroy_process_group would keep the group's threads running.
+        ctx.group = weakref.ref(inputs[0])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_exchange(ctx.group, *cotangents)
+        return None, *_exchange(_group_of(ctx), *cotangents)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor, ...]:
-        return _exchange(ctx.group, *tangents[1:])
+        return _exchange(_group_of(ctx), *tangents[1:])
 
     @staticmethod
     def vmap(

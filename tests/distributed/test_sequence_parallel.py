@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -434,3 +435,22 @@ def test_memory_of_an_hvp_is_a_fixed_number_of_slices(kv_heads):
     with PeakMemory() as memory:
         func.jvp(all_gradients(loss, tensors), tensors, directions)
     assert 8 * (q.nbytes + k.nbytes) < memory.peak < 17 * q.nbytes + 16 * k.nbytes
+
+
+@on_ranks(2)
+def test_a_graph_does_not_keep_its_group_alive():
+    group, x = dist.new_group(), randn(1, 3, 2, 4, requires_grad=True)
+    out, alive = attend(x, x, x, group=group), weakref.ref(group)
+    dist.destroy_process_group(group)
+    del group
+    assert alive() is None
+    with pytest.raises(RuntimeError, match="has been destroyed"):
+        out.sum().backward()
+
+
+@on_ranks(2)
+def test_a_tensor_scale_keeps_the_accuracy_and_dtype_of_a_float():
+    x, scale = (4 * randn(1, 16, 2, 16)).bfloat16(), torch.tensor(0.3, requires_grad=True)
+    whole = torch.cat(list(from_every_rank(x)), 1)
+    expected = fa.flash_attn_func(whole, whole, whole, softmax_scale=0.3).chunk(2, 1)
+    torch.testing.assert_close(attend(x, x, x, softmax_scale=scale), expected[dist.get_rank()])
