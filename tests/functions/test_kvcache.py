@@ -15,6 +15,7 @@ from flash_attn_func.flash_attn_interface import flash_attn_with_kvcache
 from ..simulators import simulated_gpu
 from ..support.compare import assert_accurate
 from ..support.rotation import rotated, tables
+from ..support.tools import Calls, randn
 
 ATTENTION_OPTIONS = ("softmax_scale", "causal", "window_size", "softcap")
 
@@ -138,6 +139,24 @@ def test_matches_a_loop(dtype, device, simulate):
     with simulated_gpu("flash_attn_2") if simulate else nullcontext() as launches:
         test()
     assert not simulate or "fwd_kvcache" in launches
+
+
+@pytest.mark.parametrize("leftpad", [False, True])
+@pytest.mark.parametrize("paged", [False, True])
+def test_one_long_sequence_does_not_set_the_cost_of_the_short_ones(paged, leftpad):
+    lengths, order = torch.tensor([2, 126, 0, *[1, 3] * 4]), torch.randperm(22)
+    k_cache, v_cache = randn(2, 22, 64 if paged else 128, 2, 4)
+    (k, v), q = randn(2, 11, 2, 2, 4), randn(11, 3, 4, 4)
+    call = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "causal": True}
+    call |= {"cache_seqlens": lengths, "alibi_slopes": randn(11, 4).abs()}
+    call |= {"block_table": order.view(11, 2)} if paged else {"cache_batch_idx": order[:11]}
+    if leftpad:
+        call["cache_leftpad"] = lengths // 2
+    expected = plain(call, torch.float64)
+    with Calls() as calls:
+        results = flash_attn_with_kvcache(**call, return_softmax_lse=True)
+    torch.testing.assert_close((*results, k_cache, v_cache), expected)
+    assert calls.arguments["forward"]["k"].shape[:2].numel() <= (lengths + 2).sum()
 
 
 def simple_call(dtype=torch.float32, **changes):

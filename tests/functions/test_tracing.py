@@ -61,6 +61,12 @@ def packed(x, offsets, longest):
     return fa.flash_attn_varlen_func(x, x, x, offsets, offsets, longest, longest, causal=True)
 
 
+def paged(x, pool, offsets, longest, table):
+    return fa.flash_attn_varlen_func(
+        x, pool, pool, T([0, 1, 2]), offsets, 1, longest, block_table=table
+    )
+
+
 def dense(x, scale, offset):
     return fa.flash_attn_func(x, x, x, softmax_scale=scale, causal=True, q_offset=offset)
 
@@ -80,6 +86,10 @@ OTHER_VALUES = {
         *(T([3, 5]) * n, (T([[0, 1], [2, 3]]) + n) % 4),
     ),
     packed: lambda n: (randn(8, 2, 4), T([0, 3 + n, 8]), T(3 + n)),
+    paged: lambda n: (
+        *(randn(2, 2, 4), randn(4, 4, 2, 4)),
+        *(T([0, n, 3 * n]), T(2 * n), T([[0, 1], [2, 3]])),
+    ),
     dense: lambda n: (randn(2, 5, 2, 4).bfloat16(), T(0.3 * n), T([n, -n])),
     rotary: lambda n: (randn(8, 2, 4), T([n, 2 * n]), T([0, n, 8])),
 }

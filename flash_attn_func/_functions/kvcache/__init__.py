@@ -5,15 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..._interface.scalars import as_bool, as_int
 from ..._interface.tracing import is_readable, is_tracing
 from ..._torch_internals import transforms_active
-from ..flash import flash_attn_func
+from ..flash import flash_attn_func, flash_attn_varlen_func
 from ..rotation import rotate
 from . import kernel
 from .arguments import Step, checked_step
+
+# Gathering pads every sequence to the longest. Past this many times the keys in use, it packs them.
+_PADDING_WORTH_AVOIDING = 4
 
 
 def flash_attn_with_kvcache(
@@ -84,7 +88,7 @@ def _append_and_attend(step: Step) -> tuple[Tensor, Tensor]:
         return _attend(step.q, step)
     slots = _positions(step, step.new_tokens)
     q, k = _rotated(step, step.k, slots)
-    index = _cache_index(step, slots)
+    index = _cache_index(step, torch.arange(q.shape[0], device=q.device)[:, None], slots)
     if is_tracing():  # a graph holds no handler
         step.k_cache[index], step.v_cache[index] = k, step.v
         return _attend(q, step)
@@ -121,14 +125,11 @@ def _rotated(step: Step, k: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def _cache_index(step: Step, slots: Tensor) -> tuple[Tensor, Tensor]:
+def _cache_index(step: Step, sequences: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     if step.block_table is not None:
         page_size = step.k_cache.shape[1]
-        return step.block_table.gather(1, slots // page_size), slots % page_size
-    rows = step.cache_rows
-    if rows is None:
-        rows = torch.arange(step.q.shape[0], device=step.q.device)
-    return rows[:, None], slots
+        return step.block_table[sequences, slots // page_size], slots % page_size
+    return sequences if step.cache_rows is None else step.cache_rows[sequences], slots
 
 
 def _attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
@@ -137,6 +138,9 @@ def _attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     longest = step.capacity if isinstance(ends, Tensor) else ends
     if isinstance(ends, Tensor) and _free_to_read(ends):
         longest = int(ends.max())
+        gathers = step.block_table is not None or step.cache_rows is not None
+        if gathers and batch * longest > _PADDING_WORTH_AVOIDING * int(ends.sum()):
+            return _attend_packed(q, step, ends, longest)
 
     def keys_of(cache: Tensor) -> Tensor:
         if step.block_table is not None:
@@ -157,17 +161,34 @@ def _attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
             "kv_segment_ids": in_use.long() - 1,
             "q_offset": ends - length_q,
         }
-    return flash_attn_func(
-        q,
-        keys_of(step.k_cache),
-        keys_of(step.v_cache),
-        softmax_scale=step.softmax_scale,
-        window_size=step.window,
-        softcap=step.softcap,
-        alibi_slopes=step.slopes,
-        return_lse=True,
-        **ragged,
-    )
+    k, v = keys_of(step.k_cache), keys_of(step.v_cache)
+    return flash_attn_func(q, k, v, return_lse=True, **_score_options(step), **ragged)
+
+
+def _attend_packed(q: Tensor, step: Step, ends: Tensor, longest: int) -> tuple[Tensor, Tensor]:
+    """Gather only the slots in use, end to end."""
+    batch, length_q = q.shape[:2]
+    lengths = ends if step.leftpad is None else ends - step.leftpad
+    cu_k = F.pad(lengths.cumsum(0), (1, 0))
+    sequences = torch.repeat_interleave(lengths)
+    slots = torch.arange(len(sequences), device=q.device) + (ends - cu_k[1:])[sequences]
+    index = _cache_index(step, sequences, slots)
+    cu_q = torch.arange(batch + 1, device=q.device) * length_q
+    out, lse = flash_attn_varlen_func(
+        q.flatten(0, 1), step.k_cache[index], step.v_cache[index], cu_q, cu_k, length_q, longest,
+        return_lse=True, **_score_options(step),
+    )  # fmt: skip
+    lse = lse.unflatten(1, (batch, length_q)).transpose(0, 1).contiguous()
+    return out.unflatten(0, (batch, length_q)), lse
+
+
+def _score_options(step: Step) -> dict[str, Any]:
+    return {
+        "softmax_scale": step.softmax_scale,
+        "window_size": step.window,
+        "softcap": step.softcap,
+        "alibi_slopes": step.slopes,
+    }
 
 
 def _free_to_read(tensor: Tensor) -> bool:
