@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._ops.value_checks import checked_indices
-from .._torch_internals import has_values, is_vmapped
 from .tensors import as_integers
+from .tracing import is_readable
 
 
 def gather_pages(
@@ -32,8 +32,13 @@ def gather_pages(
     )
 
     # The pool's size is no bound on the total, since sequences may share pages.
-    bound = sequences * torch.sym_min(max_seqlen, capacity)
-    tokens = torch.arange(int(lengths.sum()) if _free_to_read(lengths) else bound, device=k.device)
+    if lengths.is_cpu and is_readable(lengths):
+        total = int(lengths.sum())
+    elif isinstance(capacity, Tensor):  # as sizes are under torch.jit.trace
+        total = sequences * capacity.clamp(max=max_seqlen)
+    else:
+        total = sequences * torch.sym_min(max_seqlen, capacity)
+    tokens = torch.arange(total, device=k.device)
     tokens = tokens + ends.new_zeros(1)  # mapped under vmap whenever the offsets are
     sequence = torch.searchsorted(ends, tokens, right=True)
     used = sequence < sequences
@@ -42,12 +47,3 @@ def gather_pages(
     block = checked_indices(table[sequence, position // page_size] * used, blocks, "block_table")
     slot = position % page_size
     return k[block, slot], v[block, slot]
-
-
-def _free_to_read(tensor: Tensor) -> bool:
-    """Whether a read needs no wait for a device, and would not be frozen into a traced program."""
-    if not tensor.is_cpu or torch.jit.is_tracing() or is_vmapped(tensor) or not has_values(tensor):
-        return False
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
-
-    return get_proxy_mode() is None
