@@ -14,6 +14,7 @@ from ._distributed.detection import is_dtensor
 from ._distributed.head_split import repeat_heads, repeats_for_cuts, shard_seeds
 from ._distributed.rank_agreement import report_rejection, require_agreement
 from ._functions.merge import merge_attention
+from ._functions.overloads import SequenceParallelAttnFunc, typed_as
 from ._interface.arguments import Request, dense_request
 from ._interface.attend import attend
 from ._interface.dropout import seeds_from
@@ -31,8 +32,8 @@ __all__ = ["merge_attention", "sequence_parallel_attn_func"]
 _SEQUENCE, _HEADS = 1, 2
 
 
-# Dynamo drops a Function's jvp rule, and the ranks' check reads tensor values.
-@never_compiled
+@typed_as(SequenceParallelAttnFunc)
+@never_compiled  # Dynamo drops a Function's jvp rule, and the ranks' check reads tensor values
 def sequence_parallel_attn_func(
     q: Tensor,
     k: Tensor,
@@ -116,7 +117,7 @@ def _as_process_group(group: Any) -> dist.ProcessGroup:
 
 
 def _checked_request(
-    ranks: int, q: Tensor, k: Tensor, v: Tensor, attn_mask: Any, **options: Any
+    ranks: int, q: Tensor, k: Tensor, v: Tensor, attn_mask: object, **options: object
 ) -> Request:
     """This rank's tokens, with the mask of the whole sequence."""
     for name, value in {"q": q, "k": k, "v": v, "attn_mask": attn_mask, **options}.items():

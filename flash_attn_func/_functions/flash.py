@@ -10,9 +10,12 @@ from .._interface.arguments import DENSE_AXES, PACKED_AXES, Request, dense_reque
 from .._interface.attend import attend
 from .._interface.scale import rounded_like
 from .._interface.tensors import unpack
+from . import overloads
 from .leaf import leaf
+from .overloads import typed_as
 
 
+@typed_as(overloads.FlashAttnFunc)
 @leaf
 def flash_attn_func(
     q: Tensor,
@@ -76,6 +79,7 @@ def flash_attn_func(
     return _result(request, q, softmax_scale)
 
 
+@typed_as(overloads.FlashAttnKvpackedFunc)
 @leaf
 def flash_attn_kvpacked_func(
     q: Tensor,
@@ -107,6 +111,7 @@ def flash_attn_kvpacked_func(
     return _result(request, q, softmax_scale)
 
 
+@typed_as(overloads.FlashAttnQkvpackedFunc)
 @leaf
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
@@ -137,6 +142,7 @@ def flash_attn_qkvpacked_func(
     return _result(request, q, softmax_scale)
 
 
+@typed_as(overloads.FlashAttnVarlenFunc)
 @leaf
 def flash_attn_varlen_func(
     q: Tensor,
@@ -184,6 +190,7 @@ def flash_attn_varlen_func(
     return _result(request, q, softmax_scale)
 
 
+@typed_as(overloads.FlashAttnVarlenKvpackedFunc)
 @leaf
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
@@ -215,6 +222,7 @@ def flash_attn_varlen_kvpacked_func(
     return _result(request, q, softmax_scale)
 
 
+@typed_as(overloads.FlashAttnVarlenQkvpackedFunc)
 @leaf
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,

@@ -12,6 +12,7 @@ from ..._interface.scalars import as_bool, as_int
 from ..._interface.tracing import is_readable, is_tracing
 from ..._torch_internals import transforms_active
 from ..flash import flash_attn_func, flash_attn_varlen_func
+from ..overloads import FlashAttnWithKvcache, typed_as
 from ..rotation import rotate
 from . import kernel
 from .arguments import Step, checked_step
@@ -20,6 +21,7 @@ from .arguments import Step, checked_step
 _PADDING_WORTH_AVOIDING = 4
 
 
+@typed_as(FlashAttnWithKvcache)
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
