@@ -13,8 +13,8 @@ from ._functions.flash import (
 from ._functions.kvcache import flash_attn_with_kvcache
 from ._functions.merge import merge_attention
 from ._functions.sdpa import scaled_dot_product_attention
-from ._interface.forcing import use_backend
 from ._ops.flops import unmasked_flop_mapping
+from ._settings import use_backend
 from .integrations._patch_flash_attn import patch_flash_attn
 from .integrations._replace_sdpa import replace_sdpa
 

@@ -21,8 +21,7 @@ from ._interface.dropout import seeds_from
 from ._interface.scalars import as_bool
 from ._interface.scale import rounded_like
 from ._problem import Inputs, present
-from ._torch_internals import forward_mode_active
-from ._torch_internals.distributed import never_compiled
+from ._torch_internals import forward_mode_active, never_compiled
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -136,8 +135,7 @@ def _checked_request(
 
     whole_q, whole_k, whole_v = map(as_if_whole, (problem.q, problem.k, problem.v))
     mask = dense_request(whole_q, whole_k, whole_v, attn_mask=attn_mask).problem.mask
-    inputs = problem.inputs[0]._replace(mask=mask)
-    return request._replace(problem=problem._replace(inputs=(inputs,)))
+    return request._replace(problem=problem.with_inputs(mask=mask))
 
 
 def _facts(request: Request) -> dict[str, object]:

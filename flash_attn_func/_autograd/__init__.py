@@ -1,5 +1,5 @@
 """Derivative and vmap rules, written once for every function, order and back end."""
 
-from .entry import attention
+from .entry import differentiable_forward
 
-__all__ = ["attention"]
+__all__ = ["differentiable_forward"]

@@ -1,92 +1,85 @@
-"""The vmap rule of every pass: fold the mapped axis into the batch and make one call."""
+"""The vmap rule of every pass: give each tensor one more batch axis, and make one call.
+
+Nothing is copied. A tensor that is not mapped gets an axis of stride 0, or of size 1.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._problem import Problem, Tensors, present
-from .flat import INPUTS_START, MASK, Header
+from .._problem import Header
+from .._torch_internals import legacy_vmap
 
-Mapped = tuple[Tensors, tuple[int | None, ...]]
+Apply = Callable[[Header, Sequence[Tensor]], Sequence[Tensor]]
+Mapped = tuple[Sequence[Tensor], tuple[int, ...]]
 
 
 def vmap_rule(
-    run: Callable[[Problem], Tensors],
+    apply: Apply,
     size: int,
     in_dims: Sequence[int | None],
     header: Header,
-    tensors: Tensors,
+    tensors: Sequence[Tensor],
 ) -> Mapped:
-    rule = _loop if header.options.kernel_dropout else _fold
-    results = rule(run, size, in_dims, header, tensors)
-    if not header.needs and len(results) == 4:  # rng_state and an empty S_dmask have no batch
-        return results, (0, 0, None, 0 if header.return_dmask else None)
-    return results, tuple(None if result is None else 0 for result in results)
+    rule = _one_call_for_each if header.options.kernel_dropout else _one_call
+    results = rule(apply, size, in_dims, header, tensors)
+    return results, (0,) * len(results)
 
 
-def _mapped_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
-    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-
-
-def _fold(
-    run: Callable[[Problem], Tensors],
+def _one_call(
+    apply: Apply,
     size: int,
     in_dims: Sequence[int | None],
     header: Header,
-    tensors: Tensors,
-) -> Tensors:
-    masks = header.mask_positions()
-    mask = tensors[masks[0]]
-    mask_is_shared = all(in_dims[i] is None for i in masks) and not (
-        header.needs and header.needs[MASK]
-    )
-    # Row b reads mask[b // (B // Bm)]. With the mapped axis innermost that still holds after
-    # folding, so a shared mask is never copied.
-    innermost = mask is not None and mask_is_shared and mask.shape[0] != 1
+    tensors: Sequence[Tensor],
+) -> Sequence[Tensor]:
+    # A gradient has its input's shape. So an input is shared only if no term of it is mapped, and
+    # this pass does not give each sample's gradient of it.
+    pairs = zip(header.slots, in_dims, strict=True)
+    unshared = {name for (_, _, name), dim in pairs if dim is not None} | {"q", *header.results}
 
-    folded: list[Any] = list(tensors)
-    for i, (tensor, dim) in enumerate(zip(tensors, in_dims, strict=True)):
-        if tensor is not None and not (mask_is_shared and i in masks):
-            tensor = _mapped_first(tensor, dim, size)
-            folded[i] = (tensor.transpose(0, 1) if innermost else tensor).flatten(0, 1)
+    def with_axis(tensor: Tensor, dim: int | None, part: str, name: str) -> Tensor:
+        if dim is not None:
+            return tensor if dim == 0 else tensor.movedim(dim, 0)
+        if part == "inputs" and name not in unshared:
+            return tensor.unsqueeze(0)
+        return tensor.expand(size, *tensor.shape)
 
-    def batch_of(position: int) -> int:
-        return _mapped_first(present(tensors[position]), in_dims[position], size).shape[1]
-
-    def unfold(position: int, result: Tensor | None) -> Tensor | None:
-        if result is None or result.dim() == 1:
-            return result
-        batch = batch_of(masks[0] if header.needs and position == MASK else INPUTS_START)
-        if innermost:
-            return result.unflatten(0, (batch, size)).transpose(0, 1)
-        return result.unflatten(0, (size, batch))
-
-    return tuple(unfold(*item) for item in enumerate(run(header.problem(folded))))
+    operands = zip(tensors, in_dims, header.slots, strict=True)
+    return apply(header, [with_axis(t, dim, part, name) for t, dim, (part, _, name) in operands])
 
 
-def _loop(
-    run: Callable[[Problem], Tensors],
+def _one_call_for_each(
+    apply: Apply,
     size: int,
     in_dims: Sequence[int | None],
     header: Header,
-    tensors: Tensors,
-) -> Tensors:
-    """A vendor kernel's dropout mask depends on the batch index, which folding would change."""
-    if not header.needs and header.cotangents_start == len(tensors):
+    tensors: Sequence[Tensor],
+) -> Sequence[Tensor]:
+    """A vendor kernel's dropout mask depends on the batch index, which one call would change."""
+    if not header.returns_gradients:
         raise RuntimeError(
             f"the dropout of the {header.options.backend!r} back end supports only a backward "
             "pass under vmap; make the attention call under use_backend('triton') or "
             "use_backend('tiled')"
         )
 
-    def sample(index: int) -> Tensors:
+    def sample(index: int) -> Sequence[Tensor]:
         pairs = zip(tensors, in_dims, strict=True)
-        values = [t if t is None or dim is None else t.select(dim, index) for t, dim in pairs]
-        return run(header.problem(values))
+        return apply(header, [t if dim is None else t.select(dim, index) for t, dim in pairs])
 
-    columns: Any = zip(*map(sample, range(size)), strict=True)
-    return tuple(None if column[0] is None else torch.stack(column) for column in columns)
+    return tuple(map(torch.stack, zip(*map(sample, range(size)), strict=True)))
+
+
+def legacy_vmap_rule(apply: Apply, header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`is_grads_batched` and `vectorize=True` know nothing of vmap rules, so apply it for them."""
+    level = max(map(legacy_vmap.innermost_level, tensors))
+    mapped = [legacy_vmap.unbatched(tensor, level) for tensor in tensors]
+    size = next(len(tensor) for tensor in mapped if tensor is not None)
+    in_dims = [None if tensor is None else 0 for tensor in mapped]
+    plain = [t if samples is None else samples for t, samples in zip(tensors, mapped, strict=True)]
+    results, _ = vmap_rule(apply, size, in_dims, header, plain)
+    return tuple(legacy_vmap.batched(result, level) for result in results)

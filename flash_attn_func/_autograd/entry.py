@@ -7,28 +7,37 @@ dispatch key and at the one in front of torch.func's transforms.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._ops import LIBRARY, OPERATORS, Operator, call_operator
-from .._problem import Problem, Tensors
-from .._torch_internals import TRANSFORM_DISPATCH_KEY
+from .._problem import Problem, Results, flatten
+from .._torch_internals import TRANSFORM_DISPATCH_KEY, legacy_vmap
 from .functions import run_pass
 
 
-def attention(problem: Problem) -> Tensors:
+def differentiable_forward(problem: Problem) -> Results:
     """The forward pass, with every derivative. Tracers record it as one operator."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return call_operator(problem)
-    return run_pass(problem)
+    if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+        return run_pass(problem)
+    header, tensors = flatten(problem)
+    return dict(zip(header.results, call_operator(header, tensors), strict=True))
 
 
-def _differentiable_kernel(operator: Operator, *args: Any) -> Tensors:
-    return run_pass(operator.problem(args))
+def _differentiable_kernel(operator: Operator, *arguments: Any) -> Sequence[Tensor | None]:
+    problem = operator.problem(arguments)
+    return operator.returned(problem, run_pass(problem))
 
 
-for _name, _operator in OPERATORS.items():
-    for _key in ("Autograd", TRANSFORM_DISPATCH_KEY):
-        LIBRARY.impl(_name, partial(_differentiable_kernel, _operator), _key)
+for _operator in OPERATORS.values():
+    _kernel = partial(_differentiable_kernel, _operator)
+    LIBRARY.impl(_operator.name, _kernel, "Autograd")
+    if TRANSFORM_DISPATCH_KEY:
+        LIBRARY.impl(_operator.name, _kernel, TRANSFORM_DISPATCH_KEY.name)
+    # Left to itself, the older vmap would loop over the operator and lose the Function's graph.
+    _batched = _kernel if legacy_vmap.UNAVAILABLE is None else legacy_vmap.UNAVAILABLE
+    LIBRARY.impl(_operator.name, _batched, legacy_vmap.DISPATCH_KEY)

@@ -1,136 +1,170 @@
-"""The autograd Functions. Each takes a Header and the tensors of a flattened Problem."""
+"""The autograd Functions. docs/function.md sets them beside flash-attn's old-style one.
+
+Each takes a Header, then the tensors that it names: q, k, v and whichever others the pass has.
+"""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._ops import call_operator
-from .._problem import Inputs, Outputs, Problem, Saved, Tensors, all_zero
-from .._torch_internals import (
-    any_legacy_batched,
-    apply,
-    backward_will_reach,
-    below_autograd,
-    forward_mode_active,
-    save_for_both_modes,
-    transforms_active,
-)
-from .batching import Mapped, vmap_rule
-from .flat import INPUTS, INPUTS_START, MASK, SAVED_START, Header, flatten
+from .._ops import call_operator, compute
+from .._problem import Header, Inputs, Outputs, Problem, Results, Saved, Slot, flatten, grouped
+from .._torch_internals import apply, backward_will_reach, forward_mode_active, transforms_active
+from .._torch_internals.legacy_vmap import is_legacy_batched
+from .batching import Mapped, legacy_vmap_rule, vmap_rule
 from .rules import jvp_problem, pullback_vjp, pushforward_vjp
 
-_NO_GRADIENT_BEFORE_INPUTS = (None,) * (1 + INPUTS_START)
+Gradients = tuple[Tensor | None, ...]
 
 
-def run_pass(problem: Problem) -> Tensors:
-    """Run any pass so that its result can be differentiated and mapped again."""
-    tensors = flatten(problem)
-    if any_legacy_batched(tensors):
-        # A Function would lose its graph here. The operator is looped, and applies it per sample.
-        return call_operator(problem)
-    function = Pullback if problem.cotangents else Pushforward if problem.inputs[1:] else Forward
-    return apply(function, Header(problem), tensors)
-
-
-def _wanted(ctx: Any, tensors: Tensors) -> list[bool]:
-    """`needs_input_grad`, less the gradients that this backward pass would throw away."""
-    edges = iter(ctx.next_functions)
-    nodes = [None if tensor is None else next(edges)[0] for tensor in tensors]
-    return [
-        need and position >= INPUTS_START and backward_will_reach(node)
-        for position, (need, node) in enumerate(zip(ctx.needs_input_grad[1:], nodes, strict=True))
-    ]
-
-
-class _Pass(torch.autograd.Function):
-    @staticmethod
-    def forward(*args: Any) -> Tensors:
-        with below_autograd():
-            return call_operator(args[0].problem(args[1:]))
+class FlashAttnFunc(torch.autograd.Function):
+    """Attention: (out, lse), then any auxiliary outputs, which are rng_state and S_dmask."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        _save(ctx, inputs[0], inputs[1:])
+    def forward(header: Header, *tensors: Tensor) -> Sequence[Tensor]:
+        # No ctx here: torch.func calls this once, on plain tensors, beneath all of its transforms.
+        return compute(header, tensors)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensors:
-        # An outer forward-mode level sees only Functions here, not tensor ops, so the result
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        # Runs once for each transform. So whatever backward needs must be an input or an output.
+        header, *tensors = inputs
+        out, lse, *auxiliary = output
+        ctx.mark_non_differentiable(*auxiliary)
+        ctx.set_materialize_grads(False)
+        ctx.header = header
+        rng_state = auxiliary[0] if header.options.kernel_dropout else None
+        ctx.save_for_backward(*tensors, out, lse, rng_state)
+        if forward_mode_active():
+            # torch holds these directly, and keeps them if the call ends in an exception, as a
+            # checkpoint's rerun does. An output would then keep its own node alive for good.
+            ctx.save_for_forward(*tensors, out.detach(), lse.detach(), rng_state)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> Gradients:
+        needs = frozenset([name for _, _, name in _wanted(ctx)])
+        gradients = {}
+        if needs and (dout is not None or dlse is not None):
+            problem = _saved_forward_pass(ctx)
+            cotangents = (Outputs(out=dout, lse=dlse),)
+            gradients = run_derivative(problem._replace(cotangents=cotangents, needs=needs))
+        return None, *[gradients.get(name) for _, _, name in ctx.header.slots]
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Gradients:
+        # An outer forward-mode level sees only Functions here, not tensor ops, so the results
         # must leave untouched.
-        problem = ctx.header.problem(ctx.saved_tensors)
-        return run_pass(jvp_problem(problem, ctx.header.problem(tangents[1:])))
+        results = run_pass(jvp_problem(_saved_forward_pass(ctx), ctx.header.problem(tangents)))
+        return tuple([results.get(name) for name in ctx.header.results])
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> Mapped:
-        return vmap_rule(run_pass, info.batch_size, in_dims[1:], args[0], args[1:])
+    def vmap(info: Any, in_dims: Sequence[int | None], header: Header, *tensors: Tensor) -> Mapped:
+        return vmap_rule(apply_function, info.batch_size, in_dims[1:], header, tensors)
+
+
+class FlashAttnDerivative(torch.autograd.Function):
+    """Any derivative of attention: of (out, lse) in some directions, or of the input gradients.
+
+    A kernel takes only plain tensors, so FlashAttnFunc's rules apply this rather than call one.
+    Its own rules apply it again, which gives every order.
+    """
+
+    @staticmethod
+    def forward(header: Header, *tensors: Tensor) -> Sequence[Tensor]:
+        return compute(header, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        ctx.header, *tensors = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        if forward_mode_active():
+            ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Gradients:
+        header: Header = ctx.header
+        pairs = zip(header.results, cotangents, strict=True)
+        given = {name: cotangent for name, cotangent in pairs if cotangent is not None}
+        gradients = {}
+        if given:
+            problem, wanted = header.problem(ctx.saved_tensors), _wanted(ctx)
+            if header.returns_gradients:
+                gradients = pullback_vjp(run_derivative, problem, grouped(Inputs, given), wanted)
+            else:
+                gradients = pushforward_vjp(run_derivative, problem, Outputs(**given), wanted)
+        return None, *[gradients.get(slot) for slot in header.slots]
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Gradients:
+        header: Header = ctx.header
+        results = run_pass(jvp_problem(header.problem(ctx.saved_tensors), header.problem(tangents)))
+        return tuple([results[name] for name in header.results])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[int | None], header: Header, *tensors: Tensor) -> Mapped:
+        return vmap_rule(apply_function, info.batch_size, in_dims[1:], header, tensors)
 
 
 # Function.apply inspects this signature on every call unless it is stored.
-_Pass.forward.__signature__ = inspect.signature(_Pass.forward)  # type: ignore[attr-defined]
+for _forward in (FlashAttnFunc.forward, FlashAttnDerivative.forward):
+    vars(_forward)["__signature__"] = inspect.signature(_forward)
 
 
-def _save(ctx: Any, header: Header, tensors: Tensors) -> None:
-    ctx.header = header
-    ctx.set_materialize_grads(False)
-    save_for_both_modes(ctx, tensors)
+def apply_function(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Run any pass so that its results can be differentiated and mapped again."""
+    if any(map(is_legacy_batched, tensors)):  # a Function would lose its graph on these
+        return legacy_vmap_rule(apply_function, header, tensors)
+    function = FlashAttnFunc if header.kind == "forward" else FlashAttnDerivative
+    return apply(function, header, tensors)
 
 
-class Forward(_Pass):
-    """(out, lse), and with some kinds of dropout the non-differentiable (rng_state, S_dmask)."""
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        out, lse, *auxiliary = output
-        ctx.auxiliary_outputs = len(auxiliary)
-        if auxiliary:
-            ctx.mark_non_differentiable(*auxiliary)
-        rng_state = auxiliary[0] if inputs[0].options.kernel_dropout else None
-        saved = Saved(out, lse, None, None, rng_state)
-        _save(ctx, inputs[0], inputs[1 : 1 + SAVED_START] + saved + inputs[1 + INPUTS_START :])
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensors:
-        return *_Pass.jvp(ctx, *tangents), *[None] * ctx.auxiliary_outputs
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Tensors:
-        cotangent = Outputs(*cotangents[:2])
-        if cotangent.out is None and cotangent.lse is None:
-            return _NO_GRADIENT_BEFORE_INPUTS + Inputs()
-        tensors = ctx.saved_tensors
-        needs = ctx.needs_input_grad[-INPUTS:]
-        if any(needs[MASK:]):  # these cost the fused kernels, so make sure that they are used
-            as_given = tensors[:SAVED_START] + Saved() + tensors[INPUTS_START:]
-            needs = tuple(_wanted(ctx, as_given)[-INPUTS:])
-        inputs, layout, options, saved, *_ = ctx.header.problem(tensors)
-        problem = Problem(inputs, layout, options, saved, (cotangent,), needs)
-        if torch.is_grad_enabled() or transforms_active() or forward_mode_active():
-            return *_NO_GRADIENT_BEFORE_INPUTS, *run_pass(problem)
-        with below_autograd():
-            return *_NO_GRADIENT_BEFORE_INPUTS, *call_operator(problem)
+def run_pass(problem: Problem) -> Results:
+    header, tensors = flatten(problem)
+    return dict(zip(header.results, apply_function(header, tensors), strict=True))
 
 
-class Pushforward(_Pass):
-    """A derivative of (out, lse) of any order; the first is the tangent."""
+def run_derivative(problem: Problem) -> Results:
+    """`run_pass` for a backward rule, whose results as a rule are not differentiated again."""
+    header, tensors = flatten(problem)
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd traces the rule
+        results = call_operator(header, tensors)
+    elif (
+        torch.is_grad_enabled()
+        or transforms_active()
+        or forward_mode_active()
+        or any(map(is_legacy_batched, tensors))
+    ):
+        results = apply_function(header, tensors)
+    else:
+        results = compute(header, tensors)
+    return dict(zip(header.results, results, strict=True))
 
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Tensors:
-        return _backward(ctx, pushforward_vjp, Outputs(*cotangents))
+
+def _saved_forward_pass(ctx: Any) -> Problem:
+    *tensors, out, lse, rng_state = ctx.saved_tensors
+    problem: Problem = ctx.header.problem(tensors)
+    return problem._replace(saved=Saved(out, lse, rng_state=rng_state), return_dmask=False)
 
 
-class Pullback(_Pass):
-    """The input gradients, or a derivative of them of any order; the first is the curvature."""
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Tensors:
-        return _backward(ctx, pullback_vjp, Inputs(*cotangents))
-
-
-def _backward(ctx: Any, rule: Any, cotangent: Inputs | Outputs) -> Tensors:
-    if all_zero(cotangent):
-        return (None,) * len(ctx.needs_input_grad)
-    tensors = ctx.saved_tensors
-    problem, wanted = ctx.header.problem(tensors), ctx.header.problem(_wanted(ctx, tensors))
-    return *_NO_GRADIENT_BEFORE_INPUTS, *rule(run_pass, problem, cotangent, wanted)
+def _wanted(ctx: Any) -> list[Slot]:
+    """The operands whose gradients this backward pass will use. Each other one would cost a
+    product at least, and that of a mask the fused kernels."""
+    wanted = []
+    for index, slot in enumerate(ctx.header.slots):
+        part, _, _ = slot
+        if (
+            part != "saved"
+            and ctx.needs_input_grad[1 + index]
+            and (
+                torch.compiler.is_dynamo_compiling()
+                or backward_will_reach(ctx.next_functions[index][0])
+            )
+        ):
+            wanted.append(slot)
+    return wanted

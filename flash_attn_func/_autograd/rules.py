@@ -11,12 +11,14 @@ jet of the terms whose directions all lie outside s, and X ++ U the jet X + e U 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from .._problem import Inputs, Outputs, Problem, Saved, Tensors, all_zero
+from torch import Tensor
 
-Run = Callable[[Problem], Tensors]
+from .._problem import Inputs, Outputs, Problem, Results, Saved, Slot, all_zero
+
+Run = Callable[[Problem], Results]
 Term = TypeVar("Term", Inputs, Outputs)
 
 
@@ -32,7 +34,12 @@ def _without_tangents(saved: Saved) -> Saved:
     return Saved(saved.out, saved.lse, rng_state=saved.rng_state)
 
 
+def _names(wanted: Sequence[Slot], part: str, term: int) -> frozenset[str]:
+    return frozenset([slot[2] for slot in wanted if slot[:2] == (part, term)])
+
+
 def jvp_problem(problem: Problem, tangents: Problem) -> Problem:
+    """`tangents` has each tensor's tangent in that tensor's place."""
     saved = _without_tangents(problem.saved)
     if problem.cotangents and all_zero(*tangents.inputs):  # linear in the cotangents
         return problem._replace(cotangents=tangents.cotangents, saved=saved)
@@ -42,47 +49,44 @@ def jvp_problem(problem: Problem, tangents: Problem) -> Problem:
         inputs=problem.inputs + tangents.inputs,
         cotangents=problem.cotangents + tangents.cotangents,
         saved=saved,
-        return_dmask=False,
     )
 
 
-def pushforward_vjp(run: Run, problem: Problem, cotangent: Outputs, wanted: Problem) -> Tensors:
-    """The gradients of every input term, flat. `wanted` has a bool in place of each tensor."""
-    gradients: Tensors = ()
-    for s, needs in enumerate(wanted.inputs):
-        inputs = _outside(problem.inputs, s)
-        cotangents = _constant(cotangent, len(inputs))
-        pullback = problem._replace(inputs=inputs, cotangents=cotangents, needs=_flags(needs))
-        gradients += tuple(run(pullback)) if any(needs) else Inputs()
+def pushforward_vjp(
+    run: Run, problem: Problem, cotangent: Outputs, wanted: Sequence[Slot]
+) -> dict[Slot, Tensor]:
+    gradients: dict[Slot, Tensor] = {}
+    for s in range(len(problem.inputs)):
+        if needs := _names(wanted, "inputs", s):
+            inputs = _outside(problem.inputs, s)
+            cotangents = _constant(cotangent, len(inputs))
+            pullback = problem._replace(inputs=inputs, cotangents=cotangents, needs=needs)
+            for name, gradient in run(pullback).items():
+                gradients["inputs", s, name] = gradient
     return gradients
 
 
-def pullback_vjp(run: Run, problem: Problem, direction: Inputs, wanted: Problem) -> Tensors:
-    """The gradients of every input term and then every cotangent term, flat."""
-    of_inputs: Tensors = ()
-    of_cotangents: Tensors = ()
-    for s, (needs, cotangent_needs) in enumerate(
-        zip(wanted.inputs, wanted.cotangents, strict=True)
-    ):
+def pullback_vjp(
+    run: Run, problem: Problem, direction: Inputs, wanted: Sequence[Slot]
+) -> dict[Slot, Tensor]:
+    gradients: dict[Slot, Tensor] = {}
+    for s in range(len(problem.inputs)):
         inputs, cotangents = _outside(problem.inputs, s), _outside(problem.cotangents, s)
         inputs += _constant(direction, len(inputs))
         saved = _without_tangents(problem.saved)
         pushforward = Problem(inputs, problem.layout, problem.options, saved)
 
-        tangent = run(pushforward) if any(cotangent_needs) else Outputs()
-        pairs = zip(tangent, cotangent_needs, strict=True)
-        of_cotangents += tuple(t if need else None for t, need in pairs)
+        if cotangent_needs := _names(wanted, "cotangents", s):
+            tangent = run(pushforward)
+            for name in cotangent_needs:
+                gradients["cotangents", s, name] = tangent[name]
+            if len(inputs) == 2:
+                saved = saved._replace(out_tangent=tangent["out"], lse_tangent=tangent["lse"])
 
-        if not any(needs) or all_zero(*cotangents):
-            of_inputs += Inputs()
-            continue
-        if len(inputs) == 2:
-            saved = saved._replace(out_tangent=tangent[0], lse_tangent=tangent[1])
-        cotangents += (Outputs(),) * len(cotangents)
-        pullback = pushforward._replace(saved=saved, cotangents=cotangents, needs=_flags(needs))
-        of_inputs += tuple(run(pullback))
-    return of_inputs + of_cotangents
-
-
-def _flags(needs: Inputs) -> tuple[bool, ...]:
-    return tuple(map(bool, needs))
+        needs = _names(wanted, "inputs", s)
+        if needs and not all_zero(*cotangents):
+            cotangents += (Outputs(),) * len(cotangents)
+            pullback = pushforward._replace(saved=saved, cotangents=cotangents, needs=needs)
+            for name, gradient in run(pullback).items():
+                gradients["inputs", s, name] = gradient
+    return gradients

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._problem import Outputs, Problem, Saved, Tensors, present, round_up
+from .._problem import Outputs, Problem, Results, Saved, present, round_up
 
 
 def conformed_head_dim(problem: Problem, multiple: int) -> int:
@@ -17,9 +17,9 @@ def conformed_head_dim(problem: Problem, multiple: int) -> int:
     return round_up(max(problem.q.shape[-1], problem.v.shape[-1] + columns), multiple)
 
 
-def run_conformed(problem: Problem, kernel: Callable[[Problem], Tensors], multiple: int) -> Tensors:
+def run_conformed(problem: Problem, kernel: Callable[[Problem], Results], multiple: int) -> Results:
     """Run `kernel` with one head dim that `multiple` divides, a positive scale and no dlse."""
-    x, scale = problem.inputs[0], problem.scale
+    scale = problem.scale
     q, k, v = problem.q, problem.k, problem.v
     dim, v_dim, width = q.shape[-1], v.shape[-1], conformed_head_dim(problem, multiple)
     has_dlse = bool(problem.cotangents) and problem.cotangents[0].lse is not None
@@ -29,16 +29,23 @@ def run_conformed(problem: Problem, kernel: Callable[[Problem], Tensors], multip
     # Kernels scale after masking with -inf. Moving the sign into q is exact.
     sign = 1.0 if scale > 0 else -1.0 if scale < 0 else 0.0
     q = q if sign == 1.0 else q * sign
-    x = x._replace(q=_widened(q, width), k=_widened(k, width), v=_widened(v, width))
-    problem = problem._replace(inputs=(x,)).with_options(scale=abs(scale) or 1.0)
+    problem = problem.with_inputs(q=_widened(q, width), k=_widened(k, width), v=_widened(v, width))
+    problem = problem.with_options(scale=abs(scale) or 1.0)
     if not problem.cotangents:
-        out, *rest = kernel(problem)
-        return present(out)[..., :v_dim], *rest
+        results = kernel(problem)
+        return results | {"out": results["out"][..., :v_dim]}
 
-    dq, dk, dv, *rest = kernel(_with_wide_cotangent(problem, v_dim, width))
-    if dq is not None:
-        dq = dq[..., :dim] if sign == 1.0 else dq[..., :dim] * sign
-    return dq, None if dk is None else dk[..., :dim], None if dv is None else dv[..., :v_dim], *rest
+    wide = kernel(_with_wide_cotangent(problem, v_dim, width))
+    gradients = {name: t[..., : v_dim if name == "v" else dim] for name, t in wide.items()}
+    if "q" in gradients and sign != 1.0:
+        gradients["q"] = gradients["q"] * sign
+    return gradients
+
+
+def needed_gradients(problem: Problem, dq_dk_dv: Sequence[Tensor]) -> Results:
+    """A stock kernel's three gradients by name, less those that nobody asked for."""
+    pairs = zip(("q", "k", "v"), dq_dk_dv, strict=True)
+    return {name: gradient for name, gradient in pairs if name in problem.needs}
 
 
 def _lse_columns(problem: Problem) -> int:

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._problem import UNBOUNDED, Layout, Problem, Tensors, accumulation_dtype, present, unchanged
-from .visibility import EVERYTHING, compact, cut
+from .._problem import (
+    ROLES,
+    UNBOUNDED,
+    Layout,
+    Problem,
+    Results,
+    accumulation_dtype,
+    compact,
+    present,
+)
+from .visibility import EVERYTHING, cut
 
 _GATHERED_ELEMENTS = 2**20  # on the CPU, a gathered batch should stay in cache
 _GATHERED_MASK = 2**22  # elements
@@ -30,21 +40,20 @@ class _Piece(NamedTuple):
     offset: int
 
 
-def run_in_pieces(problem: Problem, run_dense: Callable[[Problem], Tensors]) -> Tensors:
+def run_in_pieces(problem: Problem, run_dense: Callable[[Problem], Results]) -> Results:
     pieces = _find_pieces(problem)
     if pieces is None:
         return run_dense(problem)
     results = problem.blank_results()
     if not problem.cotangents:  # with lse stored token by token, pieces write it as they do out
-        results = results[0], present(results[1]).mT.contiguous().mT
-    elif results[3] is not None:  # a broadcast mask sums many pieces
-        results = *results[:3], results[3].to(accumulation_dtype(problem.q.dtype)), results[4]
+        results["lse"] = results["lse"].mT.contiguous().mT
+    summed = {name: t.dtype for name, t in results.items() if ROLES[name] == "scores"}
+    for name in summed:  # a broadcast mask sums many pieces
+        results[name] = results[name].to(accumulation_dtype(problem.q.dtype))
     flat = _tokens_first(problem)
     for group in _groups(problem, pieces):
         group.store(results, run_dense(group.select(flat)))
-    if problem.cotangents and results[3] is not None:
-        return *results[:3], results[3].to(present(problem.mask).dtype), results[4]
-    return results
+    return results | {name: results[name].to(dtype) for name, dtype in summed.items()}
 
 
 def each_sequence(problem: Problem) -> Iterator[tuple[int, int, Problem]]:
@@ -121,7 +130,10 @@ def _tokens_first(problem: Problem) -> Problem:
     def merged(tensor: Tensor) -> Tensor:
         return tensor.flatten(0, 1).unsqueeze(0)
 
-    return problem.map_tensors(rows=merged, keys=merged, mask=unchanged, slopes=unchanged)
+    return problem.map_tensors(
+        rows=merged,
+        keys=merged,
+    )
 
 
 def _groups(problem: Problem, pieces: Sequence[_Piece]) -> Iterator[_Group]:
@@ -145,7 +157,7 @@ def _mask_elements(problem: Problem, queries: int, keys: int) -> int:
     """The most that one piece copies of the mask, or of a derivative of it."""
     if problem.mask is None:
         return 1
-    has_derivative = len(problem.inputs) > 1 or any(problem.needs[3:4])
+    has_derivative = len(problem.inputs) > 1 or "mask" in problem.needs
     _, heads, rows, columns = (problem.mask if has_derivative else compact(problem.mask)).shape
     return heads * min(rows, queries) * min(columns, keys)
 
@@ -184,41 +196,42 @@ class _Group:
         self.rows = _Spans([p.row * length_q + p.q_start for p in pieces], first.queries, device)
         self.keys = _Spans([p.row * length_k + p.k_start for p in pieces], first.keys, device)
         self.is_view = self.rows.index is None and self.keys.index is None
-        self.places: Tensor | None = None  # (pieces, 4): row, sequence, q_start, k_start
-        if any(t is not None for t in (problem.slopes, problem.layout.seeds, problem.mask)):
-            self.places = torch.tensor([piece[:4] for piece in pieces], device=device)
 
     def select(self, flat: Problem) -> Problem:
         """The dense problem, given the whole one with its batch merged into its length."""
         dense = flat.map_tensors(
             rows=lambda t: self.rows.take(t[0]),
             keys=lambda t: self.keys.take(t[0]),
-            mask=self._take_mask,
-            slopes=lambda t: t[self._sequence_index()].unsqueeze(1),
+            scores=self._take_mask,
+            sequences=lambda t: t[self._sequence_index()].unsqueeze(1),
         )
         seeds, origins = flat.layout.seeds, None
         if seeds is not None:
-            seeds, origins = seeds[present(self.places)[:, 0]], present(self.places)[:, 2:]
+            seeds, origins = seeds[self.places[:, 0]], self.places[:, 2:]
         options = flat.options._replace(q_offset=self.pieces[0].offset)
         return dense._replace(layout=Layout(seeds=seeds), options=options, origins=origins)
 
-    def store(self, results: Tensors, values: Tensors) -> None:
-        if not self.problem.cotangents:
-            self.rows.put(present(results[0]).flatten(0, 1), present(values[0]))
-            self.rows.put(present(results[1]).mT.flatten(0, 1), present(values[1]).mT)
-            return
-        for spans, result, value in zip(
-            (self.rows, self.keys, self.keys), results, values, strict=False
-        ):
-            if result is not None:
-                spans.put(result.flatten(0, 1), present(value))
-        if results[3] is not None:
-            self._add_to_mask(results[3], present(values[3]).to(results[3].dtype))
-        if results[4] is not None:
-            results[4].index_put_(self._sequence_index(), present(values[4])[:, 0], accumulate=True)
+    def store(self, results: Results, values: Results) -> None:
+        for name, result in results.items():
+            value, role = values[name], ROLES[name]
+            if role == "rows":
+                self.rows.put(result.flatten(0, 1), value)
+            elif role == "statistics":
+                self.rows.put(result.mT.flatten(0, 1), value.mT)
+            elif role == "keys":
+                self.keys.put(result.flatten(0, 1), value)
+            elif role == "scores":
+                self._add_to_mask(result, value.to(result.dtype))
+            else:
+                result.index_put_(self._sequence_index(), value[:, 0], accumulate=True)
+
+    @cached_property
+    def places(self) -> Tensor:
+        """(pieces, 4): row, sequence, q_start, k_start."""
+        return torch.tensor([piece[:4] for piece in self.pieces], device=self.problem.q.device)
 
     def _sequence_index(self) -> tuple[Tensor, Tensor]:
-        return present(self.places)[:, 0], present(self.places)[:, 1]
+        return self.places[:, 0], self.places[:, 1]
 
     def _take_mask(self, mask: Tensor) -> Tensor:
         """(pieces, H or 1, queries or 1, keys or 1). Expanded axes stay so, and are not copied."""
@@ -242,7 +255,7 @@ class _Group:
         return cut(mask, slice(row, row + 1), EVERYTHING, rows, keys)
 
     def _mask_index(self, mask: Tensor) -> tuple[Tensor, ...]:
-        row, _, q_start, k_start = present(self.places).T[..., None, None, None]
+        row, _, q_start, k_start = self.places.T[..., None, None, None]
         batch, heads, rows, keys = mask.shape
 
         def along(size: int, start: Tensor, length: int) -> Tensor:

@@ -6,9 +6,11 @@ import importlib
 import warnings
 from collections.abc import Iterator
 from functools import cache
-from typing import Protocol, cast
+from typing import NoReturn, get_args
 
-from .._problem import Pass, Problem, Tensors
+from .._problem import Pass, Problem, Results, features
+from .folding import run_folded
+from .protocol import Backend, Declined
 
 MODULES = {
     "flash_attn_2": ".vendor.flash_attn_2",
@@ -29,34 +31,26 @@ WARN_WHEN_TILED = {"cuda"}
 _warned: set[str] = set()
 
 
-class Backend(Protocol):
-    PASSES: tuple[Pass, ...]
-    # True if its dropout comes from its own generator rather than from Layout.seeds.
-    KERNEL_DROPOUT: bool
-
-    def declines(self, problem: Problem) -> str | None:
-        """Why it cannot run one of its PASSES. Reads no tensor values: they may be fake."""
-
-    def run(self, problem: Problem) -> Tensors:
-        """(out, lse) or the five gradients, of a non-empty problem whose first cotangent has an
-        `out`. A forward pass with `kernel_dropout` or `return_dmask` adds (rng_state, S_dmask),
-        either of which may be None. Inputs have any strides, and no result may alias one."""
-
-
-class Declined(Exception):
-    """Raised by `run` for a reason that shows only at run time."""
-
-
 @cache
 def load(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(MODULES[name], __package__))
+    """One that cannot be imported, as when torch has renamed its kernel, declines everything."""
+    try:
+        backend: Backend = importlib.import_module(MODULES[name], __package__).BACKEND
+    except Exception as error:
+        reason = f"it failed to load ({type(error).__name__}: {error})"
+
+        def never(problem: Problem) -> NoReturn:
+            raise Declined(reason)
+
+        return Backend(get_args(Pass), frozenset(), never, unavailable=lambda problem: reason)
+    return backend
 
 
 def candidates(problem: Problem) -> tuple[str, ...]:
     """A forced back end is the only candidate for the passes that it has a kernel for."""
     forced = problem.options.backend
     if forced is not None and (
-        problem.options.kernel_dropout or problem.kind in load(forced).PASSES
+        problem.options.kernel_dropout or problem.kind in load(forced).passes
     ):
         return (forced,)
     return AUTOMATIC.get(problem.q.device.type, ("tiled",))
@@ -64,33 +58,48 @@ def candidates(problem: Problem) -> tuple[str, ...]:
 
 def why_not(name: str, problem: Problem) -> str | None:
     backend, options = load(name), problem.options
-    if problem.kind not in backend.PASSES:
+    if problem.kind not in backend.passes:
         if options.kernel_dropout and name == options.backend:
             return (
                 "it drew this call's dropout mask, and can replay that only in a first backward "
                 "pass; make the attention call under use_backend('triton') or use_backend('tiled')"
             )
         return f"it has no {problem.kind} kernel"
-    if options.dropout_p and backend.KERNEL_DROPOUT and not options.kernel_dropout:
+    if reason := backend.unavailable(problem):
+        return reason
+    if lacking := features.used_by(problem) - backend.features:
+        return _why_lacking(backend, lacking)
+    if options.dropout_p and backend.draws_dropout and not options.kernel_dropout:
         return backend.declines(problem.with_options(kernel_dropout=True)) or (
             "only its own first backward pass can replay its dropout, which does not suffice under "
-            "vmap, forward mode, nested transforms or export, or with return_lse or sinks"
+            "vmap, forward mode, nested transforms or export, or with return_lse, sinks or "
+            "alibi_slopes that require grad"
         )
     return backend.declines(problem)
 
 
+def _why_lacking(backend: Backend, lacking: set[str]) -> str:
+    for feature, reason in backend.why_lacking.items():
+        if feature in lacking:
+            return reason
+    return f"it has no {' or '.join(sorted({*map(features.describe, lacking)}))}"
+
+
 def kernel_dropout_backend(problem: Problem) -> str | None:
-    """The back end that should draw this forward pass's dropout mask itself, if any."""
+    """The back end that could draw this forward pass's dropout mask itself, if any."""
     drawing = problem.with_options(kernel_dropout=True)
     for name in candidates(problem):
-        if load(name).KERNEL_DROPOUT and why_not(name, drawing) is None:
+        if load(name).draws_dropout and why_not(name, drawing) is None:
             return name
     return None
 
 
-def run(problem: Problem) -> Tensors:
+def run_on_best(problem: Problem) -> Results:
     reasons: dict[str, str] = {}
+    is_mapped = len(problem.batch_shape) > 1
     for name in candidates(problem):
+        if is_mapped and features.MAPPED_AXES not in load(name).features:
+            return run_folded(problem, run_on_best)
         reason = why_not(name, problem)
         if reason is None:
             if name == "tiled" and reasons and problem.q.device.type in WARN_WHEN_TILED:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem import UNBOUNDED, Problem, present, unchanged
+from .._problem import UNBOUNDED, Problem, compact, present
 from .survey import KEY_BLOCK, Block, Survey, narrowed_to_segments, survey_blocks, survey_key_mask
 
 EVERYTHING = slice(None)
@@ -28,11 +28,6 @@ class Tile(NamedTuple):
     @property
     def width(self) -> int:
         return len(self.keys) if isinstance(self.keys, Tensor) else self.keys.stop - self.keys.start
-
-
-def compact(tensor: Tensor) -> Tensor:
-    """Undo `expand`."""
-    return tensor[tuple(EVERYTHING if stride else slice(0, 1) for stride in tensor.stride())]
 
 
 def cut(tensor: Tensor, *parts: slice | Tensor) -> Tensor:
@@ -125,8 +120,6 @@ class Visibility:
         return self.problem.map_tensors(
             rows=lambda t: zeroed(t, self.no_key),
             keys=lambda t: zeroed(t, unseen),
-            mask=unchanged,
-            slopes=unchanged,
         )
 
     def bias(self, tile: Tile, alibi: bool = True) -> Tensor | None:

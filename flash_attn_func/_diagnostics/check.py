@@ -11,7 +11,7 @@ import torch
 from .._backends.selection import NAMES
 from .._backends.triton import target
 from .._functions.explain import explain
-from .._interface.forcing import use_backend
+from .._settings import use_backend
 from .calls import Call, calls
 from .info import supports
 from .measure import DERIVATIVES, error_ratio

@@ -11,7 +11,7 @@ import torch
 from .. import __version__
 from .._backends import selection
 from .._functions.explain import explain
-from .._interface.forcing import use_backend
+from .._settings import use_backend
 from .text import columns, dtype_name
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -80,4 +80,4 @@ def _status(name: str, device: torch.device) -> str:
     if not served:
         return f"unusable: {reasons['float16']}"
     forced = "" if name in selection.AUTOMATIC.get(device.type, ("tiled",)) else ", when forced"
-    return f"{', '.join(selection.load(name).PASSES)} in {', '.join(served)}{forced}"
+    return f"{', '.join(selection.load(name).passes)} in {', '.join(served)}{forced}"

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._torch_internals import any_legacy_batched
+from .._torch_internals.legacy_vmap import is_legacy_batched
 
 
 def reshard(group: dist.ProcessGroup, *moves: tuple[Tensor, int, int]) -> tuple[Tensor, ...]:
@@ -37,7 +37,7 @@ def gather(group: dist.ProcessGroup, tensor: Tensor, axis: int) -> Tensor:
 
 
 def _exchange(group: dist.ProcessGroup, *tensors: Tensor) -> tuple[Tensor, ...]:
-    if any_legacy_batched(tensors):
+    if any(map(is_legacy_batched, tensors)):
         raise NotImplementedError(
             "sequence parallelism does not support is_grads_batched=True or vectorize=True; "
             "use torch.func.vmap, jacrev or jacfwd"

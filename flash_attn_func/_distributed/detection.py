@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from .._torch_internals import is_transformed, transforms_active
-from .._torch_internals.distributed import beneath_transforms
+from .._torch_internals import beneath_transforms, is_transformed, transforms_active
 
 _DTENSOR_MODULE = "torch.distributed.tensor"  # slow to import, and loaded wherever a DTensor exists
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, tuple})

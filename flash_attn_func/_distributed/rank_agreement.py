@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._torch_internals import outside_transforms
-from .._torch_internals.distributed import beneath_transforms
+from .._torch_internals import beneath_transforms, outside_transforms
 
 REPORT_BYTES = 2048
 _REJECTED = "rejected: "

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._torch_internals.distributed import beneath_transforms
+from .._torch_internals import beneath_transforms
 from .axes import Axes
 from .dtensor_boundary import Boundary, Placements
 from .head_split import kv_heads_for, shard_seeds

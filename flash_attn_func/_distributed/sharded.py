@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from .._interface.dropout import seeds_from
 from .._interface.tensors import as_floats, as_integers
-from .._torch_internals.distributed import beneath_transforms
+from .._torch_internals import beneath_transforms
 from .axes import FLASH_FUNCTIONS, RESULTS, Axes, aligned, axes_table, bind, is_array_like
 from .detection import is_dtensor
 from .shard_plan import Plan

@@ -1,5 +1,10 @@
-"""Imported the first time Dynamo traces a public function: `allow_in_graph` loads all of Dynamo."""
+"""Imported the first time Dynamo traces a public function: `allow_in_graph` loads all of Dynamo.
 
-from .leaf import register_with_dynamo
+Importing the package has defined every leaf by then.
+"""
 
-LEAVES = register_with_dynamo()
+import torch
+
+from .dynamo_leaves import LEAVES
+
+torch.compiler.allow_in_graph(LEAVES)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._backends import selection
 from .._interface.arguments import dense_request, packed_request
 from .._interface.dropout import with_dropout_source
-from .._problem import Inputs, Outputs, Problem, Saved
+from .._problem import Inputs, Outputs, Problem, Saved, grouped, named
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,14 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     `cu_seqlens_q`. Derivatives are taken in q, k and v, and in any option that requires grad.
     """
     request = (packed_request if "cu_seqlens_q" in options else dense_request)(q, k, v, **options)
-    forward = request.problem
-    lse_is_used = request.return_lse or request.sinks is not None
-    if forward.options.dropout_p:
-        forward = with_dropout_source(forward, lse_is_used=lse_is_used, draw_seeds=False)
+    forward = with_dropout_source(request) if request.problem.options.dropout_p else request.problem
 
     (x,) = forward.inputs
-    needs = (True, True, True, *(t is not None and t.requires_grad for t in (x.mask, x.slopes)))
-    jet = x, Inputs(*(t if need else None for t, need in zip(x, needs, strict=True)))
-    out, lse = forward.new_results(lambda shape, **kw: q.new_empty((), **kw).expand(shape))
-    cotangent = Outputs(out, lse if lse_is_used else None)
+    moving = {n: t for n, t in named(x).items() if n in ("q", "k", "v") or t.requires_grad}
+    needs, jet = frozenset(moving), (x, grouped(Inputs, moving))
+    results = forward.new_results(lambda shape, **kw: q.new_empty((), **kw).expand(shape))
+    out, lse = results["out"], results["lse"]
+    cotangent = Outputs(out, lse if request.uses_lse else None)
     later = forward._replace(saved=Saved(out, lse), return_dmask=False)
     problems = (
         forward,

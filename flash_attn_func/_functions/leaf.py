@@ -9,27 +9,17 @@ from typing import Any, TypeVar, cast
 import torch
 
 from .._distributed.detection import any_dtensor
-from .._interface.forcing import forced, use_backend
+from .._settings import run_on, this_thread
+from . import dynamo_leaves
 from .fx import record_if_proxied
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_dynamo_leaves: list[Callable[..., Any]] = []
-_registered_with_dynamo = False
-
-
-def register_with_dynamo() -> list[Callable[..., Any]]:
-    """Returns the list of leaves, which later ones join."""
-    global _registered_with_dynamo
-    _registered_with_dynamo = True
-    torch.compiler.allow_in_graph(_dynamo_leaves)
-    return _dynamo_leaves
-
 
 def leaf(function: Function) -> Function:
-    position = len(_dynamo_leaves)
+    position = len(dynamo_leaves.LEAVES)
 
-    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def route(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any_dtensor((*args, *kwargs.values())):
             from .._distributed.sharded import call_on_shards
 
@@ -37,8 +27,7 @@ def leaf(function: Function) -> Function:
         return function(*args, **kwargs)
 
     def dynamo_leaf(*args: Any, backend: str | None, **kwargs: Any) -> Any:
-        with use_backend(backend):
-            return run(args, kwargs)
+        return run_on(backend, route, args, kwargs)
 
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
@@ -48,14 +37,12 @@ def leaf(function: Function) -> Function:
             from .dynamo_registration import LEAVES
 
             # Reading the forced back end here makes Dynamo guard on it.
-            return LEAVES[position](*args, backend=forced.name, **kwargs)
+            return LEAVES[position](*args, backend=this_thread.settings.backend, **kwargs)
         node = record_if_proxied(public, args, kwargs, (*args, *kwargs.values()))
-        return run(args, kwargs) if node is None else node
+        return route(args, kwargs) if node is None else node
 
     # nnScaler patches a leaf in the module that `__module__` names, where callers look it up.
     public.__module__ = "flash_attn_func"
     dynamo_leaf.__name__ = dynamo_leaf.__qualname__ = function.__name__
-    _dynamo_leaves.append(dynamo_leaf)
-    if _registered_with_dynamo:
-        register_with_dynamo()
+    dynamo_leaves.LEAVES.append(dynamo_leaf)
     return cast(Function, public)

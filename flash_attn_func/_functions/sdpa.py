@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from .._interface.attend import attend
 from .._interface.scalars import as_bool, as_float, describe
 from .._interface.scale import as_scale, rounded_like
 from .._interface.tensors import as_broadcast, savable, unexpanded
-from .._torch_internals.interception import is_ordinary_type, torch_sdpa
+from .._torch_internals import is_ordinary_type
+from .._torch_internals.interception import torch_sdpa
 from .fx import record_if_proxied
 from .leaf import leaf
 from .sdpa_conventions import as_fused_result, as_unfused_result, mask_to_keep, torch_would_fuse
@@ -236,8 +237,9 @@ def _attend(
     request = dense_request(
         folded(query, heads), folded(key, kv_heads), folded(value, kv_heads), **options
     )
-    inputs = request.problem.inputs[0]._replace(mask=mask)
-    out = attend(request._replace(problem=request.problem._replace(inputs=(inputs,))))
+    if mask is not None:
+        request = request._replace(problem=request.problem.with_inputs(mask=mask))
+    out = cast(Tensor, attend(request))
     if len(batch) > 1:
         out = out.unflatten(0, [batch[axis] for axis in order]).movedim(axes, order)
     return out.transpose(-3, -2)

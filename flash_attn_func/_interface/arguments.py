@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._problem import Inputs, Layout, Options, Problem, accumulation_dtype
+from .._settings import this_thread
 from .band import within_range, without_idle_sides
-from .forcing import forced
 from .paging import gather_pages
 from .scalars import LONGEST, as_bool, as_dropout_p, as_int, as_window, describe
 from .scale import as_softcap, with_scale
@@ -30,6 +30,11 @@ class Request(NamedTuple):
     sinks: Tensor | None  # (H,)
     return_lse: bool
     return_attn_probs: bool
+
+    @property
+    def uses_lse(self) -> bool:
+        """Whether a derivative may flow through the lse."""
+        return self.return_lse or self.sinks is not None
 
 
 def dense_request(q: Tensor, k: Tensor, v: Tensor, **options: object) -> Request:
@@ -146,7 +151,7 @@ def _request(
         softcap=as_softcap(softcap, q.dtype),
         dropout_p=probability,
         deterministic=as_bool("deterministic", deterministic),
-        backend=forced.name,
+        backend=this_thread.settings.backend,
     )
     problem = Problem((Inputs(q, k, v, mask, slopes),), layout, options, return_dmask=return_dmask)
     return Request(problem, sink_logits, return_lse, return_attn_probs)

@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._autograd import attention
+from .._autograd import differentiable_forward
 from .arguments import Request
-from .dropout import with_dropout_source
+from .dropout import generator_restored_on_error, with_dropout_source, with_seeds
 
 
-def attend(request: Request) -> Any:
-    problem, sinks, return_lse, return_attn_probs = request
+def attend(request: Request) -> Tensor | tuple[Tensor, ...]:
+    problem = request.problem
     if problem.options.dropout_p:
-        problem = with_dropout_source(problem, lse_is_used=return_lse or sinks is not None)
-    results: Any = attention(problem)
-    out, lse = results[:2]
-    if sinks is not None:
-        out, lse = _with_sinks(out, lse, sinks)
+        with generator_restored_on_error(problem.q):
+            results = differentiable_forward(with_seeds(with_dropout_source(request)))
+    else:
+        results = differentiable_forward(problem)
+    out, lse = results["out"], results["lse"]
+    if request.sinks is not None:
+        out, lse = _with_sinks(out, lse, request.sinks)
     if problem.packed:
         out, lse = out.squeeze(0), lse.squeeze(0)
-    if return_lse:
+    if request.return_lse:
         return out, lse
-    if not return_attn_probs:
+    if not request.return_attn_probs:
         return out
     lse = lse.detach()
-    dmask = results[3].flatten(0, 1) if problem.return_dmask else out.new_empty(0)
+    dmask = results["dmask"].flatten(0, 1) if problem.return_dmask else out.new_empty(0)
     return out, lse.masked_fill(lse == -torch.inf, torch.inf), dmask
 
 

@@ -1,6 +1,7 @@
 """The `torch.ops.flash_attn_func` operators: schemas, kernels, fakes and FLOP formulas."""
 
-from . import flops, kernels
-from .schemas import LIBRARY, OPERATORS, Operator, call_operator
+from . import flops
+from .kernels import compute
+from .operators import LIBRARY, OPERATORS, Operator, call_operator
 
-__all__ = ["LIBRARY", "OPERATORS", "Operator", "call_operator", "flops", "kernels"]
+__all__ = ["LIBRARY", "OPERATORS", "Operator", "call_operator", "compute", "flops"]

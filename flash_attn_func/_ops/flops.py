@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from .._problem import UNBOUNDED, Problem
+from .._problem import UNBOUNDED, Problem, named
 from .._torch_internals import has_values, wants_tensors
-from .schemas import OPERATORS, Operator
+from .operators import OPERATORS, Operator
 
 
 def _depth(problem: Problem) -> int:
@@ -22,8 +22,9 @@ def _depth(problem: Problem) -> int:
         # in 3^n products.
         products: int = 3 ** (len(problem.inputs).bit_length() - 1)
         return products * (3 * d + 2 * dv if problem.cotangents else d + dv)
-    tq, tk, tv, *tbias = (t is not None for t in problem.inputs[1])
-    tscores = tq or tk or any(tbias)
+    moving = named(problem.inputs[1])
+    tq, tk, tv = "q" in moving, "k" in moving, "v" in moving
+    tscores = any(name != "v" for name in moving)
     if problem.kind == "tangent":
         return d * (1 + tq + tk) + dv * (tscores + tv)
     tdout = problem.cotangents[1].out is not None
@@ -38,24 +39,24 @@ def _all_pairs(problem: Problem) -> int:
     # Compilers estimate costs with symbolic sizes, so nothing here may loop over a size.
     cu_q, cu_k = problem.layout.cu_seqlens_q, problem.layout.cu_seqlens_k
     if cu_q is None or cu_k is None:
-        return problem.q.shape[0] * problem.q.shape[1] * problem.k.shape[1]
+        return math.prod(problem.q.shape[:-2]) * problem.k.shape[-3]
     if _readable(cu_q, cu_k):
         return int((cu_q.diff().long() * cu_k.diff()).sum())
-    sequences = cu_q.shape[0] * (cu_q.shape[1] - 1)
+    sequences = math.prod(problem.batch_shape) * (cu_q.shape[-1] - 1)
     return sequences * problem.options.max_seqlen_q * problem.options.max_seqlen_k
 
 
 def _sequence_shapes(problem: Problem) -> list[tuple[int, int, int]]:
     """(queries, keys, offset) for every sequence; the maxima where offsets cannot be read."""
     layout, options = problem.layout, problem.options
-    batch = problem.q.shape[0]
+    batch = math.prod(problem.batch_shape)
     if layout.cu_seqlens_q is None or layout.cu_seqlens_k is None:
-        lengths = [(problem.q.shape[1], problem.k.shape[1])] * batch
+        lengths = [(problem.q.shape[-3], problem.k.shape[-3])] * batch
     elif _readable(layout.cu_seqlens_q, layout.cu_seqlens_k):
         sides = (cu.diff().flatten().tolist() for cu in (layout.cu_seqlens_q, layout.cu_seqlens_k))
         lengths = list(zip(*sides, strict=True))
     else:
-        sequences = batch * (layout.cu_seqlens_q.shape[1] - 1)
+        sequences = batch * (layout.cu_seqlens_q.shape[-1] - 1)
         lengths = [(options.max_seqlen_q, options.max_seqlen_k)] * sequences
     if layout.q_offsets is not None and _readable(layout.q_offsets):
         offsets = layout.q_offsets.flatten().tolist()
@@ -87,7 +88,7 @@ def _pairs_in_window(problem: Problem) -> int:
 def _formula(operator: Operator, pairs: Callable[[Problem], int]) -> Callable[..., int]:
     def count(*args: Any, **_: Any) -> int:
         problem = operator.problem(args)
-        return 2 * pairs(problem) * problem.q.shape[2] * _depth(problem)
+        return 2 * pairs(problem) * problem.q.shape[-2] * _depth(problem)
 
     return count
 
@@ -95,13 +96,8 @@ def _formula(operator: Operator, pairs: Callable[[Problem], int]) -> Callable[..
 def unmasked_flop_mapping() -> dict[Any, Callable[..., int]]:
     """Formulas for `FlopCounterMode(custom_mapping=...)` that count only the query-key pairs
     which `causal` and `window_size` leave visible. Segments and `attn_mask` are not counted."""
-    return {
-        getattr(torch.ops.flash_attn_func, name): wants_tensors(_formula(op, _pairs_in_window))
-        for name, op in OPERATORS.items()
-    }
+    return {op.packet: wants_tensors(_formula(op, _pairs_in_window)) for op in OPERATORS.values()}
 
 
-for _name, _operator in OPERATORS.items():
-    register_flop_formula(getattr(torch.ops.flash_attn_func, _name), get_raw=True)(
-        _formula(_operator, _all_pairs)
-    )
+for _operator in OPERATORS.values():
+    register_flop_formula(_operator.packet, get_raw=True)(_formula(_operator, _all_pairs))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,17 +10,26 @@ import torch
 from torch import Tensor
 
 from .._backends import selection
-from .._problem import Problem, Tensors, present
-from .._torch_internals import plain_tensor_ops
-from .schemas import LIBRARY, OPERATORS, Operator
+from .._problem import AUXILIARY, Header, Problem, Results, present
+from .._torch_internals import below_autograd, has_values, plain_tensor_ops
+from .operators import LIBRARY, OPERATORS, Operator, call_operator
 from .value_checks import check_sequence_offsets
+
+
+def compute(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Run a pass and record no derivative. It goes through an operator so that tracers see it."""
+    if not below_autograd and all(map(has_values, tensors)):
+        results = _run_kernel(header.problem(tensors))
+        return tuple(results[name] for name in header.results)
+    with below_autograd():
+        return call_operator(header, tensors)
 
 
 def _is_empty(problem: Problem) -> bool:
     """Several kernels crash on these, some the whole process."""
     offsets, options = problem.layout.cu_seqlens_q, problem.options
     if offsets is not None and 0 in (
-        offsets.shape[1] - 1,
+        offsets.shape[-1] - 1,
         options.max_seqlen_q,
         options.max_seqlen_k,
     ):
@@ -36,18 +46,8 @@ def _check_forward(problem: Problem) -> None:
         check_sequence_offsets(problem)
 
 
-def _dropout_outputs(problem: Problem, allocate: Any) -> tuple[Tensor, Tensor]:
-    q = problem.q
-    shape = problem.dmask_shape() if problem.return_dmask else (0,)
-    return (
-        allocate(2, dtype=torch.int64, device=q.device),
-        allocate(shape, dtype=q.dtype, device=q.device),
-    )
-
-
-def _kernel(operator: Operator, *args: Any) -> Tensors:
-    problem = operator.problem(args)
-    with plain_tensor_ops():
+def _run_kernel(problem: Problem) -> Results:
+    with plain_tensor_ops(problem.q.device):
         if problem.cotangents:
             first, *rest = problem.cotangents
             if first.out is None:
@@ -55,36 +55,29 @@ def _kernel(operator: Operator, *args: Any) -> Tensors:
                 problem = problem._replace(cotangents=(first, *rest))
         elif len(problem.inputs) == 1:
             _check_forward(problem)
-        if _is_empty(problem):
-            return problem.blank_results()
-        return tuple([None if t is None else t.contiguous() for t in selection.run(problem)])
+        found = problem.blank_results() if _is_empty(problem) else selection.run_on_best(problem)
+        return {
+            # Where no query sees a key, no kernel runs to give the auxiliary results.
+            name: problem.new_auxiliary(name)
+            if name in AUXILIARY and name not in found
+            else found[name].contiguous()
+            for name in problem.result_names
+        }
 
 
-def _dropout_kernel(operator: Operator, *args: Any) -> Tensors:
-    """Back ends return (out, lse), then rng_state and S_dmask where they have them."""
-    out, lse, *rest = _kernel(operator, *args)
-    rng_state, dmask = rest or (None, None)
-    problem = operator.problem(args)
-    blank_state, blank_dmask = _dropout_outputs(
-        problem._replace(return_dmask=problem.return_dmask and dmask is None), torch.zeros
-    )
-    return (
-        out,
-        lse,
-        blank_state if rng_state is None else rng_state,
-        blank_dmask if dmask is None else dmask,
-    )
+def _real(operator: Operator, *arguments: Any) -> Sequence[Tensor | None]:
+    problem = operator.problem(arguments)
+    return operator.returned(problem, _run_kernel(problem))
 
 
-def _fake(operator: Operator, *args: Any) -> Tensors:
-    return operator.problem(args).new_results(torch.empty)
+def _fake(operator: Operator, *arguments: Any) -> Sequence[Tensor | None]:
+    problem = operator.problem(arguments)
+    results = problem.new_results(torch.empty)
+    for name in set(AUXILIARY).intersection(problem.result_names):
+        results[name] = problem.new_auxiliary(name, torch.empty)
+    return operator.returned(problem, results)
 
 
-def _dropout_fake(operator: Operator, *args: Any) -> Tensors:
-    return *_fake(operator, *args), *_dropout_outputs(operator.problem(args), torch.empty)
-
-
-for _name, _operator in OPERATORS.items():
-    _real, _shapes = (_dropout_kernel, _dropout_fake) if "dropout" in _name else (_kernel, _fake)
-    LIBRARY.impl(_name, partial(_real, _operator), "CompositeExplicitAutograd")
-    torch.library.register_fake(_operator.overload, partial(_shapes, _operator), lib=LIBRARY)
+for _operator in OPERATORS.values():
+    LIBRARY.impl(_operator.name, partial(_real, _operator), "CompositeExplicitAutograd")
+    torch.library.register_fake(_operator.overload, partial(_fake, _operator), lib=LIBRARY)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._problem import Problem, present
 from .._torch_internals import assert_on_device, version
-from .schemas import LIBRARY
+from .operators import LIBRARY
 
 # Where nothing runs after a failed assert, so that a check once launched need not be repeated.
 _ASSERTS_ARE_FINAL = ("cuda", "meta")
@@ -50,7 +50,7 @@ def _check_side(offsets: Tensor, tokens: int, longest: int, side: str) -> None:
         return
     name = f"cu_seqlens_{side}"
     lengths = offsets.diff()
-    ordered = (lengths >= 0).all(1) & (offsets[:, 0] == 0) & (offsets[:, -1] <= tokens)
+    ordered = (lengths >= 0).all(-1) & (offsets[..., 0] == 0) & (offsets[..., -1] <= tokens)
     require(
         ordered,
         f"{name} must start at 0, never decrease and end within the {tokens} tokens of {side}",
@@ -66,8 +66,8 @@ def _check_side(offsets: Tensor, tokens: int, longest: int, side: str) -> None:
 
 def check_sequence_offsets(problem: Problem) -> None:
     layout, options = problem.layout, problem.options
-    queries = present(layout.cu_seqlens_q), problem.q.shape[1], options.max_seqlen_q
-    keys = present(layout.cu_seqlens_k), problem.k.shape[1], options.max_seqlen_k
+    queries = present(layout.cu_seqlens_q), problem.q.shape[-3], options.max_seqlen_q
+    keys = present(layout.cu_seqlens_k), problem.k.shape[-3], options.max_seqlen_k
     _check_side(*queries, "q")
     if queries[0] is not keys[0] or queries[1:] != keys[1:]:
         _check_side(*keys, "k")

@@ -9,14 +9,21 @@ from typing import Any
 import torch
 import torch.nn.attention
 
-flash_forward: Any = torch.ops.aten._flash_attention_forward.default
-flash_backward: Any = torch.ops.aten._flash_attention_backward.default
-efficient_forward: Any = torch.ops.aten._efficient_attention_forward.default
-efficient_backward: Any = torch.ops.aten._efficient_attention_backward.default
+from .lookup import private
+
+_FLASH, _EFFICIENT = "torch's FlashAttention kernel", "torch's memory-efficient kernel"
+flash_forward = private("torch.ops.aten._flash_attention_forward.default", _FLASH)
+flash_backward = private("torch.ops.aten._flash_attention_backward.default", _FLASH)
+efficient_forward = private("torch.ops.aten._efficient_attention_forward.default", _EFFICIENT)
+efficient_backward = private("torch.ops.aten._efficient_attention_backward.default", _EFFICIENT)
+
+_REPLACED = "a vendor kernel's dropout while FA3 or FA4 is active"
+_Key = private("torch._C.DispatchKey", _REPLACED)
+_KeySet = private("torch._C.DispatchKeySet", _REPLACED)
 
 # torch 2.6 has an older FlashAttention. It keeps the dropout seed and offset on the host, and its
 # packed lse is (sequences, heads, max_seqlen_q) rather than (heads, tokens).
-OLD_FLASH = any(argument.name == "philox_seed" for argument in flash_backward._schema.arguments)
+OLD_FLASH = torch.__version__ < "2.7"
 
 # The name of the implementation that has replaced both flash operators, such as "FA3", or None.
 flash_replacement: Callable[[], str | None] = getattr(
@@ -26,7 +33,8 @@ flash_replacement: Callable[[], str | None] = getattr(
 
 def current_kernel(operator: Any, device_type: str) -> Callable[..., Any]:
     """What the operator runs now, callable even after a replacement has been activated."""
-    if not hasattr(torch.library, "get_kernel"):  # such a torch has no replacements either
+    # A torch without get_kernel has no replacements. Otherwise a replacement's dropout raises.
+    if not (hasattr(torch.library, "get_kernel") and _Key and _KeySet):
         return operator
-    key = getattr(torch._C.DispatchKey, device_type.upper())
-    return partial(torch.library.get_kernel(operator, key).call_boxed, torch._C.DispatchKeySet(key))
+    key = getattr(_Key, device_type.upper())
+    return partial(torch.library.get_kernel(operator, key).call_boxed, _KeySet(key))

@@ -4,75 +4,83 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from contextlib import nullcontext
+from functools import wraps
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import torch.utils.checkpoint
-from torch.autograd.function import BackwardCFunction
-from torch.overrides import TorchFunctionMode
+
+from .lookup import private, require
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
-Override = tuple[type, str, Callable[..., Any]]
 
 # torch.nn.functional's name for it is one that other libraries rebind.
-torch_sdpa: Any = torch._C._nn.scaled_dot_product_attention
+torch_sdpa = private(
+    "torch._C._nn.scaled_dot_product_attention",
+    "finding torch's SDPA after another library has replaced it",
+    F.scaled_dot_product_attention,
+)
+# A context in which no `__torch_function__` runs.
+without_function_modes = private(
+    "torch._C.DisableTorchFunction", "nn.MultiheadAttention on nested tensors", nullcontext
+)
+
+_FEATURE = "carrying use_backend or replace_sdpa into a checkpoint's rerun"
+_Frame = private("torch.utils.checkpoint._CheckpointFrame", _FEATURE)
+_Node = private("torch.autograd.function.BackwardCFunction", _FEATURE)
+_node_entry = private("torch.autograd.function.BackwardCFunction.apply", _FEATURE)
+_run_backward = private("torch.autograd._engine_run_backward", _FEATURE)
 
 
-def backward_pass_id() -> int:
-    """Distinct for each call of backward, and -1 outside them."""
-    return torch._C._current_graph_task_id()
+class Override(NamedTuple):
+    """An attribute of torch's, and how to make its replacement from its present value."""
+
+    owner: Any
+    name: str
+    wrap: Wrap
 
 
-def active_function_modes() -> list[TorchFunctionMode]:
-    if not torch._C._is_torch_function_mode_enabled():
-        return []
-    return torch.overrides._get_current_function_mode_stack()
-
-
-def without_function_modes() -> Any:
-    """A context in which no `__torch_function__` runs."""
-    return torch._C.DisableTorchFunction()
-
-
-def deferred_code_overrides(applies: Callable[[], bool], wrap: Wrap) -> list[Override]:
-    """Constructors that `wrap` the code kept for the backward pass, whenever `applies()`.
+def deferred_code_overrides(keep: Wrap, start_backward: Wrap) -> tuple[Override, ...]:
+    """Overrides that pass to `keep` any code that is kept for the backward pass, as it is kept,
+    and to `start_backward` the function that starts such a pass.
 
     Non-reentrant checkpointing keeps its function in a frame object. The reentrant kind, torch's
     or any other library's, is an autograd.Function, whose node the engine calls through `apply`.
     """
-    frame_class = torch.utils.checkpoint._CheckpointFrame
-    init_frame, init_node = frame_class.__init__, BackwardCFunction.__init__
-    entry_points = [name for name in ("apply", "apply_boxed") if hasattr(BackwardCFunction, name)]
+    require(_Frame, _Node, _node_entry, _run_backward)
+    entry_points = [name for name in ("apply", "apply_boxed") if hasattr(_Node, name)]
 
-    def frame_constructor(frame: Any, *args: Any, **kwargs: Any) -> None:
-        init_frame(frame, *args, **kwargs)
-        if applies():
-            frame.recompute_fn = wrap(frame.recompute_fn)
+    def keep_frame(frame: Any) -> None:
+        frame.recompute_fn = keep(frame.recompute_fn)
 
-    def node_constructor(node: Any, *args: Any, **kwargs: Any) -> None:
-        init_node(node, *args, **kwargs)
-        if applies():
-            for name in entry_points:
-                setattr(node, name, wrap(_weakly_bound(getattr(node, name))))
+    def keep_node(node: Any) -> None:
+        for name in entry_points:
+            entry = _weakly_bound(getattr(node, name))
+            if (kept := keep(entry)) is not entry:
+                setattr(node, name, kept)
 
-    return [
-        (frame_class, "__init__", frame_constructor),
-        (BackwardCFunction, "__init__", node_constructor),
-    ]
+    return (
+        Override(_Frame, "__init__", _followed_by(keep_frame)),
+        Override(_Node, "__init__", _followed_by(keep_node)),
+        Override(torch.autograd, "_engine_run_backward", start_backward),
+    )
+
+
+def _followed_by(after: Callable[[Any], None]) -> Wrap:
+    def wrap(constructor: Callable[..., Any]) -> Callable[..., None]:
+        @wraps(constructor)
+        def construct(instance: Any, *args: Any, **kwargs: Any) -> None:
+            constructor(instance, *args, **kwargs)
+            after(instance)
+
+        return construct
+
+    return wrap
 
 
 def _weakly_bound(method: Callable[..., Any]) -> Callable[..., Any]:
     """A node that referred to itself would hold its saved tensors until a garbage collection."""
     reference: Any = weakref.WeakMethod(method)
     return lambda *args: reference()(*args)
-
-
-def is_ordinary_type(tensor: torch.Tensor) -> bool:
-    """Whether it is a plain tensor, or what a compiler traces with in the place of one."""
-    subclasses = torch._subclasses
-    return type(tensor) in (
-        torch.Tensor,
-        torch.nn.Parameter,
-        subclasses.fake_tensor.FakeTensor,
-        subclasses.functional_tensor.FunctionalTensor,
-    )

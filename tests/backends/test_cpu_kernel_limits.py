@@ -81,7 +81,7 @@ def test_nan_scores_from_elsewhere(source):
 
 def test_ordinary_values_stay_on_the_fused_kernel(monkeypatch):
     """Rows without a key, and a true lse of 0, look like the kernel's failures."""
-    monkeypatch.setattr(tiled, "run", lambda problem: pytest.fail("left the fused kernel"))
+    monkeypatch.setattr(tiled, "run_tiled", lambda problem: pytest.fail("left the fused kernel"))
     q, k, v = qkv(8, 6, dtype=torch.float32)
     q[:, 2] = 0
 

@@ -1,9 +1,8 @@
 """What the private torch APIs in _torch_internals/distributed.py are relied on to do."""
 
 import torch
-from torch import func
-
 from flash_attn_func._torch_internals.distributed import beneath_transforms, never_compiled
+from torch import func
 
 
 def test_beneath_transforms_finds_the_tensor_and_its_hidden_axes():

@@ -1,8 +1,11 @@
 """torch.compile with fullgraph=True equals eager, and lengths do not recompile."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import func, nn
+from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -226,3 +229,24 @@ result = torch.compile(tangent, fullgraph=True, backend="aot_eager")(x)
 print(torch.allclose(result, tangent(x)), bool(result.any()))
 """
     assert run_python("-c", script).split() == ["True", "True"]
+
+
+@pytest.mark.parametrize("learned_mask", [False, True])
+@pytest.mark.parametrize("options", [{"causal": True}, {"dropout_p": 0.2, "softcap": 3.0}])
+def test_compiled_autograd_after_an_eager_forward(options, learned_mask):
+    leaves = [*qkv(requires_grad=True), randn(6, 6, requires_grad=learned_mask)]
+
+    def gradients(context):
+        torch.manual_seed(0)
+        out, lse = fa.flash_attn_func(*leaves[:3], attn_mask=leaves[3], return_lse=True, **options)
+        with context:
+            (out.square().sum() + lse.sum()).backward()
+        found = [leaf.grad for leaf in leaves]
+        for leaf in leaves:
+            leaf.grad = None
+        return found
+
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(
+        gradients(compiled_autograd._enable(compiler)), gradients(nullcontext())
+    )

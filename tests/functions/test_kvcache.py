@@ -223,7 +223,7 @@ def fail_in_the_pass(monkeypatch, error):
     def run(problem):
         raise error("in the pass")
 
-    monkeypatch.setattr(selection, "run", run)
+    monkeypatch.setattr(selection, "run_on_best", run)
 
 
 @pytest.mark.parametrize(

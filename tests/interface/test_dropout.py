@@ -128,3 +128,20 @@ def test_checkpointing(reentrant):
     out = seeded(checkpoint, lambda *t: attend(*t).square(), *tensors, use_reentrant=reentrant)
     out.backward(probes([out], 1)[0])
     assert_close([t.grad for t in tensors], list(expected))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, func.grad], ids=["eager", "grad"])
+@pytest.mark.parametrize("cause", ["a declining back end", "bad offsets", "a bad option"])
+def test_a_call_that_fails_leaves_the_generator_as_it_was(cause, transform):
+    offsets = torch.tensor([0, 7 if cause == "bad offsets" else 6])
+    softcap = -1.0 if cause == "a bad option" else 0.0
+
+    def loss(x):
+        with fa.use_backend("aten_cpu" if cause == "a declining back end" else None):
+            return fa.flash_attn_varlen_qkvpacked_func(x, offsets, 6, 0.5, softcap=softcap).sum()
+
+    x = torch.randn(6, 3, 2, 4)
+    before = torch.get_rng_state()
+    with pytest.raises((RuntimeError, ValueError), match=r"no dropout|cu_seqlens|softcap"):
+        transform(loss)(x)
+    assert torch.equal(torch.get_rng_state(), before)

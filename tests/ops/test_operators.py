@@ -7,14 +7,17 @@ import torch
 from hypothesis import given, settings
 from torch import func
 from torch.library import opcheck
+from torch.utils._pytree import tree_map_only
 
 import flash_attn_func as fa
 from flash_attn_func._interface.arguments import packed_request
 from flash_attn_func._ops import OPERATORS, value_checks
+from flash_attn_func._ops.schemas import STACKED
 
 from ..support.cases import cases, offsets_of
 from ..support.compare import curvatures, tangents
 from ..support.tools import Calls, qkv, randn
+from .test_saved_programs import inputs, loaded
 
 RELEASED = (Path(__file__).parents[1] / "released_schemas.txt").read_text().splitlines()
 
@@ -37,14 +40,25 @@ def test_opcheck(name):
         result = fa.flash_attn_varlen_func(q, k, v, *lengths, alibi_slopes=slopes, **options)
         return result[:1] if isinstance(result, tuple) else (result,)
 
-    arguments = operator_calls(function, (*qkv(5, 6, batch=None), randn(4)))[name]
+    if name in STACKED:  # only old programs call these
+        program = loaded("derivatives")
+        with torch.inference_mode(), Calls() as calls:  # or autograd would translate the call
+            program(*inputs())
+        arguments = calls.arguments[name].values()
+    else:
+        arguments = operator_calls(function, (*qkv(5, 6, batch=None), randn(4)))[name]
+
+    def leaf(tensor, differentiable):
+        return tensor.detach().clone().requires_grad_(differentiable)
+
     schema = OPERATORS[name].overload._schema.arguments
     arguments = [
-        a.detach().clone().requires_grad_(p.name in ("q", "v"))
-        if isinstance(a, torch.Tensor)
-        else a
-        for a, p in zip(arguments, schema, strict=True)
+        leaf(a, p.name in ("q", "v")) if isinstance(a, torch.Tensor) else a
+        for a, p in zip(arguments, schema, strict=False)
     ]
+    if name == "any_pass":
+        pairs = zip(arguments[0], arguments[1].split(), strict=True)
+        arguments[0] = [leaf(a, slot in ("inputs.0.q", "inputs.0.v")) for a, slot in pairs]
     assert set(opcheck(OPERATORS[name].overload, arguments).values()) == {"SUCCESS"}
 
 
@@ -52,7 +66,7 @@ def test_opcheck(name):
 @given(case=cases(dtypes=(torch.float32, torch.bfloat16), max_length=12))
 def test_fakes_agree_in_shape_dtype_and_stride(case):
     def on_meta(value):
-        return value.to("meta") if isinstance(value, torch.Tensor) else value
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), value)
 
     def described(results):
         return [t is None or (t.shape, t.dtype, t.is_contiguous()) for t in results]

@@ -43,7 +43,8 @@ class Calls(TorchDispatchMode):
             name = func.overloadpacket.__name__
             self.counts[name] += 1
             names = [argument.name for argument in func._schema.arguments]
-            self.arguments[name] = dict(zip(names, args, strict=True))
+            # torch leaves out trailing arguments that are at their defaults.
+            self.arguments[name] = dict(zip(names[: len(args)], args, strict=True))
         return func(*args, **(kwargs or {}))
 
 

@@ -7,8 +7,10 @@ from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from flash_attn_func import _torch_internals as internals
+from flash_attn_func._torch_internals import cpu_attention, legacy_vmap
 
 X = torch.ones(3)
 
@@ -44,7 +46,7 @@ def dual(function):
         (func.grad, "plain active wrapped derivative"),
         (func.vmap, "active wrapped vmapped"),
         (jvp, "active wrapped forward derivative"),
-        (dual, "forward derivative"),
+        (dual, "plain forward derivative"),
         (lambda f: func.grad(lambda x: func.grad(f)(x).sum()), "active wrapped derivative"),
         (lambda f: func.vmap(func.grad(f)), "active wrapped vmapped derivative"),
     ],
@@ -75,7 +77,7 @@ def test_outside_transforms():
 def test_transforms_reach_an_operators_front_kernel_first():
     with torch.library._scoped_library("front_key_probe", "DEF") as library:
         library.define("which(Tensor x) -> int")
-        library.impl("which", lambda x: 1, internals.TRANSFORM_DISPATCH_KEY)
+        library.impl("which", lambda x: 1, internals.TRANSFORM_DISPATCH_KEY.name)
         library.impl("which", lambda x: 0, "CompositeExplicitAutograd")
         assert torch.ops.front_key_probe.which(X) == 0
         for transform in (func.grad, func.vmap, jvp):
@@ -84,25 +86,26 @@ def test_transforms_reach_an_operators_front_kernel_first():
 
 class Cube(torch.autograd.Function):
     @staticmethod
-    def forward(_, x, absent):
+    def forward(_, x):
         return x**3
 
     @staticmethod
     def setup_context(ctx, inputs, output):
-        internals.save_for_both_modes(ctx, inputs[1:])
+        ctx.save_for_backward(inputs[1])
+        ctx.save_for_forward(inputs[1])
 
     @staticmethod
     def backward(ctx, cotangent):
-        return None, 3 * ctx.saved_tensors[0] ** 2 * cotangent, None
+        return None, 3 * ctx.saved_tensors[0] ** 2 * cotangent
 
     @staticmethod
-    def jvp(ctx, _, tangent, absent):
+    def jvp(ctx, _, tangent):
         return 3 * ctx.saved_tensors[0] ** 2 * tangent
 
 
 def test_applying_a_function():
     def cube(x):
-        return internals.apply(Cube, "header", (x, None))
+        return internals.apply(Cube, "header", (x,))
 
     x = torch.tensor(2.0, requires_grad=True)
     escaped = observed(lambda f: lambda _: func.grad(f)(x), lambda x: x)
@@ -114,7 +117,7 @@ def test_guards():
     x = torch.ones(2, 2, requires_grad=True)
     with internals.below_autograd():
         assert not (x * 2).requires_grad
-    with torch.autocast("cpu"), internals.plain_tensor_ops():
+    with torch.autocast("cpu"), internals.plain_tensor_ops(x.device):
         product = x @ x
         assert (product.dtype, product.requires_grad, product[0]._base) == (x.dtype, False, None)
 
@@ -127,13 +130,33 @@ def test_inside_a_backward_pass(batched):
 
     def hook(gradient):
         reached = [internals.backward_will_reach(n) for n, _ in result.grad_fn.next_functions]
-        legacy = internals.any_legacy_batched([None, gradient])
-        seen.extend([internals.backward_running(), legacy, reached])
+        legacy = legacy_vmap.is_legacy_batched(gradient)
+        seen.extend([internals.may_be_reentrant_rerun(), legacy, reached])
 
     result.register_hook(hook)
     torch.autograd.grad(result, a, torch.eye(2) if batched else X[:2], is_grads_batched=batched)
     assert seen == [True, batched, [True, False]]
-    assert not internals.backward_running()
+    assert not internals.may_be_reentrant_rerun()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_telling_the_two_kinds_of_rerun_apart(reentrant):
+    seen = []
+
+    def layer(x):
+        seen.append(internals.may_be_reentrant_rerun())
+        return x.sin()
+
+    checkpoint(layer, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
+    assert seen == [False, reentrant]
+
+
+def test_peeling_the_older_vmap():
+    rows = torch.arange(6.0).view(3, 2)
+    batched = legacy_vmap.batched(legacy_vmap.batched(rows, 1), 3)
+    assert (legacy_vmap.innermost_level(rows), legacy_vmap.innermost_level(batched)) == (0, 3)
+    assert legacy_vmap.unbatched(batched, 2) is None
+    assert torch.equal(legacy_vmap.unbatched(legacy_vmap.unbatched(batched, 3), 1), rows)
 
 
 def test_has_values():
@@ -167,6 +190,9 @@ def test_softmax_backward_in_place():
 
 def test_the_processor_probes_exist():
     assert (
-        internals.cpu_multiplies_natively(torch.bfloat16) is torch.cpu._is_avx512_bf16_supported()
+        cpu_attention.cpu_multiplies_natively(torch.bfloat16)
+        is torch.cpu._is_avx512_bf16_supported()
     )
-    assert internals.cpu_multiplies_natively(torch.float16) is torch.cpu._is_amx_fp16_supported()
+    assert (
+        cpu_attention.cpu_multiplies_natively(torch.float16) is torch.cpu._is_amx_fp16_supported()
+    )

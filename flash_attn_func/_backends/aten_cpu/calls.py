@@ -7,8 +7,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..._problem import Problem, Tensors, present
-from ..._torch_internals import cpu_flash_backward, cpu_flash_forward
+from ..._problem import Problem, Results, present
+from ..._torch_internals.cpu_attention import cpu_flash_backward, cpu_flash_forward
+from ..conform import needed_gradients
 from ..visibility import Visibility, add_at
 from . import plans
 
@@ -29,33 +30,32 @@ def _matrices(tensor: Tensor | None) -> Tensor:
     return tensor.contiguous()
 
 
-def run_whole(problem: Problem, is_causal: bool) -> Tensors:
-    q, k, v = [_matrices(t).transpose(1, 2) for t in problem.inputs[0][:3]]
+def run_whole(problem: Problem, is_causal: bool) -> Results:
+    q, k, v = [_matrices(t).transpose(1, 2) for t in (problem.q, problem.k, problem.v)]
     scale = problem.options.scale
     if not problem.cotangents:
         out, lse = cpu_flash_forward(q, k, v, 0.0, is_causal, scale=scale)
-        return out.transpose(1, 2), lse
+        return {"out": out.transpose(1, 2), "lse": lse}
     dout = present(problem.cotangents[0].out).transpose(1, 2)
     out, lse = _matrices(problem.saved.out).transpose(1, 2), problem.saved.lse
     gradients = cpu_flash_backward(dout, q, k, v, out, lse, 0.0, is_causal, scale=scale)
-    pairs = zip(gradients, problem.needs, strict=False)
-    return *[gradient.transpose(1, 2) if need else None for gradient, need in pairs], None, None
+    return needed_gradients(problem, [gradient.transpose(1, 2) for gradient in gradients])
 
 
-def run_in_tiles(problem: Problem) -> Tensors:
+def run_in_tiles(problem: Problem) -> Results:
     if plans.is_banded(problem):
         return _run(problem, plans.banded_calls(problem))
     visibility = Visibility(problem, plans.masked_block_rows(problem), problem.q.dtype)
     # `cleaned` also replaces the lse of rows without a key, whose -inf would give NaN gradients.
     results = _run(visibility.cleaned(), plans.masked_calls(visibility))
     if not problem.cotangents and visibility.no_key is not None:
-        present(results[1]).masked_fill_(visibility.no_key, -torch.inf)  # the kernel reports 0
+        results["lse"].masked_fill_(visibility.no_key, -torch.inf)  # the kernel reports 0
     return results
 
 
-def _run(problem: Problem, calls: Iterable[plans.Call]) -> Tensors:
+def _run(problem: Problem, calls: Iterable[plans.Call]) -> Results:
     results = problem.blank_results()
-    q, k, v = map(_matrices, problem.inputs[0][:3])
+    q, k, v = map(_matrices, (problem.q, problem.k, problem.v))
     if problem.cotangents:
         dout, out = present(problem.cotangents[0].out), _matrices(problem.saved.out)
 
@@ -69,12 +69,11 @@ def _run(problem: Problem, calls: Iterable[plans.Call]) -> Tensors:
         options = {"attn_mask": bias, "scale": problem.scale}
         if not problem.cotangents:
             block, lse = cpu_flash_forward(*inputs, 0.0, is_causal, **options)
-            present(results[0])[batch, rows] = block.transpose(1, 2)
-            present(results[1])[batch, :, rows] = lse
+            results["out"][batch, rows] = block.transpose(1, 2)
+            results["lse"][batch, :, rows] = lse
             continue
         saved = part(out, rows), present(problem.saved.lse)[batch, :, rows]
         gradients = cpu_flash_backward(part(dout, rows), *inputs, *saved, 0.0, is_causal, **options)
-        for result, gradient, tokens in zip(results, gradients, (rows, keys, keys), strict=False):
-            if result is not None:
-                add_at(result[batch], 1, tokens, gradient.transpose(1, 2))
+        for name, gradient in needed_gradients(problem, gradients).items():
+            add_at(results[name][batch], 1, rows if name == "q" else keys, gradient.transpose(1, 2))
     return results

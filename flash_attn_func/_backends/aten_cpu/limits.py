@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._problem import Problem, present
-from ..visibility import compact
+from ..._problem import Problem, compact, present
 
 # The backward kernel rebuilds the weights as exp(score - lse), with a relative error of
 # eps * |lse|. A row masked throughout with -1e9 would get weights of 1 each.

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._problem import Problem
-from ..visibility import EVERYTHING, Tile, Visibility, band, compact, cut
+from ..._problem import Problem, compact
+from ..visibility import EVERYTHING, Tile, Visibility, band, cut
 
 _BIAS_ELEMENTS = 2**22
 _WORTH_CUTTING = 2**16  # elements of q

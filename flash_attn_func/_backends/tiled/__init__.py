@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from ..._problem import Pass, Problem, Tensors
+from ..._problem import Problem, Results, features
 from ..pieces import run_in_pieces
+from ..protocol import Backend
 from .dmask import dropout_mask
 from .sweep import sweep
 
-PASSES: tuple[Pass, ...] = ("forward", "backward", "tangent", "curvature", "higher")
-KERNEL_DROPOUT = False
 
-
-def declines(problem: Problem) -> str | None:
-    return None
-
-
-def run(problem: Problem) -> Tensors:
+def run_tiled(problem: Problem) -> Results:
     results = run_in_pieces(problem, sweep)
-    return (*results, None, dropout_mask(problem)) if problem.return_dmask else results
+    return results | {"dmask": dropout_mask(problem)} if problem.return_dmask else results
+
+
+BACKEND = Backend(
+    passes=("forward", "backward", "tangent", "curvature", "higher"),
+    features=features.WINDOWS
+    | features.PACKING
+    | features.SEGMENTS
+    | features.DROPOUT
+    | {"q_offsets", "softcap", "deterministic"}
+    | {"mask", features.derivative_in("mask"), "slopes", features.derivative_in("slopes")},
+    run=run_tiled,
+)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ..._problem import Problem, Tensors, accumulation_dtype
+from ..._problem import Problem, Results, accumulation_dtype
 from ..visibility import Visibility, band
 from . import higher, kernels
 from .workspace import Workspace
@@ -51,7 +51,7 @@ def _chunks(problem: Problem, scores_per_head: int) -> Iterator[tuple[slice, sli
             yield slice(row, min(row + rows, batch)), slice(head, min(head + heads, kv_heads))
 
 
-def sweep(problem: Problem) -> Tensors:
+def sweep(problem: Problem) -> Results:
     visibility = Visibility(problem, _block_rows(problem), accumulation_dtype(problem.q.dtype))
     if not visibility.blocks:
         return problem.blank_results()

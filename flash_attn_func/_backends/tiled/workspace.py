@@ -13,11 +13,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..._problem import Tensors, present
+from ..._problem import Results, present
 from .. import dropout_hash
 from ..visibility import EVERYTHING, Tile, Visibility, add_at, cut
-
-_K, _V, _MASK, _SLOPES = 1, 2, 3, 4  # positions in Inputs
 
 
 class Workspace:
@@ -35,11 +33,11 @@ class Workspace:
         self.scale, self.softcap = problem.scale, problem.options.softcap
         self.group = problem.q.shape[2] // problem.k.shape[2]
         self.scores_per_head = self.group * visibility.largest_block
-        self.results = list(problem.blank_results())
-        self.needs_q, self.needs_k, self.needs_v, *others = problem.needs or (False,) * 3
-        self.needs_scores = self.needs_q or self.needs_k or any(others)
-        if others and others[0]:  # a broadcast mask sums many tiles
-            self.results[_MASK] = present(self.results[_MASK]).to(self.dtype)
+        self.results = problem.blank_results()
+        self.needs_q, self.needs_k, self.needs_v = (name in problem.needs for name in "qkv")
+        self.needs_scores = bool(problem.needs - {"v"})
+        if "mask" in problem.needs:  # a broadcast mask sums many tiles
+            self.results["mask"] = self.results["mask"].to(self.dtype)
         self._hashes = dropout_hash.hashes(problem) if problem.options.dropout_p else None
         self._memory: dict[str, Tensor] = {}
 
@@ -59,9 +57,9 @@ class Workspace:
         keys = [key_matrices(x.k) for x in problem.inputs]
         values = [key_matrices(x.v) for x in problem.inputs]
         self._sums = {
-            position: torch.zeros_like(present(like))
-            for position, like, need in ((_K, keys[0], self.needs_k), (_V, values[0], self.needs_v))
-            if need
+            name: torch.zeros_like(present(like))
+            for name, like in (("k", keys[0]), ("v", values[0]))
+            if name in problem.needs
         }
         for tile in self.visibility.tiles(batch, heads):
             self.tile = tile
@@ -75,20 +73,18 @@ class Workspace:
                 for g in problem.cotangents
             ]
             yield
-        for position, total in self._sums.items():
-            target = present(self.results[position])[batch, :, kv_heads].transpose(1, 2)
+        for name, total in self._sums.items():
+            target = self.results[name][batch, :, kv_heads].transpose(1, 2)
             target.copy_(total.view(target.shape))
 
-    def finish(self) -> Tensors:
+    def finish(self) -> Results:
         results, no_key = self.results, self.visibility.no_key
-        if self.problem.cotangents:
-            if results[_MASK] is not None:
-                results[_MASK] = present(results[_MASK]).to(present(self.problem.mask).dtype)
-        elif no_key is not None:
-            present(results[0]).masked_fill_(no_key.mT[..., None], 0.0)
-            blank = -torch.inf if self.problem.kind == "forward" else 0.0
-            present(results[1]).masked_fill_(no_key, blank)
-        return tuple(results)
+        if "mask" in results:
+            results["mask"] = results["mask"].to(present(self.problem.mask).dtype)
+        if not self.problem.cotangents and no_key is not None:
+            results["out"].masked_fill_(no_key.mT[..., None], 0.0)
+            results["lse"].masked_fill_(no_key, -torch.inf if self.problem.kind == "forward" else 0)
+        return results
 
     def scratch(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """An uninitialised (n, rows, keys) matrix whose memory every tile reuses."""
@@ -133,23 +129,25 @@ class Workspace:
         return self.scratch("kept").copy_(bits.ge_(dropout_hash.threshold(p))).mul_(1 / (1 - p))
 
     def store_rows(self, matrices: Tensor) -> None:
-        """Write the first result: out, its derivative, or dq."""
+        """Write out, its derivative, or dq."""
         tile = self.tile
-        target = present(self.results[0])[tile.batch, tile.rows, tile.heads]
+        target = self.results["q" if self.problem.cotangents else "out"][
+            tile.batch, tile.rows, tile.heads
+        ]
         target.copy_(self.by_head(matrices).transpose(1, 2))
 
     def store_lse(self, column: Tensor) -> None:
-        present(self.results[1])[self.tile[:3]] = self.by_head(column).squeeze(-1)
+        self.results["lse"][self.tile[:3]] = self.by_head(column).squeeze(-1)
 
     def add_dk(self, score_gradient: Tensor, q: Tensor) -> None:
-        self._add_to_keys(self._sums[_K], score_gradient, q, self.scale)
+        self._add_to_keys(self._sums["k"], score_gradient, q, self.scale)
 
     def add_dv(self, weights: Tensor, dout: Tensor) -> None:
-        self._add_to_keys(self._sums[_V], weights, dout, 1.0)
+        self._add_to_keys(self._sums["v"], weights, dout, 1.0)
 
     def add_bias_gradients(self, score_gradient: Tensor) -> None:
         tile, gradient = self.tile, self.by_head(score_gradient)
-        dmask, dslopes = self.results[_MASK:]
+        dmask, dslopes = self.results.get("mask"), self.results.get("slopes")
         if dslopes is not None:
             # A row of the gradient sums to its lse cotangent. Using that for the distance to the
             # nearest key keeps far-away rows from magnifying the sum's rounding error.

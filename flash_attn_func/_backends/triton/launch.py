@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._problem import UNBOUNDED, Problem, present
+from ..._problem import UNBOUNDED, Problem, compact, present
 from .. import dropout_hash
-from ..selection import Declined
-from ..visibility import compact
+from ..protocol import Declined
 from . import configs, kernels, target
 from .configs import Config
 from .operands import (

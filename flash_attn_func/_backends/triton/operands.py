@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._problem import round_up
-from ..visibility import compact
+from ..._problem import compact, round_up
 
 Arguments = dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._problem import Inputs, Outputs, Problem, Tensors, all_zero, present, unchanged
+from ..._problem import Inputs, Outputs, Problem, Results, all_zero, named, present
 from . import kernels
 from .launch import Sweeps, launch
 from .operands import as_operand, tile_width, with_strides
@@ -23,30 +23,33 @@ class _Softmax(NamedTuple):
     log2_total: Tensor | None = None
 
 
-def run_pass(given: Problem) -> Tensors:
+def launch_pass(given: Problem) -> Results:
     def readable(tensor: Tensor) -> Tensor:
         """A tangent may come in another dtype than its primal, and statistics come transposed."""
         if tensor.dim() == 4:
             return as_operand(tensor.to(given.q.dtype))
         return tensor.mT.float().contiguous().mT
 
-    problem = given.map_tensors(rows=readable, keys=readable, mask=unchanged, slopes=unchanged)
+    problem = given.map_tensors(
+        rows=readable,
+        keys=readable,
+    )
     problem = problem.with_options(scale=given.scale)  # padding changes the default
     sweeps, dim, v_dim = Sweeps(problem), given.q.shape[3], given.v.shape[3]
     if problem.cotangents:
-        dq, dk, dv = _pullback(sweeps)
-        return _cut(dq, dim), _cut(dk, dim), _cut(dv, v_dim), None, None
+        gradients = _pullback(sweeps)
+        return {name: _cut(t, v_dim if name == "v" else dim) for name, t in gradients.items()}
     if problem.kind == "forward":
         out, lse, _ = _forward(sweeps, problem.q.dtype, split_lse=False)
     elif all_zero(problem.inputs[1]):
         return given.blank_results()
     else:
         out, lse = _tangent(sweeps, _softmax(sweeps), problem.q.dtype)
-    return _cut(out, v_dim), lse
+    return {"out": _cut(out, v_dim), "lse": lse}
 
 
-def _cut(tensor: Tensor | None, dim: int) -> Tensor | None:
-    return tensor if tensor is None or tensor.shape[3] == dim else tensor[..., :dim]
+def _cut(tensor: Tensor, dim: int) -> Tensor:
+    return tensor if tensor.shape[3] == dim else tensor[..., :dim]
 
 
 def _new_out(problem: Problem, dtype: torch.dtype) -> Tensor:
@@ -119,7 +122,7 @@ def _delta(
     return delta
 
 
-def _pullback(sweeps: Sweeps) -> Tensors:
+def _pullback(sweeps: Sweeps) -> Results:
     """dq, dk and dv, or their tangents."""
     problem = sweeps.problem
     x, saved = problem.inputs[0], problem.saved
@@ -128,16 +131,18 @@ def _pullback(sweeps: Sweeps) -> Tensors:
         u, g = problem.inputs[1], problem.cotangents[0]
 
     # A result that no term reaches is zero, and takes no sweep.
-    through_scores = any(problem.needs[:2]) and not all_zero(u, tg)
-    through_values = problem.needs[2] and (_scores_move(u) or tg.out is not None)
-    reached = through_scores, through_scores, through_values
-    dq, dk, dv = results = tuple(
-        (torch.empty if is_reached else torch.zeros)(t.shape, dtype=t.dtype, device=t.device)
-        if need
-        else None
-        for t, need, is_reached in zip(map(present, x[:3]), problem.needs, reached, strict=False)
-    )
-    if not any(reached):
+    through_scores = bool(problem.needs & {"q", "k"}) and not all_zero(u, tg)
+    through_values = "v" in problem.needs and (_scores_move(u) or tg.out is not None)
+    reached = {"q": through_scores, "k": through_scores, "v": through_values}
+    results = {
+        name: (torch.empty if reached[name] else torch.zeros)(
+            t.shape, dtype=t.dtype, device=t.device
+        )
+        for name, t in named(x).items()
+        if name in problem.needs
+    }
+    dq, dk, dv = map(results.get, "qkv")
+    if not through_scores and not through_values:
         return results
 
     softmax = _softmax(sweeps)

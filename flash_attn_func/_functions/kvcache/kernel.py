@@ -11,8 +11,8 @@ from ..._backends import selection
 from ..._backends.vendor import alibi
 from ..._backends.vendor.devices import GRID_LIMIT, aligned, is_aligned
 from ..._backends.vendor.flash_attn_2 import unpatched
-from ..._interface.forcing import forced
 from ..._problem import UNBOUNDED, Inputs, Layout, Options, Problem, present
+from ..._settings import this_thread
 from ..._torch_internals import forward_mode_active, has_values, transforms_active
 from .arguments import Step
 
@@ -22,8 +22,9 @@ def serves(step: Step) -> bool:
     if torch.compiler.is_compiling() or transforms_active() or forward_mode_active():
         return False
     q, k_cache, v_cache = step.q, step.k_cache, step.v_cache
+    forced = this_thread.settings.backend
     automatic = selection.AUTOMATIC.get(q.device.type, ())
-    if "flash_attn_2" not in (automatic if forced.name is None else (forced.name,)):
+    if "flash_attn_2" not in (automatic if forced is None else (forced,)):
         return False
     floats = q, k_cache, v_cache, step.k, step.v, step.cos, step.sin, step.slopes
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in floats):

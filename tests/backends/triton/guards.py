@@ -39,9 +39,9 @@ def _surrounded(tensor):
 def guard_zones():
     from flash_attn_func._backends.triton import passes
 
-    run_pass = passes.run_pass
+    launch_pass = passes.launch_pass
 
-    @wraps(run_pass)
+    @wraps(launch_pass)
     def guarded(problem):
         moats = []
 
@@ -53,16 +53,16 @@ def guard_zones():
             return empty(shape, **options).zero_()
 
         problem = problem.map_tensors(
-            **dict.fromkeys(("rows", "keys", "mask", "slopes"), _surrounded)
+            **dict.fromkeys(("rows", "keys", "scores", "sequences"), _surrounded)
         )
         problem = problem._replace(layout=Layout(*map(_surrounded, problem.layout)))
         with mock.patch.multiple(torch, empty=empty, zeros=zeros):
-            results = run_pass(problem)
+            results = launch_pass(problem)
         for memory in moats:
             margins = torch.cat([memory[:_MARGIN], memory[-_MARGIN:]])
             intact = margins.isnan() if memory.is_floating_point() else margins == 113
             assert intact.all(), "a kernel wrote outside its tensor"
-        return tuple(None if result is None else result.clone() for result in results)
+        return {name: result.clone() for name, result in results.items()}
 
-    with mock.patch.object(passes, "run_pass", guarded):
+    with mock.patch.object(passes, "launch_pass", guarded):
         yield

@@ -71,5 +71,5 @@ def test_offsets_beyond_32_bits(device, axis):
     spread = [memory.as_strided(t.shape, strides, 256 * n).copy_(t) for n, t in enumerate(tensors)]
     expected = outputs(attention("triton"), tensors)
     with pytest.MonkeyPatch.context() as patch:  # guard zones would fill the gaps
-        patch.setattr(passes, "run_pass", passes.run_pass.__wrapped__)
+        patch.setattr(passes, "launch_pass", passes.launch_pass.__wrapped__)
         assert all(map(torch.equal, outputs(attention("triton"), spread), expected))

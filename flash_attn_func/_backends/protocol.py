@@ -1,0 +1,40 @@
+"""What a back end is. tests/backends/test_conformance.py holds every one of them to this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from .._problem import Pass, Problem, Results
+
+
+@dataclass
+class Backend:
+    """Computes passes on plain tensors. Its module has one of these, named BACKEND.
+
+    `run` gets a problem that is not empty, uses no feature but the listed ones, and has an `out` in
+    its first cotangent. Tensors have any strides, and no result may alias one of them.
+
+    lse is the natural log of each row's softmax denominator, with ALiBi and the mask but before
+    dropout. A row without a key has an lse of -inf, and zeros in out and in every derivative.
+
+    The saved out and lse are the forward results of this very problem, from any back end. They are
+    a cache, which a back end may read or recompute. Those of a larger problem, as a ring holds for
+    one block of keys, are no valid input: `merge_attention` serves that case.
+    """
+
+    passes: tuple[Pass, ...]
+    features: frozenset[str]  # as `features.used_by` names them
+    run: Callable[[Problem], Results]
+    # Why it cannot run here at all, whatever the features.
+    unavailable: Callable[[Problem], str | None] = lambda problem: None
+    # Why it cannot run these sizes, dtypes or features together. Values may be fake: read none.
+    declines: Callable[[Problem], str | None] = lambda problem: None
+    # Its dropout comes from its own generator rather than from Layout.seeds.
+    draws_dropout: bool = False
+    # For a feature that it lacks, a reason that tells more than "it has no ...".
+    why_lacking: Mapping[str, str] = field(default_factory=dict)
+
+
+class Declined(Exception):
+    """Raised by `run` for a reason that shows only at run time."""

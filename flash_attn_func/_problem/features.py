@@ -1,0 +1,52 @@
+"""What a problem asks of a back end beyond plain attention on q, k and v.
+
+A feature is the name of any input or layout tensor that is present, or of any option that is not
+at its default, or `derivative_in` such an input. So a new field is a new feature, which a back end
+declines until it lists it.
+"""
+
+from __future__ import annotations
+
+from .operands import changed_options, named
+from .problem import Problem
+
+# Every back end takes these. kernel_dropout is settled by `selection`.
+_BASIC = frozenset({"q", "k", "v", "scale", "backend", "kernel_dropout"})
+
+WINDOWS = frozenset({"window_left", "window_right", "q_offset"})
+PACKING = frozenset({"cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"})
+SEGMENTS = frozenset({"q_segments", "kv_segments"})
+DROPOUT = frozenset({"dropout_p", "seeds", "return_dmask"})
+# The batch axes that vmap adds. They are folded away for a back end that does not list this.
+MAPPED_AXES = "mapped_axes"
+
+_DERIVATIVE = "derivative in "
+_USERS_NAMES = {
+    "mask": "attn_mask",
+    "slopes": "ALiBi (alibi_slopes)",
+    "q_offsets": "q_offset for each sequence",
+    **dict.fromkeys(PACKING, "packed input"),
+    **dict.fromkeys(SEGMENTS, "segment ids"),
+    **dict.fromkeys(DROPOUT, "dropout"),
+}
+
+
+def derivative_in(name: str) -> str:
+    return _DERIVATIVE + name
+
+
+def used_by(problem: Problem) -> set[str]:
+    """Without MAPPED_AXES, which no back end has to decline."""
+    used = {*named(problem.inputs[0]), *named(problem.layout), *changed_options(problem.options)}
+    for moving in (problem.needs, *map(named, problem.inputs[1:])):
+        used.update([derivative_in(name) for name in moving if name not in _BASIC])
+    if problem.return_dmask:
+        used.add("return_dmask")
+    return used - _BASIC
+
+
+def describe(feature: str) -> str:
+    """In the words of the public functions."""
+    if feature.startswith(_DERIVATIVE):
+        return derivative_in(describe(feature.removeprefix(_DERIVATIVE)))
+    return _USERS_NAMES.get(feature, feature)

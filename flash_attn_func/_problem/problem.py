@@ -1,0 +1,211 @@
+"""One description of a pass of attention, shared by every layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .operands import ROLES, Group, Inputs, Layout, Named, Options, Outputs, Saved, grouped, named
+
+Pass = Literal["forward", "backward", "tangent", "curvature", "higher"]
+TensorMap = Callable[[Tensor], Tensor]
+# "out" and "lse", then "rng_state" and "dmask" if asked for; or gradients, by their input's name.
+Results = Named
+
+AUXILIARY = ("rng_state", "dmask")
+
+
+def unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+class Problem(NamedTuple):
+    """One pass. `inputs` and `cotangents` are jets: polynomials in e_0 .. e_(n-1), with e_i^2 = 0.
+
+    Term s multiplies the e_i whose bit is set in s, so term 0 is the value and term 1 a tangent.
+    The result is the last term of (out, lse), or of the input gradients if there are cotangents:
+
+        pass       inputs    cotangents   result
+        forward    (x,)      ()           F(x)
+        backward   (x,)      (g,)         J'g
+        tangent    (x, u)    ()           J u
+        curvature  (x, u)    (g, tg)      H_g u + J'tg
+        higher     4, 8, .. terms
+
+    All terms of an input have one shape, and so has its gradient.
+    """
+
+    inputs: tuple[Inputs, ...]
+    layout: Layout
+    options: Options
+    saved: Saved = Saved()
+    cotangents: tuple[Outputs, ...] = ()
+    needs: frozenset[str] = frozenset()  # the inputs whose gradients are wanted
+    return_dmask: bool = False
+    # For a piece of a larger problem, each batch row's first query and key there: (B, 2).
+    origins: Tensor | None = None
+
+    @property
+    def kind(self) -> Pass:
+        return pass_kind(len(self.inputs), bool(self.cotangents))
+
+    @property
+    def q(self) -> Tensor:
+        return self.inputs[0].q  # type: ignore[return-value]
+
+    @property
+    def k(self) -> Tensor:
+        return self.inputs[0].k  # type: ignore[return-value]
+
+    @property
+    def v(self) -> Tensor:
+        return self.inputs[0].v  # type: ignore[return-value]
+
+    @property
+    def mask(self) -> Tensor | None:
+        return self.inputs[0].mask
+
+    @property
+    def slopes(self) -> Tensor | None:
+        return self.inputs[0].slopes
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        """vmap's axes, outermost first, then B."""
+        return self.q.shape[:-3]
+
+    @property
+    def packed(self) -> bool:
+        return self.layout.cu_seqlens_q is not None
+
+    @property
+    def scale(self) -> float:
+        scale = self.options.scale
+        return self.q.shape[-1] ** -0.5 if scale is None else scale
+
+    @property
+    def offset(self) -> int:
+        """The key index of query row 0, for dense input without `q_offsets`."""
+        offset = self.options.q_offset
+        return self.k.shape[-3] - self.q.shape[-3] if offset is None else offset
+
+    @property
+    def result_names(self) -> tuple[str, ...]:
+        if self.cotangents:
+            return tuple(sorted(self.needs))
+        names: tuple[str, ...] = ("out", "lse")
+        if self.options.kernel_dropout and len(self.inputs) == 1:
+            names += ("rng_state",)
+        return (*names, "dmask") if self.return_dmask else names
+
+    def with_options(self, **changes: Any) -> Problem:
+        return self._replace(options=self.options._replace(**changes))
+
+    def with_inputs(self, **changes: Any) -> Problem:
+        """Change the inputs of a forward or a backward pass."""
+        (inputs,) = self.inputs
+        return self._replace(inputs=(inputs._replace(**changes),))
+
+    def map_tensors(
+        self,
+        *,
+        rows: TensorMap,
+        keys: TensorMap,
+        scores: TensorMap = unchanged,
+        sequences: TensorMap = unchanged,
+    ) -> Problem:
+        """Transform every floating tensor by its role. `rows` gets statistics as (B, Sq, H)."""
+        by_role: dict[str | None, TensorMap] = {
+            "rows": rows,
+            "statistics": lambda tensor: rows(tensor.mT).mT,
+            "keys": keys,
+            "scores": scores,
+            "sequences": sequences,
+            None: unchanged,
+        }
+
+        def mapped(group: Group) -> Group:
+            tensors = {name: by_role[ROLES.get(name)](t) for name, t in named(group).items()}
+            return grouped(type(group), tensors)
+
+        return self._replace(
+            inputs=tuple(map(mapped, self.inputs)),
+            cotangents=tuple(map(mapped, self.cotangents)),
+            saved=mapped(self.saved),
+        )
+
+    def new_results(self, allocate: Callable[..., Tensor] = torch.zeros) -> Results:
+        """Contiguous tensors for this pass's differentiable results."""
+        device, dtype = self.q.device, self.q.dtype
+        if self.cotangents:
+            return {
+                name: allocate(x.shape, dtype=x.dtype, device=device)
+                for name, x in named(self.inputs[0]).items()
+                if name in self.needs
+            }
+        *batch, length, heads, _ = self.q.shape
+        wide = accumulation_dtype(dtype)
+        return {
+            "out": allocate((*batch, length, heads, self.v.shape[-1]), dtype=dtype, device=device),
+            "lse": allocate((*batch, heads, length), dtype=wide, device=device),
+        }
+
+    def new_auxiliary(self, name: str, allocate: Callable[..., Tensor] = torch.zeros) -> Tensor:
+        """A tensor for "rng_state" or "dmask". The latter is empty unless it was asked for."""
+        if name == "rng_state":
+            return allocate(2, dtype=torch.int64, device=self.q.device)
+        shape = self.dmask_shape() if self.return_dmask else (0,)
+        return allocate(shape, dtype=self.q.dtype, device=self.q.device)
+
+    def blank_results(self) -> Results:
+        """The result when no query sees a key."""
+        results = self.new_results()
+        if self.kind == "forward":
+            results["lse"].fill_(-torch.inf)
+        return results
+
+    def dmask_shape(self) -> tuple[int, ...]:
+        """(B, N, H, Sq, Sk), with both lengths rounded up to 128 as flash-attn does."""
+        *batch, length_q, heads, _ = self.q.shape
+        sequences, length_k = 1, self.k.shape[-3]
+        if self.layout.cu_seqlens_q is not None:
+            sequences = self.layout.cu_seqlens_q.shape[-1] - 1
+            length_q, length_k = self.options.max_seqlen_q, self.options.max_seqlen_k
+        return *batch, sequences, heads, round_up(length_q, 128), round_up(length_k, 128)
+
+
+def pass_kind(terms: int, has_cotangents: bool) -> Pass:
+    if terms == 1:
+        return "backward" if has_cotangents else "forward"
+    if terms == 2:
+        return "curvature" if has_cotangents else "tangent"
+    return "higher"
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
+def present(tensor: Tensor | None) -> Tensor:
+    """Narrow the type of a tensor that the pass guarantees."""
+    assert tensor is not None
+    return tensor
+
+
+def all_zero(*terms: Inputs | Outputs) -> bool:
+    return not any(named(term) for term in terms)
+
+
+def compact(tensor: Tensor, first_axis: int = 0) -> Tensor:
+    """Undo `expand`, from `first_axis` on."""
+    for axis, stride in enumerate(tensor.stride()):
+        if stride == 0 and axis >= first_axis and tensor.shape[axis] > 1:
+            tensor = tensor.narrow(axis, 0, 1)
+    return tensor

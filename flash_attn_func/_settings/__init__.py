@@ -1,0 +1,7 @@
+"""What a `with` block sets for the calls inside it, and for their reruns in a checkpoint."""
+
+from .blocks import Block
+from .state import Interception, Settings, run_on, this_thread
+from .use_backend import use_backend
+
+__all__ = ["Block", "Interception", "Settings", "run_on", "this_thread", "use_backend"]

@@ -1,0 +1,82 @@
+"""The base of `use_backend` and `replace_sdpa`: a context manager that is also a decorator."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import AsyncGenerator, Callable, Generator
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from .state import Entry, Settings, run_with, this_thread
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Block:
+    def _changed(self, outer: Settings) -> Settings:
+        raise NotImplementedError
+
+    def __enter__(self) -> None:
+        entry = Entry(self._changed(this_thread.settings), self)
+        try:
+            entry.open()
+        except BaseException:
+            entry.close()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        own = [entry for entry in this_thread.entries if entry.block is self]
+        if own:  # a generator may be finalised in another thread
+            own[-1].close()
+
+    def __call__(self, function: Function) -> Function:
+        """A generator or a coroutine gets the settings for each of its steps, and only then."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return self._run(function, *args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            return (yield from self._stepwise(function(*args, **kwargs)))
+
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            return await self._stepwise(function(*args, **kwargs))
+
+        async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+            inner = function(*args, **kwargs)
+            resume, argument = inner.asend, None
+            while True:
+                try:
+                    value = await self._stepwise(resume(argument))
+                except StopAsyncIteration:
+                    return
+                try:
+                    resume, argument = inner.asend, (yield value)
+                except BaseException as error:
+                    resume, argument = inner.athrow, error
+
+        wrapper: Callable[..., Any] = call
+        if inspect.isgeneratorfunction(function):
+            wrapper = generator
+        elif inspect.iscoroutinefunction(function):
+            wrapper = coroutine
+        elif inspect.isasyncgenfunction(function):
+            wrapper = async_generator
+        return cast(Function, wraps(function)(wrapper))
+
+    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return run_with(self._changed(this_thread.settings), function, *args, **kwargs)
+
+    @types.coroutine
+    def _stepwise(self, steps: Any) -> Generator[Any, Any, Any]:
+        """Drive anything that has `send` and `throw`."""
+        resume, argument = steps.send, None
+        while True:
+            try:
+                value = self._run(resume, argument)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, argument = steps.send, (yield value)
+            except BaseException as error:
+                resume, argument = steps.throw, error

@@ -1,0 +1,117 @@
+"""Sees which transforms are active, and what they have done to a tensor.
+
+Where a name is missing, each answer errs on the side that costs speed rather than a derivative.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+from .lookup import first_missing, private, require
+
+_UNWRAPPING = "looking beneath torch.func's wrappers"
+_is_wrapped = private("torch._C._functorch.is_functorch_wrapped_tensor", _UNWRAPPING)
+_is_batched = private("torch._C._functorch.is_batchedtensor", _UNWRAPPING)
+_unwrapped = private("torch._C._functorch.get_unwrapped", _UNWRAPPING)
+_batch_axis = private("torch._C._functorch.maybe_get_bdim", "vmap over a distributed call")
+_CAN_UNWRAP = first_missing(_is_wrapped, _is_batched, _unwrapped) is None
+
+_interpreters = private("torch._C._functorch.get_interpreter_stack", "a vendor kernel's dropout")
+_TransformType = private("torch._C._functorch.TransformType", "a vendor kernel's dropout")
+
+_level = private("torch.autograd.forward_ad._current_level", "skipping work outside forward mode")
+_LEVEL_IS_KNOWN = first_missing(_level) is None
+
+_TRACING = "telling a compiler's tensors from other subclasses"
+_is_fake = private("torch._subclasses.fake_tensor.is_fake", _TRACING)
+_FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor", _TRACING)
+_FunctionalTensor = private("torch._subclasses.functional_tensor.FunctionalTensor", _TRACING)
+
+transforms_active: Callable[[], bool] = private(
+    "torch._C._are_functorch_transforms_active", "skipping work outside torch.func", lambda: True
+)
+# Tensors made inside are plain, and their values can be read, even under torch.func.
+outside_transforms: Callable[[], AbstractContextManager[Any]] = private(
+    "torch._C._DisableFuncTorch", "comparing ranks under torch.func", nullcontext
+)
+
+
+def forward_mode_active() -> bool:
+    return not _LEVEL_IS_KNOWN or forward_ad._current_level >= 0
+
+
+def only_one_backward_in_sight() -> bool:
+    """False under vmap, jvp or nested torch.func transforms."""
+    if not _interpreters or not _TransformType:
+        return False
+    transforms = [interpreter.key() for interpreter in _interpreters() or []]
+    return transforms in ([], [_TransformType.Grad])
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether a torch.func transform is known to have wrapped the tensor."""
+    return _CAN_UNWRAP and _is_wrapped(tensor)
+
+
+def _layers(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor as each torch.func transform sees it, innermost transform first."""
+    yield tensor
+    while is_transformed(tensor):
+        tensor = _unwrapped(tensor)
+        yield tensor
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    return any(map(_is_batched, _layers(tensor))) if _CAN_UNWRAP else transforms_active()
+
+
+def beneath_transforms(tensor: Tensor) -> tuple[Tensor, list[int | None]]:
+    """The tensor that torch.func has wrapped, and which axis of `tensor` each of its axes is.
+
+    An axis that vmap hides is None.
+    """
+    if transforms_active():
+        require(_is_wrapped, _is_batched, _unwrapped)
+    axes: list[int | None] = list(range(tensor.dim()))
+    while is_transformed(tensor):
+        if _is_batched(tensor):
+            axes.insert(_batch_axis(tensor), None)
+        tensor = _unwrapped(tensor)
+    return tensor, axes
+
+
+def may_carry_tangent(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or not forward_mode_active():
+        return False
+    wrapped = is_transformed(tensor) if _CAN_UNWRAP else transforms_active()
+    return wrapped or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def may_carry_derivative(tensor: Tensor) -> bool:
+    """Whether reading the tensor as a number could drop a gradient or a tangent, at any level."""
+    if not tensor.is_floating_point():
+        return False
+    if not _CAN_UNWRAP and transforms_active():
+        return True
+    return may_carry_tangent(tensor) or any(layer.requires_grad for layer in _layers(tensor))
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for meta tensors and for the stand-ins that compilers trace with."""
+    *_, plain = _layers(tensor)
+    if type(plain) in (Tensor, Parameter) and not plain.is_meta:
+        return not (_is_fake and _is_fake(plain))
+    if plain.is_meta or not _is_fake or not _FunctionalTensor:
+        return False
+    return not (isinstance(plain, _FunctionalTensor) or _is_fake(plain))
+
+
+def is_ordinary_type(tensor: Tensor) -> bool:
+    """Whether it is a plain tensor, or what a compiler traces with in the place of one."""
+    return type(tensor) in (Tensor, Parameter, _FakeTensor, _FunctionalTensor)

@@ -1,0 +1,40 @@
+"""Programs that earlier releases saved with torch.export still load, run and differentiate."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import func
+from torch.testing import assert_close
+
+import flash_attn_func as fa
+
+from .saved_programs.programs import FOLDER, PROGRAMS, inputs
+
+
+def loaded(name):
+    """torch's own file format changed in 2.8, so each side of that has its files."""
+    torch_release = "2.13.0" if torch.__version__ >= "2.8" else "2.6.0"
+    return torch.export.load(FOLDER / f"{name}-0.1.0-torch-{torch_release}.pt2").module()
+
+
+def derivatives(function, tensors):
+    def loss(*tensors):
+        torch.manual_seed(0)
+        result = function(*tensors)
+        return (result[0] if isinstance(result, tuple) else result).sin().sum()
+
+    leaves = [x.clone().requires_grad_() for x in tensors]
+    value = loss(*leaves)
+    curvature = func.jvp(func.grad(loss, argnums=(0, 1)), tensors, tensors)[1]
+    return value, torch.autograd.grad(value, leaves), curvature
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_of_the_first_release(name):
+    program, tensors = loaded(name), inputs()
+    plain = partial(PROGRAMS[name], fa.reference)
+    if name == "dropout":
+        torch.manual_seed(0)
+        plain = partial(plain, dropout_mask=~program(*tensors)[1].signbit())
+    assert_close(derivatives(program, tensors), derivatives(plain, tensors))
