@@ -1,0 +1,201 @@
+"""What use_backend and replace_sdpa have in common."""
+
+import asyncio
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd.function import BackwardCFunction
+from torch.utils.checkpoint import _CheckpointFrame, checkpoint
+
+import flash_attn_func as fa
+from flash_attn_func import _settings
+
+from ..support.tools import Calls, qkv, randn
+
+
+def is_forced():
+    return fa.explain(*qkv()).backend == "tiled"
+
+
+def is_replaced():
+    with Calls() as calls:
+        F.scaled_dot_product_attention(*qkv(kv_heads=4))
+    return bool(calls.counts)
+
+
+each_block = pytest.mark.parametrize(
+    ("block", "applies"),
+    [(partial(fa.use_backend, "tiled"), is_forced), (fa.replace_sdpa, is_replaced)],
+    ids=["use_backend", "replace_sdpa"],
+)
+
+
+def torch_attributes():
+    owners = BackwardCFunction, _CheckpointFrame, nn.MultiheadAttention, torch.backends.mha
+    return [dict(vars(owner)) for owner in owners], torch.autograd._engine_run_backward
+
+
+@pytest.fixture(autouse=True)
+def _leaves_torch_as_it_was():
+    before = torch_attributes()
+    yield
+    assert torch_attributes() == before
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def in_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def recording(applies, seen):
+    def layer(x):
+        seen.append(applies())
+        return x.sin().sin()
+
+    return layer
+
+
+@each_block
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("made_inside", [False, True])
+@pytest.mark.parametrize("backward", ["after", "in a block", "in another thread"])
+def test_a_rerun_has_the_settings_of_its_first_run(
+    block, applies, reentrant, made_inside, backward
+):
+    seen = []
+    with block() if made_inside else nullcontext():
+        out = checkpoint(
+            recording(applies, seen), randn(2, requires_grad=True), use_reentrant=reentrant
+        )
+    if backward == "in another thread":
+        in_another_thread(out.sum().backward)
+    else:
+        with block() if backward == "in a block" else nullcontext():
+            out.sum().backward()
+            assert applies() is (backward == "in a block")
+    assert seen == [made_inside] * 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_nested_blocks_reach_a_rerun_together(reentrant):
+    seen = []
+    layer = recording(lambda: (is_forced(), is_replaced()), seen)
+    with fa.use_backend("tiled"), fa.replace_sdpa():
+        out = checkpoint(layer, randn(2, requires_grad=True), use_reentrant=reentrant)
+        with fa.use_backend(None):
+            out = checkpoint(layer, out, use_reentrant=reentrant)
+    out.sum().backward()
+    assert seen == [(True, True), (False, True), (False, True), (True, True)]
+
+
+@each_block
+def test_decorating_a_generator(block, applies):
+    finished = []
+
+    @block()
+    def steps():
+        try:
+            received = yield applies()
+            try:
+                yield received, applies()
+            except KeyError:
+                yield "caught", applies()
+            return applies()
+        finally:
+            finished.append(applies())
+
+    generator = steps()
+    assert next(generator)
+    assert not applies()
+    assert generator.send("sent") == ("sent", True)
+    assert generator.throw(KeyError()) == ("caught", True)
+    with pytest.raises(StopIteration, match="True"):
+        next(generator)
+    abandoned = steps()
+    next(abandoned)
+    abandoned.close()
+    assert finished == [True, True]
+    assert not applies()
+
+
+@each_block
+def test_decorating_a_coroutine_and_an_async_generator(block, applies):
+    async def observe():
+        before = applies()
+        await asyncio.sleep(0)
+        return before, applies()
+
+    @block()
+    async def stream():
+        yield await observe()
+        yield await observe()
+
+    async def main():
+        together = await asyncio.gather(block()(observe)(), observe())
+        return together, [(*inside, applies()) async for inside in stream()]
+
+    together, streamed = asyncio.run(main())
+    assert together == [(True, True), (False, False)]
+    assert streamed == [(True, True, False)] * 2
+
+
+@each_block
+def test_one_block_can_be_entered_again(block, applies):
+    once = block()
+    with once:
+        with once:
+            assert applies()
+        assert applies()
+    assert not applies()
+
+
+class InterruptAt:
+    """Raises KeyboardInterrupt at the nth line that the settings' own code runs."""
+
+    def __init__(self, line):
+        self.remaining, self.folder = line, str(Path(_settings.__file__).parent)
+
+    def __call__(self, frame, event, argument):
+        if not frame.f_code.co_filename.startswith(self.folder):
+            return None
+        # No signal is handled between the end of a `with` block's body and its release of a lock.
+        if event in ("line", "call") and not self.is_leaving_a_lock(frame):
+            self.remaining -= 1
+            if self.remaining == 0:
+                raise KeyboardInterrupt
+        return self
+
+    @staticmethod
+    def is_leaving_a_lock(frame):
+        source = Path(frame.f_code.co_filename).read_text().splitlines()
+        return source[frame.f_lineno - 1].strip() == "with _lock:"
+
+
+@each_block
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_interrupt_anywhere_in_a_backward_pass(block, applies, reentrant):
+    before = torch_attributes()
+    for line in count(1):
+        with block():
+            out = checkpoint(torch.sin, randn(2, requires_grad=True), use_reentrant=reentrant)
+        tracer = sys.gettrace()
+        sys.settrace(InterruptAt(line))
+        try:
+            out.sum().backward()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        assert torch_attributes() == before
+        assert not applies()
+    assert line > 20
