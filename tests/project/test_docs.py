@@ -7,7 +7,13 @@ import pytest
 from ..support.tools import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SELF_CONTAINED = ["README.md", "docs/api.md", "docs/transforms.md", "docs/compile.md"]
+SELF_CONTAINED = [
+    "README.md",
+    "docs/api.md",
+    "docs/function.md",
+    "docs/transforms.md",
+    "docs/compile.md",
+]
 
 
 @pytest.mark.parametrize("page", SELF_CONTAINED)
