@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._interface.scalars import as_bool, as_int
 from ..._interface.tracing import is_readable, is_tracing
+from ..._problem import UNBOUNDED
 from ..._torch_internals import transforms_active
 from ..flash import flash_attn_func, flash_attn_varlen_func
 from ..overloads import FlashAttnWithKvcache, typed_as
@@ -88,10 +89,15 @@ def flash_attn_with_kvcache(
 def _append_and_attend(step: Step) -> tuple[Tensor, Tensor]:
     if step.k is None or step.v is None:
         return _attend(step.q, step)
-    slots = _positions(step, step.new_tokens)
-    q, k = _rotated(step, step.k, slots)
-    index = _cache_index(step, torch.arange(q.shape[0], device=q.device)[:, None], slots)
-    if is_tracing():  # a graph holds no handler
+    tracing = is_tracing()
+    index: tuple[Tensor, Tensor] | tuple[slice, slice]
+    if type(step.lengths) is int and step.block_table is step.cache_rows is None and not tracing:
+        index = slice(step.q.shape[0]), slice(step.lengths, step.lengths + step.new_tokens)
+    else:
+        sequences = torch.arange(step.q.shape[0], device=step.q.device)[:, None]
+        index = _cache_index(step, sequences, _positions(step, step.new_tokens))
+    q, k = _rotated(step, step.k)
+    if tracing:  # a graph holds no handler
         step.k_cache[index], step.v_cache[index] = k, step.v
         return _attend(q, step)
 
@@ -101,7 +107,7 @@ def _append_and_attend(step: Step) -> tuple[Tensor, Tensor]:
             if cache.is_inference() and not torch.is_inference_mode_enabled():
                 # torch would refuse too, but only after writing.
                 raise RuntimeError(f"{name} is an inference tensor: call under inference_mode()")
-            old = cache[index]
+            old = cache[index].clone() if isinstance(index[0], slice) else cache[index]
             cache[index] = new
             overwritten.append((cache, old))
         return _attend(q, step)
@@ -113,13 +119,17 @@ def _append_and_attend(step: Step) -> tuple[Tensor, Tensor]:
 
 def _positions(step: Step, count: int) -> Tensor:
     """(batch, count), from each sequence's first free slot on."""
-    return step.lengths_as_tensor()[:, None] + torch.arange(count, device=step.q.device)
+    first = step.lengths_as_tensor().unsqueeze(1)
+    if not is_tracing() and count == 1:
+        return first
+    return first + torch.arange(count, device=step.q.device)
 
 
-def _rotated(step: Step, k: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+def _rotated(step: Step, k: Tensor) -> tuple[Tensor, Tensor]:
     q, cos, sin = step.q, step.cos, step.sin
     if cos is None or sin is None:
         return q, k
+    slots = _positions(step, step.new_tokens)
     places = _positions(step, q.shape[1] if step.queries_advance else 1)
     return (
         rotate(q, cos[places], sin[places], step.interleaved),
@@ -150,7 +160,7 @@ def _attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
             return cache[step.block_table[:, :pages]].flatten(1, 2)[:, :longest]
         return cache[slice(batch) if step.cache_rows is None else step.cache_rows, :longest]
 
-    ragged: dict[str, Any] = {}
+    options = _score_options(step)
     if isinstance(ends, Tensor) or step.leftpad is not None:
         if not (isinstance(ends, Tensor) and ends.dim() == 1):
             ends = step.lengths_as_tensor() + step.new_tokens
@@ -158,13 +168,22 @@ def _attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         in_use = slots < ends[:, None]
         if step.leftpad is not None:
             in_use = in_use & (slots >= step.leftpad[:, None])
-        ragged = {
-            "q_segment_ids": ends.new_zeros(batch, length_q),
-            "kv_segment_ids": in_use.long() - 1,
-            "q_offset": ends - length_q,
-        }
+        options["q_segment_ids"] = ends.new_zeros(batch, length_q)
+        options["kv_segment_ids"] = in_use.long() - 1
+        if _sees_all_in_use(step):
+            options["window_size"] = None
+        else:
+            options["q_offset"] = ends - length_q
     k, v = keys_of(step.k_cache), keys_of(step.v_cache)
-    return flash_attn_func(q, k, v, return_lse=True, **_score_options(step), **ragged)
+    return flash_attn_func(q, k, v, return_lse=True, **options)
+
+
+def _sees_all_in_use(step: Step) -> bool:
+    """Whether a query's position is of no account. A lone query has no key to its right."""
+    left, right = step.window
+    if step.slopes is not None or left != UNBOUNDED:
+        return False
+    return right == UNBOUNDED or (not torch.jit.is_tracing() and step.q.shape[1] == 1)
 
 
 def _attend_packed(q: Tensor, step: Step, ends: Tensor, longest: int) -> tuple[Tensor, Tensor]:
