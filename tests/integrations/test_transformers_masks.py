@@ -100,7 +100,7 @@ def test_a_causal_mask_without_padding_leaves_the_vendor_kernels_usable(monkeypa
     mask = create(CREATORS[1], "func_attention", 12, {})
     given = {}
     monkeypatch.setattr(
-        "flash_attn_func.integrations._transformers_attention.flash_attn_func",
+        "flash_attn_func.integrations._transformers.attention.flash_attn_func",
         lambda q, k, v, **options: given.update(options) or v,
     )
     visible_pairs(mask, 12)
