@@ -39,10 +39,11 @@ def test_sliding_windows_of_a_signal():
     assert_close(fa.scaled_dot_product_attention(x, x, x), expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"causal": True}, {"attn_mask": torch.arange(16) > 2}])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"attn_mask": torch.tensor(True)}])
+@pytest.mark.parametrize(("length", "heads", "dim"), [(4, 16, 80), (40, 4, 19)])
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1e3), (torch.float64, 1e7)])
-def test_gradient_of_v_with_huge_scores(dtype, factor, options):
-    q, k, v = qkv(16, batch=1, kv_heads=4, dim=80, dtype=dtype)
+def test_gradient_of_v_with_huge_scores(dtype, factor, length, heads, dim, options):
+    q, k, v = qkv(length, batch=1, heads=heads, kv_heads=heads, dim=dim, dtype=dtype)
 
     def dv(module, q, k, v):
         return gradients(lambda v: (module.flash_attn_func(q, k, v, **options),), (v,))[0]
