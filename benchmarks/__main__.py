@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from . import memory, report, rows, timing
+from . import growth, memory, report, rows, timing
 
-PARTS = ("targets", "neighbours", "bf16", "kernels", "memory")
+PARTS = ("targets", "neighbours", "bf16", "kernels", "growth", "memory")
 
 
 def parse_arguments():
@@ -63,6 +63,11 @@ def main():
         rates, peak = timing.kernel_rates(device, dtype, args.rounds), timing.ceiling(device, dtype)
         data = {"flops": rates, "ceiling": peak}
         publish("kernels", f"kernels, {dtype}", data, report.rates_table(rates, peak))
+    if "growth" in args.parts:
+        pairs = growth.pairs(device, dtype, args.rounds)
+        publish("growth", f"growth, {dtype}", pairs, report.growth_table(pairs))
+        cases = growth.surcharges(device, dtype, args.rounds)
+        publish("surcharges", f"one more option, {dtype}", cases, report.surcharge_table(cases))
     if "memory" in args.parts:
         points = [
             memory.measure(kind, contender, length, device, dtype)

@@ -49,6 +49,29 @@ def memory_table(points):
     return _table(["work", "contender", "tokens", "added MiB", "seconds"], rows)
 
 
+def _cost(measured):
+    return [f"{1e3 * measured['seconds']:.4g}", f"{measured['mebibytes']:.0f}"]
+
+
+def growth_table(results):
+    rows = []
+    for result in results:
+        small, large = result["sizes"]
+        growth = [f"{large[key] / small[key]:.1f}x" for key in ("visible_pairs", "seconds")]
+        rows.append([result["options"], *_cost(small), *_cost(large), *growth])
+    sizes = [size["tokens"] for size in results[0]["sizes"]]
+    costs = [f"{unit} at {tokens}" for tokens in sizes for unit in ("ms", "added MiB")]
+    return _table(["options", *costs, "visible pairs grow", "time grows"], rows)
+
+
+def surcharge_table(cases):
+    rows = []
+    for case in cases:
+        ratio = case["with"]["seconds"] / case["without"]["seconds"]
+        rows.append([case["case"], *_cost(case["with"]), *_cost(case["without"]), f"{ratio:.2f}x"])
+    return _table(["option", "ms", "added MiB", "ms without", "MiB without", "time ratio"], rows)
+
+
 def plot(points, title, path):
     from matplotlib.figure import Figure
 
