@@ -20,7 +20,7 @@ _LARGEST_LSE = {
 def lse_is_too_coarse(problem: Problem) -> bool:
     """Whether the backward kernel would rebuild wrong weights. True for NaN too."""
     lse, limit = present(problem.saved.lse), _LARGEST_LSE[problem.q.dtype]
-    if lse.abs().max().item() <= limit:
+    if lse.abs().amax().item() <= limit:
         return False
     return not lse.nan_to_num(torch.inf, torch.inf, neginf=0.0).abs_().max().item() <= limit
 
@@ -31,7 +31,7 @@ def may_have_lost_nan(problem: Problem, lse: Tensor) -> bool:
     Its scalar maximum skips NaN, so it takes such a row for one without a key and reports an lse
     of 0. Its vector exp turns the NaN of inf - inf into a number, which leaves an lse of inf.
     """
-    if lse.all() and lse.max().item() < torch.inf:
+    if lse.count_nonzero().item() == lse.numel() and lse.amax().item() < torch.inf:
         return False
     # 0 is also the true lse of, say, a zero query with one key.
     return bool(lse.isposinf().any()) or not _scores_are_finite(problem, lse.dtype)
