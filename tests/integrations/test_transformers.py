@@ -197,6 +197,18 @@ def test_an_encoder_keeps_collated_texts_apart(name, padding):
     assert_matches(ours(**batch).logits[:, :11], expected)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", ["modernbert", "bert", "mistral"])
+def test_offsets_that_count_only_the_real_tokens_of_a_padded_batch(name, side):
+    ours, eager = model_pair(name)
+    real = torch.arange(6) < torch.tensor([[3], [6], [4]])
+    real = real.flip(1) if side == "left" else real
+    inputs = {"input_ids": torch.randint(2, 12, (3, 6)), "attention_mask": real.long()}
+    offsets = torch.tensor([0, 3, 9, 13])
+    actual = ours(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
+    assert_matches(actual[real], eager(**inputs).logits[real])
+
+
 def test_cross_attention_follows_the_offsets_of_both_sides():
     query, key = torch.randn(1, 2, 5, 4), torch.randn(1, 2, 7, 4)
     offsets = {"cu_seq_lens_q": torch.tensor([0, 2, 5]), "cu_seq_lens_k": torch.tensor([0, 4, 7])}

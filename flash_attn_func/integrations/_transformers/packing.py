@@ -24,15 +24,12 @@ def split_at_offsets(
     cu_q = cu_k = as_integers("cu_seq_lens_q", given_q, query.device)
     if isinstance(given_k, Tensor) and not causal:
         cu_k = as_integers("cu_seq_lens_k", given_k, query.device)
-    q_texts, q_left_over = _texts(cu_q, query)
-    kv_texts, kv_left_over = _texts(cu_k, key)
+    real = _real_tokens(options) if same_length else None
+    q_texts, fits_queries = _texts(cu_q, query, real)
+    kv_texts, fits_keys = _texts(cu_k, key, real)
 
-    if not causal:
-        # Models hand the offsets to every layer, such as those of an image encoder. They describe
-        # this one if they end with its tokens, or earlier where a mask hides the padding.
-        describes_layer = (q_left_over == 0) & (kv_left_over == 0)
-        if same_length and ("attn_mask" in options or "kv_segment_ids" in options):
-            describes_layer = (q_left_over >= 0) & (kv_left_over == q_left_over)
+    if not causal:  # models hand the offsets to every layer, such as those of an image encoder
+        describes_layer = fits_queries & fits_keys
         q_texts, kv_texts = q_texts * describes_layer, kv_texts * describes_layer
 
     count = cu_q.shape[0] + cu_k.shape[0]  # above the number of any text
@@ -44,8 +41,26 @@ def split_at_offsets(
     }
 
 
-def _texts(offsets: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-    """The text of each token, and how many tokens lie past the last offset."""
+def _real_tokens(options: dict[str, Any]) -> Tensor | None:
+    """(batch or 1, length): False for padding. None if the mask does not single that out."""
+    if "kv_segment_ids" in options:
+        return options["kv_segment_ids"] >= 0
+    mask = options.get("attn_mask")
+    if mask is None or mask.dim() != 4 or mask.shape[1:3] != (1, 1):
+        return None
+    return mask[:, 0, 0] if mask.dtype is torch.bool else mask[:, 0, 0] == 0
+
+
+def _texts(offsets: Tensor, states: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The text of each token, and whether the offsets end with the tokens or with the real ones."""
     batch, _, length, _ = states.shape
-    tokens = torch.arange(batch * length, device=states.device).view(batch, length)
-    return torch.bucketize(tokens, offsets, right=True), batch * length - offsets[-1]
+    tokens = torch.arange(batch * length, device=states.device)
+    fits = offsets[-1] == batch * length
+    if real is not None:
+        counts = real.expand(batch, length).flatten().cumsum(0)
+        skips_padding = (offsets[-1] == counts[-1]) & ~fits
+        tokens, fits = (
+            torch.where(skips_padding, (counts - 1).clamp(min=0), tokens),
+            fits | skips_padding,
+        )
+    return torch.bucketize(tokens.view(batch, length), offsets, right=True), fits
