@@ -18,7 +18,7 @@ class Block:
         raise NotImplementedError
 
     def __enter__(self) -> None:
-        entry = Entry(self._changed(this_thread.settings), self)
+        entry = Entry(self._changed, self)
         try:
             entry.open()
         except BaseException:
@@ -34,20 +34,21 @@ class Block:
         """A generator or a coroutine gets the settings for each of its steps, and only then."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return self._run(function, *args, **kwargs)
+            return run_with(self._changed, function, *args, **kwargs)
 
         def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            return (yield from self._stepwise(function(*args, **kwargs)))
+            return (yield from self._stepwise(function(*args, **kwargs), []))
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
-            return await self._stepwise(function(*args, **kwargs))
+            return await self._stepwise(function(*args, **kwargs), [])
 
         async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
             inner = function(*args, **kwargs)
+            suspended: list[Entry] = []
             resume, argument = inner.asend, None
             while True:
                 try:
-                    value = await self._stepwise(resume(argument))
+                    value = await self._stepwise(resume(argument), suspended)
                 except StopAsyncIteration:
                     return
                 try:
@@ -64,19 +65,29 @@ class Block:
             wrapper = async_generator
         return cast(Function, wraps(function)(wrapper))
 
-    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return run_with(self._changed(this_thread.settings), function, *args, **kwargs)
-
     @types.coroutine
-    def _stepwise(self, steps: Any) -> Generator[Any, Any, Any]:
+    def _stepwise(self, steps: Any, suspended: list[Entry]) -> Generator[Any, Any, Any]:
         """Drive anything that has `send` and `throw`."""
         resume, argument = steps.send, None
         while True:
             try:
-                value = self._run(resume, argument)
+                value = run_with(self._changed, _step, suspended, resume, argument)
             except StopIteration as stop:
                 return stop.value
             try:
                 resume, argument = steps.send, (yield value)
             except BaseException as error:
                 resume, argument = steps.throw, error
+
+
+def _step(suspended: list[Entry], resume: Callable[[Any], Any], argument: object) -> Any:
+    """The blocks that a generator is inside when it yields are closed until it resumes."""
+    outer = this_thread.entries
+    try:
+        for entry in suspended:
+            entry.open()
+        return resume(argument)
+    finally:
+        suspended[:] = [entry for entry in this_thread.entries if entry not in outer]
+        for entry in reversed(suspended):
+            entry.close()

@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     sdpa: Interception | None = None  # set by replace_sdpa
 
 
+Change = Callable[[Settings], Settings]  # from the settings around a block to those inside it
 _DEFAULTS = Settings()
 
 
@@ -48,17 +49,17 @@ this_thread = _ThreadState()
 class Entry:
     """One stay in a block. `close` may be repeated, and undoes as much as `open` got done."""
 
-    def __init__(self, settings: Settings, block: object = None) -> None:
-        self.settings, self.block = settings, block
+    def __init__(self, change: Change, block: object = None) -> None:
+        self.change, self.block = change, block
         self._modes: list[TorchFunctionMode] = []
 
     def open(self) -> None:
-        sdpa, outer_sdpa = self.settings.sdpa, this_thread.settings.sdpa
+        sdpa = self.change(_DEFAULTS).sdpa
         if not is_dynamo_compiling():  # a compiled graph records its settings
             overrides.hold(self, _carrying_overrides() + (() if sdpa is None else sdpa.overrides))
         this_thread.entries = (*this_thread.entries, self)
-        this_thread.settings = self.settings
-        if sdpa is not None and outer_sdpa is None:
+        this_thread.settings = self.change(this_thread.settings)
+        if sdpa is not None:
             mode = sdpa.mode()
             mode.__enter__()
             self._modes.append(mode)
@@ -66,8 +67,10 @@ class Entry:
     def close(self) -> None:
         # Generators can leave their blocks in any order.
         entries = tuple([entry for entry in this_thread.entries if entry is not self])
-        this_thread.entries = entries
-        this_thread.settings = entries[-1].settings if entries else _DEFAULTS
+        settings = _DEFAULTS
+        for entry in entries:
+            settings = entry.change(settings)
+        this_thread.entries, this_thread.settings = entries, settings
         if self._modes:
             self._modes.pop().__exit__(None, None, None)
         if not is_dynamo_compiling():
@@ -75,9 +78,9 @@ class Entry:
 
 
 def run_with(
-    settings: Settings, function: Callable[..., Result], /, *args: Any, **kwargs: Any
+    change: Change, function: Callable[..., Result], /, *args: Any, **kwargs: Any
 ) -> Result:
-    entry = Entry(settings)
+    entry = Entry(change)
     try:
         try:
             entry.open()
@@ -101,11 +104,11 @@ def run_on(backend: str | None, function: Callable[..., Result], /, *args: Any) 
 
 def _with_present_settings(function: Callable[..., Any]) -> Callable[..., Any]:
     settings = this_thread.settings
-    return function if settings == _DEFAULTS else partial(run_with, settings, function)
+    return function if settings == _DEFAULTS else partial(run_with, lambda _: settings, function)
 
 
 def _with_default_settings(function: Callable[..., Any]) -> Callable[..., Any]:
-    return partial(run_with, _DEFAULTS, function)
+    return partial(run_with, lambda _: _DEFAULTS, function)
 
 
 @cache

@@ -48,6 +48,7 @@ def deferred_code_overrides(keep: Wrap, start_backward: Wrap) -> tuple[Override,
 
     Non-reentrant checkpointing keeps its function in a frame object. The reentrant kind, torch's
     or any other library's, is an autograd.Function, whose node the engine calls through `apply`.
+    Other libraries recompute in a tensor's hook, or in the hook that unpacks a saved tensor.
     """
     require(_Frame, _Node, _node_entry, _run_backward)
     entry_points = [name for name in ("apply", "apply_boxed") if hasattr(_Node, name)]
@@ -61,7 +62,24 @@ def deferred_code_overrides(keep: Wrap, start_backward: Wrap) -> tuple[Override,
             if (kept := keep(entry)) is not entry:
                 setattr(node, name, kept)
 
+    def keep_tensor_hook(register: Callable[..., Any]) -> Callable[..., Any]:
+        return wraps(register)(lambda tensor, hook: register(tensor, keep(hook)))
+
+    def keep_unpack_hook(enter: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(enter)
+        def enter_keeping(hooks: Any) -> Any:
+            unpack = hooks.unpack_hook
+            try:
+                hooks.unpack_hook = keep(unpack)
+                return enter(hooks)
+            finally:
+                hooks.unpack_hook = unpack
+
+        return enter_keeping
+
     return (
+        Override(torch.Tensor, "register_hook", keep_tensor_hook),
+        Override(torch.autograd.graph.saved_tensors_hooks, "__enter__", keep_unpack_hook),
         Override(_Frame, "__init__", _followed_by(keep_frame)),
         Override(_Node, "__init__", _followed_by(keep_node)),
         Override(torch.autograd, "_engine_run_backward", start_backward),

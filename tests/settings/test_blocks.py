@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import _CheckpointFrame, checkpoint
 
 import flash_attn_func as fa
@@ -40,6 +41,7 @@ each_block = pytest.mark.parametrize(
 
 def torch_attributes():
     owners = BackwardCFunction, _CheckpointFrame, nn.MultiheadAttention, torch.backends.mha
+    owners += torch.Tensor, saved_tensors_hooks
     return [dict(vars(owner)) for owner in owners], torch.autograd._engine_run_backward
 
 
@@ -95,6 +97,47 @@ def test_nested_blocks_reach_a_rerun_together(reentrant):
             out = checkpoint(layer, out, use_reentrant=reentrant)
     out.sum().backward()
     assert seen == [(True, True), (False, True), (False, True), (True, True)]
+
+
+@each_block
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_hooks_have_the_settings_of_their_registration(block, applies, made_inside):
+    seen = []
+
+    def hook(tensor):
+        seen.append(applies())
+        return tensor
+
+    hooks = saved_tensors_hooks(torch.Tensor.detach, hook)
+    with block() if made_inside else nullcontext(), hooks:
+        out = randn(2, requires_grad=True).sin()
+        out.register_hook(hook)
+    with nullcontext() if made_inside else block():
+        out.sum().backward()
+    assert seen == [made_inside] * 2
+    assert hooks.unpack_hook is hook
+
+
+@pytest.mark.parametrize("decorated", [False, True])
+def test_a_generator_that_yields_inside_a_block_of_its_own(decorated):
+    def steps():
+        with fa.use_backend("tiled"):
+            yield is_forced(), is_replaced()
+            yield is_forced(), is_replaced()
+
+    if decorated:
+        generator = fa.use_backend(None)(fa.replace_sdpa()(steps))()
+        assert next(generator) == (True, True)
+        assert not is_forced()
+    else:
+        generator = steps()
+        with fa.replace_sdpa():
+            assert next(generator) == (True, True)
+    assert not is_replaced()
+    with fa.replace_sdpa():
+        assert is_replaced()
+    assert list(generator) == [(True, decorated)]
+    assert not is_forced()
 
 
 @each_block
