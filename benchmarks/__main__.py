@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import growth, memory, report, rows, timing
+from . import growth, host_time, memory, report, rows, timing
 
 PARTS = ("targets", "neighbours", "bf16", "kernels", "growth", "memory")
 
@@ -50,6 +50,8 @@ def main():
     def time_rows(name, chosen, dtype, rounds=args.rounds):
         chosen = [row for row in chosen if args.match in row.name]
         timed = [timing.run_row(row, device, dtype, rounds) for row in chosen]
+        if name == "targets" and not on_gpu:
+            timed += host_time.rows(args.match, rounds)
         publish(name, f"{name}, {dtype}", timed, report.timing_table(timed, name == "targets"))
 
     print(f"# {setting}\n", flush=True)

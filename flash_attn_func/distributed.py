@@ -19,7 +19,6 @@ from ._interface.arguments import Request, dense_request
 from ._interface.attend import attend
 from ._interface.dropout import seeds_from
 from ._interface.scalars import as_bool
-from ._interface.scale import rounded_like
 from ._problem import Inputs, present
 from ._torch_internals import forward_mode_active, never_compiled
 
@@ -94,11 +93,9 @@ def sequence_parallel_attn_func(
     if check_ranks:
         require_agreement(group, _facts(request), q)
     if group.size() == 1:
-        result = attend(request)
-    else:
-        with seeds_from(partial(shard_seeds, group.rank(), group.size())):
-            result = _for_own_queries(group, attend(_for_own_heads(group, request)))
-    return rounded_like(q, result) if isinstance(softmax_scale, Tensor) else result
+        return attend(request)
+    with seeds_from(partial(shard_seeds, group.rank(), group.size())):
+        return _for_own_queries(group, attend(_for_own_heads(group, request)))
 
 
 def _as_process_group(group: Any) -> dist.ProcessGroup:

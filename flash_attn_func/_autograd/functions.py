@@ -5,16 +5,22 @@ Each takes a Header, then the tensors that it names: q, k, v and whichever other
 
 from __future__ import annotations
 
-import inspect
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._ops import call_operator, compute
+from .._ops import call_operator, compute, run_kernel
 from .._problem import Header, Inputs, Outputs, Problem, Results, Saved, Slot, flatten, grouped
-from .._torch_internals import apply, backward_will_reach, forward_mode_active, transforms_active
+from .._torch_internals import (
+    LeanFunction,
+    backward_will_reach,
+    dispatch_is_idle,
+    forward_mode_active,
+    transforms_active,
+)
 from .._torch_internals.legacy_vmap import is_legacy_batched
 from .batching import Mapped, legacy_vmap_rule, vmap_rule
 from .rules import jvp_problem, pullback_vjp, pushforward_vjp
@@ -22,7 +28,7 @@ from .rules import jvp_problem, pullback_vjp, pushforward_vjp
 Gradients = tuple[Tensor | None, ...]
 
 
-class FlashAttnFunc(torch.autograd.Function):
+class FlashAttnFunc(LeanFunction):
     """Attention: (out, lse), then any auxiliary outputs, which are rng_state and S_dmask."""
 
     @staticmethod
@@ -35,31 +41,40 @@ class FlashAttnFunc(torch.autograd.Function):
         # Runs once for each transform. So whatever backward needs must be an input or an output.
         header, *tensors = inputs
         out, lse, *auxiliary = output
-        ctx.mark_non_differentiable(*auxiliary)
+        if auxiliary:
+            ctx.mark_non_differentiable(*auxiliary)
         ctx.set_materialize_grads(False)
         ctx.header = header
         rng_state = auxiliary[0] if header.options.kernel_dropout else None
         ctx.save_for_backward(*tensors, out, lse, rng_state)
-        if forward_mode_active():
-            # torch holds these directly, and keeps them if the call ends in an exception, as a
-            # checkpoint's rerun does. An output would then keep its own node alive for good.
-            ctx.save_for_forward(*tensors, out.detach(), lse.detach(), rng_state)
+        # torch keeps what is saved for forward mode if the call ends in an exception, as a
+        # checkpoint's rerun does, and an output would then keep its own node alive for good.
+        # `jvp` runs before the call returns, so weak references serve for those.
+        ctx.save_for_forward(*tensors)
+        ctx.outputs = weakref.ref(out), weakref.ref(lse)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> Gradients:
         needs = frozenset([name for _, _, name in _wanted(ctx)])
+        cotangents = [cotangent for cotangent in (dout, dlse) if cotangent is not None]
         gradients = {}
-        if needs and (dout is not None or dlse is not None):
-            problem = _saved_forward_pass(ctx)
-            cotangents = (Outputs(out=dout, lse=dlse),)
-            gradients = run_derivative(problem._replace(cotangents=cotangents, needs=needs))
+        if needs and cotangents:
+            *tensors, out, lse, rng_state = ctx.saved_tensors
+            problem = _forward_pass(ctx.header, tensors, Saved(out, lse, rng_state=rng_state))
+            problem = problem._replace(cotangents=(Outputs(out=dout, lse=dlse),), needs=needs)
+            # An ordinary training step takes the short way.
+            is_plain = _is_last_derivative() and not problem.heads_first
+            is_plain = is_plain and dispatch_is_idle([*tensors, out, lse, *cotangents])
+            gradients = run_kernel(problem) if is_plain else run_derivative(problem)
         return None, *[gradients.get(name) for _, _, name in ctx.header.slots]
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Gradients:
         # An outer forward-mode level sees only Functions here, not tensor ops, so the results
         # must leave untouched.
-        results = run_pass(jvp_problem(_saved_forward_pass(ctx), ctx.header.problem(tangents)))
+        out, lse = (reference() for reference in ctx.outputs)
+        problem = _forward_pass(ctx.header, ctx.saved_tensors, Saved(out, lse))
+        results = run_pass(jvp_problem(problem, ctx.header.problem(tangents)))
         return tuple([results.get(name) for name in ctx.header.results])
 
     @staticmethod
@@ -67,7 +82,7 @@ class FlashAttnFunc(torch.autograd.Function):
         return vmap_rule(apply_function, info.batch_size, in_dims[1:], header, tensors)
 
 
-class FlashAttnDerivative(torch.autograd.Function):
+class FlashAttnDerivative(LeanFunction):
     """Any derivative of attention: of (out, lse) in some directions, or of the input gradients.
 
     A kernel takes only plain tensors, so FlashAttnFunc's rules apply this rather than call one.
@@ -83,8 +98,7 @@ class FlashAttnDerivative(torch.autograd.Function):
         ctx.header, *tensors = inputs
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
-        if forward_mode_active():
-            ctx.save_for_forward(*tensors)
+        ctx.save_for_forward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Gradients:
@@ -111,17 +125,12 @@ class FlashAttnDerivative(torch.autograd.Function):
         return vmap_rule(apply_function, info.batch_size, in_dims[1:], header, tensors)
 
 
-# Function.apply inspects this signature on every call unless it is stored.
-for _forward in (FlashAttnFunc.forward, FlashAttnDerivative.forward):
-    vars(_forward)["__signature__"] = inspect.signature(_forward)
-
-
 def apply_function(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Run any pass so that its results can be differentiated and mapped again."""
     if any(map(is_legacy_batched, tensors)):  # a Function would lose its graph on these
         return legacy_vmap_rule(apply_function, header, tensors)
     function = FlashAttnFunc if header.kind == "forward" else FlashAttnDerivative
-    return apply(function, header, tensors)
+    return function.apply(header, *tensors)
 
 
 def run_pass(problem: Problem) -> Results:
@@ -134,37 +143,31 @@ def run_derivative(problem: Problem) -> Results:
     header, tensors = flatten(problem)
     if torch.compiler.is_dynamo_compiling():  # compiled autograd traces the rule
         results = call_operator(header, tensors)
-    elif (
-        torch.is_grad_enabled()
-        or transforms_active()
-        or forward_mode_active()
-        or any(map(is_legacy_batched, tensors))
-    ):
-        results = apply_function(header, tensors)
-    else:
+    elif _is_last_derivative() and not any(map(is_legacy_batched, tensors)):
         results = compute(header, tensors)
+    else:
+        results = apply_function(header, tensors)
     return dict(zip(header.results, results, strict=True))
 
 
-def _saved_forward_pass(ctx: Any) -> Problem:
-    *tensors, out, lse, rng_state = ctx.saved_tensors
-    problem: Problem = ctx.header.problem(tensors)
-    return problem._replace(saved=Saved(out, lse, rng_state=rng_state), return_dmask=False)
+def _is_last_derivative() -> bool:
+    """Whether an eager backward pass is running, and nothing will differentiate or map it."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (torch.is_grad_enabled() or transforms_active() or forward_mode_active())
+
+
+def _forward_pass(header: Header, tensors: Sequence[Tensor], saved: Saved) -> Problem:
+    return header.problem(tensors)._replace(saved=saved, return_dmask=False)
 
 
 def _wanted(ctx: Any) -> list[Slot]:
-    """The operands whose gradients this backward pass will use. Each other one would cost a
-    product at least, and that of a mask the fused kernels."""
-    wanted = []
-    for index, slot in enumerate(ctx.header.slots):
-        part, _, _ = slot
-        if (
-            part != "saved"
-            and ctx.needs_input_grad[1 + index]
-            and (
-                torch.compiler.is_dynamo_compiling()
-                or backward_will_reach(ctx.next_functions[index][0])
-            )
-        ):
-            wanted.append(slot)
-    return wanted
+    """The operands whose gradients this backward pass will use."""
+    slots, needs = ctx.header.slots, ctx.needs_input_grad[1:]
+    asked = [i for i, (part, _, _) in enumerate(slots) if needs[i] and part != "saved"]
+    # An unused gradient can cost a whole pass, or for a mask the fused kernels. Those of q, k and v
+    # in a first backward pass cost less than asking the engine does.
+    is_cheap = ctx.header.kind == "forward" and all(slots[i][2] in ("q", "k", "v") for i in asked)
+    if is_cheap or torch.compiler.is_dynamo_compiling():
+        return [slots[i] for i in asked]
+    return [slots[i] for i in asked if backward_will_reach(ctx.next_functions[i][0])]

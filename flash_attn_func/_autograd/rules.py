@@ -74,7 +74,7 @@ def pullback_vjp(
         inputs, cotangents = _outside(problem.inputs, s), _outside(problem.cotangents, s)
         inputs += _constant(direction, len(inputs))
         saved = _without_tangents(problem.saved)
-        pushforward = Problem(inputs, problem.layout, problem.options, saved)
+        pushforward = problem._replace(inputs=inputs, saved=saved, cotangents=(), needs=frozenset())
 
         if cotangent_needs := _names(wanted, "cotangents", s):
             tangent = run(pushforward)

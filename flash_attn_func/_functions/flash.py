@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._interface.arguments import DENSE_AXES, PACKED_AXES, Request, dense_request, packed_request
+from .._interface.arguments import DENSE_AXES, PACKED_AXES, dense_request, packed_request
 from .._interface.attend import attend
-from .._interface.scale import rounded_like
 from .._interface.tensors import unpack
 from . import overloads
 from .leaf import leaf
@@ -76,7 +75,7 @@ def flash_attn_func(
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
         attn_mask=attn_mask, q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids,
     )  # fmt: skip
-    return _result(request, q, softmax_scale)
+    return attend(request)
 
 
 @typed_as(overloads.FlashAttnKvpackedFunc)
@@ -108,7 +107,7 @@ def flash_attn_kvpacked_func(
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
         attn_mask=attn_mask, q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids,
     )  # fmt: skip
-    return _result(request, q, softmax_scale)
+    return attend(request)
 
 
 @typed_as(overloads.FlashAttnQkvpackedFunc)
@@ -139,7 +138,7 @@ def flash_attn_qkvpacked_func(
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
         attn_mask=attn_mask, q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids,
     )  # fmt: skip
-    return _result(request, q, softmax_scale)
+    return attend(request)
 
 
 @typed_as(overloads.FlashAttnVarlenFunc)
@@ -187,7 +186,7 @@ def flash_attn_varlen_func(
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
         block_table=block_table,
     )  # fmt: skip
-    return _result(request, q, softmax_scale)
+    return attend(request)
 
 
 @typed_as(overloads.FlashAttnVarlenKvpackedFunc)
@@ -219,7 +218,7 @@ def flash_attn_varlen_kvpacked_func(
         softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
     )  # fmt: skip
-    return _result(request, q, softmax_scale)
+    return attend(request)
 
 
 @typed_as(overloads.FlashAttnVarlenQkvpackedFunc)
@@ -248,9 +247,4 @@ def flash_attn_varlen_qkvpacked_func(
         softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
     )  # fmt: skip
-    return _result(request, q, softmax_scale)
-
-
-def _result(request: Request, q: Tensor, softmax_scale: object) -> Any:
-    result = attend(request)
-    return rounded_like(q, result) if isinstance(softmax_scale, Tensor) else result
+    return attend(request)

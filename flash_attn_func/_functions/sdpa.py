@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .._distributed.detection import is_dtensor
-from .._interface.arguments import dense_request
+from .._interface.arguments import heads_first_request
 from .._interface.attend import attend
 from .._interface.scalars import as_bool, as_float, describe
-from .._interface.scale import as_scale, rounded_like
+from .._interface.scale import as_scale
 from .._interface.tensors import as_broadcast, savable, unexpanded
 from .._torch_internals import is_ordinary_type
 from .._torch_internals.interception import torch_sdpa
@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
     # A CausalBias is a tensor of arbitrary values whose attributes no graph can carry.
     bias: Any = attn_mask if _is_causal_bias(attn_mask) else None
     mask = attn_mask if bias is None else None
-    if any(_is_foreign(tensor) for tensor in (query, key, value, mask)):
+    if any(map(_is_foreign, (query, key, value, mask))):
         return torch_sdpa(*arguments[:6], scale=scale, enable_gqa=enable_gqa)
 
     lower_right = None
@@ -120,34 +120,39 @@ def heads_first_attention(
         return query.new_zeros((*leading, lengths[0], value.shape[-1])) + nothing
 
     fused = torch_would_fuse(query, key, value, mask, dropout_p, enable_gqa)
-    tensors = [query, key, value] if fused else [savable(x) for x in (query, key, value)]
     if mask is not None:
-        tensors.append(mask_to_keep(mask, (query, key, value, scale), fused))
+        mask = _with_rank(mask_to_keep(mask, (query, key, value, scale), fused), len(leading) + 2)
+    options = {
+        "dropout_p": 0.0 if dropout_p == 1.0 else dropout_p,
+        "softmax_scale": scale,
+        "causal": is_causal,
+        "q_offset": 0 if is_causal and lower_right is None else None,
+    }
+    if fused:  # four axes, and none to broadcast
+        out = cast(Tensor, attend(heads_first_request(query, key, value, mask, **options)))
+    else:
+        tensors = [_with_rank(savable(x), len(leading) + 2) for x in (query, key, value)]
+        out = _attend_any_rank(
+            leading, tensors if mask is None else [*tensors, mask], enable_gqa, options
+        )
+    if dropout_p == 1.0:
+        out = out * 0.0
+    return as_fused_result(out, query) if fused else as_unfused_result(out)
+
+
+def _attend_any_rank(
+    leading: tuple[int, ...], tensors: list[Tensor], enable_gqa: bool, options: dict[str, Any]
+) -> Tensor:
+    """`tensors` are the query, key, value and any mask, each with all the leading axes."""
     # Kernels take far more batch rows than heads, so a lone leading axis is the batch.
     has_heads = len(leading) > 1 or (enable_gqa and len(leading) == 1)
     *batch, heads = leading if has_heads else (*leading, 1)
-    tensors = [_with_rank(x, len(leading) + 2) for x in tensors]
     if not has_heads:
         tensors = [x.unsqueeze(-3) for x in tensors]
     if not batch:
         batch, tensors = [1], [x.unsqueeze(0) for x in tensors]
-
-    out = _attend(
-        batch,
-        heads,
-        *tensors,
-        dropout_p=0.0 if dropout_p == 1.0 else dropout_p,
-        softmax_scale=scale,
-        causal=is_causal,
-        q_offset=0 if is_causal and lower_right is None else None,
-    )
-    if isinstance(scale, Tensor):
-        out = rounded_like(query, out)
-    if dropout_p == 1.0:
-        out = out * 0.0
-    if fused:
-        return as_fused_result(out, query)
-    return as_unfused_result(out if len(leading) == 2 else out.reshape(*leading, *out.shape[-2:]))
+    out = _attend_folded(batch, heads, *tensors, **options)
+    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[-2:])
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:
@@ -204,7 +209,7 @@ def _check_mask(mask: object, scores: tuple[int, ...], device: torch.device) -> 
     as_broadcast("attn_mask", mask, dict(zip(names, scores, strict=True)), exact_last=False)
 
 
-def _attend(
+def _attend_folded(
     batch: list[int],
     heads: int,
     query: Tensor,
@@ -230,16 +235,12 @@ def _attend(
         shape = (*batch, heads, *tensor.shape[-2:])
         if tensor.shape != shape:
             tensor = tensor.expand(shape)
-        tensor = tensor.transpose(-3, -2)
         return tensor if len(batch) == 1 else tensor.movedim(order, axes).flatten(0, -4)
 
     kv_heads = key.shape[-3]
-    request = dense_request(
-        folded(query, heads), folded(key, kv_heads), folded(value, kv_heads), **options
-    )
-    if mask is not None:
-        request = request._replace(problem=request.problem.with_inputs(mask=mask))
+    query, key, value = folded(query, heads), folded(key, kv_heads), folded(value, kv_heads)
+    request = heads_first_request(query, key, value, mask, **options)
     out = cast(Tensor, attend(request))
     if len(batch) > 1:
         out = out.unflatten(0, [batch[axis] for axis in order]).movedim(axes, order)
-    return out.transpose(-3, -2)
+    return out

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from .._interface.tensors import attention_dtype, unexpanded
-from .._interface.tracing import is_tracing
+from .._interface.tracing import is_compiling_only, is_tracing
+from .._ops.copying import opaque_copy
+from .._problem import compact
 from .._torch_internals import may_carry_derivative
 
 _TORCH_FUSES_GQA_ON_CPU = torch.__version__ >= "2.9"
@@ -38,14 +40,19 @@ def torch_would_fuse(
 
 def mask_to_keep(mask: Tensor, operands: tuple[object, ...], fused: bool) -> Tensor:
     """A copy at the mask's own size, where torch would leave the caller free to refill it."""
-    if not _is_recorded(*operands) or may_carry_derivative(mask) or is_tracing():
+    if not _is_recorded(*operands) or may_carry_derivative(mask):
         return mask
     kept_by_torch = fused and mask.is_floating_point() and mask.dtype is attention_dtype(mask)
-    return mask if kept_by_torch and not mask.is_inference() else unexpanded(mask).clone()
+    if kept_by_torch and not mask.is_inference():
+        return mask
+    if not is_tracing():
+        return unexpanded(mask).clone()
+    # Only torch.compile guards on strides, and so can tell an expanded mask from a full one.
+    return opaque_copy(compact(mask)) if is_compiling_only() else mask
 
 
 def as_unfused_result(out: Tensor) -> Tensor:
-    if _is_recorded(out):
+    if torch.jit.is_tracing() or _is_recorded(out):  # a trace is checked again without grad
         return out.clone(memory_format=torch.contiguous_format)
     return out.contiguous()
 

@@ -18,6 +18,7 @@ from .tensors import as_broadcast, as_floats, as_integers, attention_dtype, chec
 from .tracing import is_readable
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_DENSE = Layout()
 DENSE_AXES = ("batch", "seqlen", "heads", "headdim")
 PACKED_AXES = ("total", "heads", "headdim")
 _PAGED_AXES = ("blocks", "page_size", "heads", "headdim")
@@ -27,6 +28,7 @@ class Request(NamedTuple):
     """A validated call: the forward problem, and what is done with its result."""
 
     problem: Problem
+    dtype: torch.dtype  # of the result; a tensor scale may have widened q, k and v
     sinks: Tensor | None  # (H,)
     return_lse: bool
     return_attn_probs: bool
@@ -43,7 +45,17 @@ def dense_request(q: Tensor, k: Tensor, v: Tensor, **options: object) -> Request
         check_rank(name, tensor, DENSE_AXES)
     if q.shape[0] != k.shape[0]:
         raise ValueError(f"q and k must have one batch size, got {_shapes(q=q, k=k)}")
-    return _request(*_checked_qkv(q, k, v), Layout(), 0, 0, **options)
+    return _request(*_checked_qkv(q, k, v), _DENSE, 0, 0, **options)
+
+
+def heads_first_request(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: object
+) -> Request:
+    """For (batch, heads, length, dim) tensors and a mask whose shapes the caller has checked.
+    The options must be scalars."""
+    request = _request(*_with_one_dtype(q, k, v), _DENSE, 0, 0, **options)
+    problem = request.problem if mask is None else request.problem.with_inputs(mask=mask)
+    return request._replace(problem=problem._replace(heads_first=True))
 
 
 def packed_request(
@@ -134,7 +146,7 @@ def _request(
     else:
         offset, window = within_range(as_int("q_offset", q_offset), window)
 
-    probability, scale = as_dropout_p(dropout_p), None
+    probability, scale, dtype = as_dropout_p(dropout_p), None, q.dtype
     if softmax_scale is not None:
         q, k, v, scale = with_scale(q, k, v, softmax_scale, has_dropout=probability > 0)
     return_dmask = return_attn_probs and probability > 0
@@ -153,16 +165,21 @@ def _request(
         deterministic=as_bool("deterministic", deterministic),
         backend=this_thread.settings.backend,
     )
-    problem = Problem((Inputs(q, k, v, mask, slopes),), layout, options, return_dmask=return_dmask)
-    return Request(problem, sink_logits, return_lse, return_attn_probs)
+    problem = Problem(
+        (Inputs(q=q, k=k, v=v, mask=mask, slopes=slopes),),
+        layout,
+        options,
+        return_dmask=return_dmask,
+    )
+    return Request(problem, dtype, sink_logits, return_lse, return_attn_probs)
 
 
 def _shapes(**tensors: Tensor) -> str:
     return " and ".join(f"{name} of shape {tuple(t.shape)}" for name, t in tensors.items())
 
 
-def _checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Check what dense and packed input share, and cast under autocast as SDPA does."""
+def _with_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Check dtypes and devices, and cast under autocast as SDPA does."""
     device = q.device
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.dtype not in _DTYPES:
@@ -176,6 +193,12 @@ def _checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
         q, k, v = (x.to(attention_dtype(x)) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
+    return q, k, v
+
+
+def _checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Check what dense and packed input share."""
+    q, k, v = _with_one_dtype(q, k, v)
     *_, heads, dim = q.shape
     *k_lengths, kv_heads, k_dim = k.shape
     *v_lengths, v_heads, v_dim = v.shape

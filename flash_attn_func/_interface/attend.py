@@ -21,6 +21,8 @@ def attend(request: Request) -> Tensor | tuple[Tensor, ...]:
     out, lse = results["out"], results["lse"]
     if request.sinks is not None:
         out, lse = _with_sinks(out, lse, request.sinks)
+    if request.dtype is not problem.q.dtype:
+        out = out.to(request.dtype)
     if problem.packed:
         out, lse = out.squeeze(0), lse.squeeze(0)
     if request.return_lse:
@@ -29,7 +31,7 @@ def attend(request: Request) -> Tensor | tuple[Tensor, ...]:
         return out
     lse = lse.detach()
     dmask = results["dmask"].flatten(0, 1) if problem.return_dmask else out.new_empty(0)
-    return out, lse.masked_fill(lse == -torch.inf, torch.inf), dmask
+    return out, lse.masked_fill(lse == -torch.inf, torch.inf), dmask.to(out.dtype)
 
 
 def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:

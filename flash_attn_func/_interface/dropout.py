@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._backends import selection
-from .._problem import Problem, features, named
+from .._problem import Problem, features, flatten, named
 from .._torch_internals import (
     has_values,
     may_be_reentrant_rerun,
@@ -26,6 +26,7 @@ from .._torch_internals import (
     view_base,
 )
 from .arguments import Request
+from .tracing import is_exporting
 
 DrawSeeds = Callable[[int, torch.device], Tensor]
 
@@ -51,10 +52,11 @@ def with_dropout_source(request: Request) -> Problem:
     """The problem, tied to a vendor's dropout if a first backward pass is all that it needs."""
     problem = request.problem
     # A saved program must not depend on which vendor kernels were installed.
-    exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)()
-    if exporting or request.uses_lse or _seed_source.draw or not only_one_backward_in_sight():
+    if is_exporting() or request.uses_lse or _seed_source.draw or not only_one_backward_in_sight():
         return problem
-    vendor = selection.kernel_dropout_backend(problem)
+    header, tensors = flatten(problem)
+    header, tensors = header.tokens_first(tensors)
+    vendor = selection.kernel_dropout_backend(header.problem(tensors))
     if vendor is None:
         return problem
     # The inputs with a derivative that a vendor's backward pass does not give.

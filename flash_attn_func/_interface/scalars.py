@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import warnings
 from typing import Any
 
 import torch
@@ -29,9 +30,8 @@ def _item(name: str, value: Any) -> Any:
         if may_carry_derivative(value):
             raise TypeError(f"{name} has no derivative: pass a number, not {describe(value)}")
         if torch.jit.is_tracing():  # other tracers refuse to read it, or keep it symbolic
-            raise TypeError(
-                f"{name} would become a constant of the trace: pass a number, not {describe(value)}"
-            )
+            message = f"{name} becomes a constant of the trace, whatever its value in later calls"
+            warnings.warn(message, torch.jit.TracerWarning, stacklevel=2)
         return value.item()
     return value.item() if getattr(value, "size", None) == 1 else value
 

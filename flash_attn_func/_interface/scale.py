@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from .._problem import accumulation_dtype
+from .._settings import this_thread
 from .._torch_internals import may_carry_derivative
 from .scalars import as_float, describe
-from .tensors import attention_dtype
 from .tracing import is_readable
 
+_HALF_TYPES_ONLY = ("flash_attn_2", "aten_flash")  # forced, they get the rounded product
 _FLOAT32, _FLOAT64 = torch.finfo(torch.float32), torch.finfo(torch.float64)
 
 
@@ -54,6 +53,8 @@ def with_scale(
         wide = accumulation_dtype(q.dtype)
         # A checkpoint's two runs may differ in requires_grad, and must draw one dropout mask.
         if q.dtype is wide or has_dropout or not _is_plain_number(scale):
+            if this_thread.settings.backend in _HALF_TYPES_ONLY:
+                return (q * scale.reshape(()).to(q.device)).to(q.dtype), k, v, 1.0
             # In a half type, the product's rounding would grow with the scores.
             return q.to(wide) * scale.reshape(()).to(q.device), k.to(wide), v.to(wide), 1.0
     number = as_scale("softmax_scale", scale, q.dtype)
@@ -62,12 +63,3 @@ def with_scale(
 
 def _is_plain_number(scale: Tensor) -> bool:
     return scale.is_cpu and is_readable(scale) and not may_carry_derivative(scale)
-
-
-def rounded_like(q: Tensor, result: Any) -> Any:
-    """Undo the widening of `with_scale` in out, or in (out, lse) or (out, lse, S_dmask)."""
-    dtype = attention_dtype(q)
-    if isinstance(result, Tensor):
-        return result.to(dtype)
-    out, lse, *dmasks = result
-    return out.to(dtype), lse, *(dmask.to(dtype) for dmask in dmasks)

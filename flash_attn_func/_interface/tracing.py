@@ -20,6 +20,16 @@ def is_tracing() -> bool:
     return module is not None and module.get_proxy_mode() is not None
 
 
+def is_exporting() -> bool:
+    """torch 2.6 cannot tell that from compiling."""
+    return bool(getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)())
+
+
+def is_compiling_only() -> bool:
+    """Under torch.compile, whose graph serves only this process and inputs that pass its guards."""
+    return torch.compiler.is_compiling() and not is_exporting()
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether it has one value, which holds for this call. Reading may wait for its device."""
     return not is_tracing() and has_values(tensor) and not is_vmapped(tensor)

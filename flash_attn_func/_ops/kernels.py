@@ -11,18 +11,25 @@ from torch import Tensor
 
 from .._backends import selection
 from .._problem import AUXILIARY, Header, Problem, Results, present
-from .._torch_internals import below_autograd, has_values, plain_tensor_ops
+from .._torch_internals import below_autograd, dispatch_is_idle, has_values, plain_tensor_ops
 from .operators import LIBRARY, OPERATORS, Operator, call_operator
 from .value_checks import check_sequence_offsets
 
 
 def compute(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Run a pass and record no derivative. It goes through an operator so that tracers see it."""
-    if not below_autograd and all(map(has_values, tensors)):
-        results = _run_kernel(header.problem(tensors))
-        return tuple(results[name] for name in header.results)
+    """Run a pass and record no derivative. Tracers, profilers and subclasses see an operator."""
+    if dispatch_is_idle(tensors) or (not below_autograd and all(map(has_values, tensors))):
+        with plain_tensor_ops(tensors[0]):  # so that the results are no views
+            flat, operands = header.tokens_first(tensors)
+            return header.in_own_layout(tuple(_results(flat.problem(operands)).values()))
     with below_autograd():
         return call_operator(header, tensors)
+
+
+def run_kernel(problem: Problem) -> Results:
+    """Run a pass on plain tensors whose tokens come before their heads."""
+    with plain_tensor_ops(problem.q):
+        return _results(problem)
 
 
 def _is_empty(problem: Problem) -> bool:
@@ -46,28 +53,27 @@ def _check_forward(problem: Problem) -> None:
         check_sequence_offsets(problem)
 
 
-def _run_kernel(problem: Problem) -> Results:
-    with plain_tensor_ops(problem.q.device):
-        if problem.cotangents:
-            first, *rest = problem.cotangents
-            if first.out is None:
-                first = first._replace(out=torch.zeros_like(present(problem.saved.out)))
-                problem = problem._replace(cotangents=(first, *rest))
-        elif len(problem.inputs) == 1:
-            _check_forward(problem)
-        found = problem.blank_results() if _is_empty(problem) else selection.run_on_best(problem)
-        return {
-            # Where no query sees a key, no kernel runs to give the auxiliary results.
-            name: problem.new_auxiliary(name)
-            if name in AUXILIARY and name not in found
-            else found[name].contiguous()
-            for name in problem.result_names
-        }
+def _results(problem: Problem) -> Results:
+    if problem.cotangents:
+        first, *rest = problem.cotangents
+        if first.out is None:
+            first = first._replace(out=torch.zeros_like(present(problem.saved.out)))
+            problem = problem._replace(cotangents=(first, *rest))
+    elif len(problem.inputs) == 1:
+        _check_forward(problem)
+    found = problem.blank_results() if _is_empty(problem) else selection.run_on_best(problem)
+    return {
+        # Where no query sees a key, no kernel runs to give the auxiliary results.
+        name: problem.new_auxiliary(name)
+        if name in AUXILIARY and name not in found
+        else found[name].contiguous()
+        for name in problem.result_names
+    }
 
 
 def _real(operator: Operator, *arguments: Any) -> Sequence[Tensor | None]:
     problem = operator.problem(arguments)
-    return operator.returned(problem, _run_kernel(problem))
+    return operator.returned(problem, run_kernel(problem))
 
 
 def _fake(operator: Operator, *arguments: Any) -> Sequence[Tensor | None]:

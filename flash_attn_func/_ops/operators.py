@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._problem import AUXILIARY, Header, Options, Problem, Results, Slot, changed_options
+from .._problem import AUXILIARY, Header, Options, Problem, Results, Slot
 from . import schemas
 
 LIBRARY = torch.library.Library("flash_attn_func", "DEF")
@@ -71,8 +71,8 @@ class _Fixed(Operator):
         self._known = frozenset(self._meanings)
 
     def expresses(self, header: Header) -> bool:
-        known = self._known
-        return known.issuperset(header.slots) and known.issuperset(changed_options(header.options))
+        newer = slice(len(self._options), None)  # fields are only ever added at the end
+        return self._known.issuperset(header.slots) and header.options[newer] == Options()[newer]
 
     def call(self, header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         values: dict[Any, Any] = dict(zip(header.slots, tensors, strict=True))
@@ -140,6 +140,5 @@ def call_operator(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]
     """The results, in the order of `header.results`."""
     has_auxiliary = header.kind == "forward" and header.results != ("out", "lse")
     fixed = _FIXED.get("dropout_forward" if has_auxiliary else header.kind)
-    if fixed is not None and fixed.expresses(header):
-        return fixed.call(header, tensors)
-    return _ANY_PASS.call(header, tensors)
+    operator = fixed if fixed is not None and fixed.expresses(header) else _ANY_PASS
+    return header.in_own_layout(operator.call(*header.tokens_first(tensors)))

@@ -10,7 +10,6 @@ from .operands import (
     Options,
     Outputs,
     Saved,
-    changed_options,
     grouped,
     named,
 )
@@ -43,7 +42,6 @@ __all__ = [
     "Slot",
     "accumulation_dtype",
     "all_zero",
-    "changed_options",
     "compact",
     "features",
     "flatten",

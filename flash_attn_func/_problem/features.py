@@ -7,11 +7,15 @@ declines until it lists it.
 
 from __future__ import annotations
 
-from .operands import changed_options, named
+from itertools import compress, repeat
+from operator import is_not
+
+from .operands import Inputs, Layout, Options, named
 from .problem import Problem
 
 # Every back end takes these. kernel_dropout is settled by `selection`.
-_BASIC = frozenset({"q", "k", "v", "scale", "backend", "kernel_dropout"})
+_BASIC = frozenset({"q", "k", "v", "scale", "backend", "kernel_dropout", "captured"})
+_OPERANDS, _DEFAULTS = Inputs._fields + Layout._fields, Options()
 
 WINDOWS = frozenset({"window_left", "window_right", "q_offset"})
 PACKING = frozenset({"cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"})
@@ -37,12 +41,26 @@ def derivative_in(name: str) -> str:
 
 def used_by(problem: Problem) -> set[str]:
     """Without MAPPED_AXES, which no back end has to decline."""
-    used = {*named(problem.inputs[0]), *named(problem.layout), *changed_options(problem.options)}
-    for moving in (problem.needs, *map(named, problem.inputs[1:])):
-        used.update([derivative_in(name) for name in moving if name not in _BASIC])
+    x, layout = problem.inputs[0], problem.layout
+    used = set(compress(_OPERANDS, map(is_not, x + layout, repeat(None))))
+    if x.captured is not None:
+        used.update(x.captured)
+    moving = problem.needs.union(*map(named, problem.inputs[1:]))
+    if not moving <= _BASIC:
+        used.update(map(derivative_in, moving - _BASIC))
     if problem.return_dmask:
         used.add("return_dmask")
-    return used - _BASIC
+    return used.union(_changed_options(problem.options)) - _BASIC
+
+
+def _changed_options(options: Options) -> list[str]:
+    """A symbolic value counts as changed, since comparing it would add a guard."""
+    fields = zip(Options._fields, options, _DEFAULTS, strict=True)
+    return [
+        name
+        for name, value, default in compress(fields, map(is_not, options, _DEFAULTS))
+        if type(value) not in (int, float) or value != default
+    ]
 
 
 def describe(feature: str) -> str:

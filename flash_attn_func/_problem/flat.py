@@ -3,16 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from .operands import Inputs, Layout, Named, Options, Outputs, Saved, grouped, named
-from .problem import Pass, Problem, pass_kind
+from .operands import (
+    ROLES,
+    Inputs,
+    Layout,
+    Options,
+    Outputs,
+    Saved,
+)
+from .problem import Problem, pass_kind
 
 Part = Literal["inputs", "cotangents", "layout", "saved"]
 # Where a tensor belongs: the field of Problem, the term of that jet or else 0, and its name there.
 Slot = tuple[Part, int, str]
+
+_HAVE_HEADS = frozenset(name for name, role in ROLES.items() if role in ("rows", "keys"))
+
+
+def _slots(part: Part, term: int, fields: tuple[str, ...]) -> tuple[Slot, ...]:
+    return tuple([(part, term, name) for name in fields])
+
+
+_LAYOUT, _SAVED = _slots("layout", 0, Layout._fields), _slots("saved", 0, Saved._fields)
+
+
+class _Places(NamedTuple):
+    """The slot of every field, in a pass whose jets have some number of terms."""
+
+    inputs: list[tuple[Slot, ...]]
+    cotangents: list[tuple[Slot, ...]]
+    in_order: tuple[Slot, ...]
+    fixed: frozenset[Slot]
+
+
+def _work_out_places(terms: int, has_cotangents: bool) -> _Places:
+    inputs = [_slots("inputs", term, Inputs._fields) for term in range(terms)]
+    cotangents = [_slots("cotangents", t, Outputs._fields) for t in range(terms * has_cotangents)]
+    in_order: tuple[Slot, ...] = sum([*inputs, *cotangents, _LAYOUT, _SAVED], ())
+    return _Places(inputs, cotangents, in_order, frozenset(in_order))
+
+
+# A table rather than functools.cache, which compiled autograd would warn of.
+_USUAL_PLACES = {(n, has): _work_out_places(n, has) for n in (1, 2, 4) for has in (False, True)}
+
+
+def _places(terms: int, has_cotangents: bool) -> _Places:
+    return _USUAL_PLACES.get((terms, has_cotangents)) or _work_out_places(terms, has_cotangents)
 
 
 class Header:
@@ -21,57 +61,77 @@ class Header:
     Not a tuple, which torch.func would take apart at every level.
     """
 
-    __slots__ = ("options", "results", "slots", "terms")
+    __slots__ = ("heads_first", "kind", "options", "results", "returns_gradients", "slots", "terms")
 
     def __init__(
-        self, slots: tuple[Slot, ...], terms: int, results: tuple[str, ...], options: Options
+        self,
+        slots: tuple[Slot, ...],
+        terms: int,
+        results: tuple[str, ...],
+        options: Options,
+        heads_first: bool = False,
     ) -> None:
         self.slots, self.terms, self.results, self.options = slots, terms, results, options
+        self.heads_first = heads_first
+        self.returns_gradients = "out" not in results
+        self.kind = pass_kind(terms, self.returns_gradients)
 
-    @property
-    def returns_gradients(self) -> bool:
-        return "out" not in self.results
+    def tokens_first(self, tensors: Sequence[Tensor]) -> tuple[Header, Sequence[Tensor]]:
+        """The pass in the layout of operators and back ends."""
+        if not self.heads_first:
+            return self, tensors
+        header = Header(self.slots, self.terms, self.results, self.options)
+        return header, _transposed([name for _, _, name in self.slots], tensors)
 
-    @property
-    def kind(self) -> Pass:
-        return pass_kind(self.terms, self.returns_gradients)
+    def in_own_layout(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Undo `tokens_first` in the results."""
+        return _transposed(self.results, results) if self.heads_first else results
 
     def problem(self, tensors: Iterable[Tensor | None]) -> Problem:
         """Put the tensors, or their tangents, back in their slots."""
-        pullback = self.returns_gradients
-        parts: dict[Part, list[Named]] = {
-            "inputs": [{} for _ in range(self.terms)],
-            "cotangents": [{} for _ in range(self.terms if pullback else 0)],
-            "layout": [{}],
-            "saved": [{}],
-        }
-        for (part, term, name), tensor in zip(self.slots, tensors, strict=True):
-            if tensor is not None:
-                parts[part][term][name] = tensor
+        operands: dict[Slot, Any] = dict(zip(self.slots, tensors, strict=True))
+        find, places = operands.get, _places(self.terms, self.returns_gradients)
+        inputs = [Inputs(*map(find, slots)) for slots in places.inputs]
+        if not places.fixed.issuperset(operands):
+            inputs = [_with_captured(x, term, operands) for term, x in enumerate(inputs)]
         return Problem(
-            inputs=tuple([grouped(Inputs, term) for term in parts["inputs"]]),
-            layout=Layout(**parts["layout"][0]),
+            inputs=tuple(inputs),
+            layout=Layout(*map(find, _LAYOUT)),
             options=self.options,
-            saved=Saved(**parts["saved"][0]),
-            cotangents=tuple([Outputs(**term) for term in parts["cotangents"]]),
-            needs=frozenset(self.results if pullback else ()),
+            saved=Saved(*map(find, _SAVED)),
+            cotangents=tuple([Outputs(*map(find, slots)) for slots in places.cotangents]),
+            needs=frozenset(self.results if self.returns_gradients else ()),
             return_dmask="dmask" in self.results,
+            heads_first=self.heads_first,
         )
+
+
+def _with_captured(inputs: Inputs, term: int, operands: dict[Slot, Tensor | None]) -> Inputs:
+    captured = {
+        name: tensor
+        for (part, its_term, name), tensor in operands.items()
+        if (part, its_term) == ("inputs", term)
+        and name not in Inputs._fields
+        and tensor is not None
+    }
+    return inputs._replace(captured=captured or None)
+
+
+def _transposed(names: Sequence[str], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    pairs = zip(names, tensors, strict=True)
+    return tuple([t.transpose(-3, -2) if name in _HAVE_HEADS else t for name, t in pairs])
 
 
 def flatten(problem: Problem) -> tuple[Header, Sequence[Tensor]]:
     """Only the tensors that are present travel, since torch.func walks each one at every level."""
-    parts: tuple[tuple[Part, Sequence[Inputs | Outputs | Layout | Saved]], ...] = (
-        ("inputs", problem.inputs),
-        ("cotangents", problem.cotangents),
-        ("layout", (problem.layout,)),
-        ("saved", (problem.saved,)),
-    )
-    slots: list[Slot] = []
-    tensors = []
-    for part, groups in parts:
-        for term, group in enumerate(groups):
-            for name, tensor in named(group).items():
-                slots.append((part, term, name))
-                tensors.append(tensor)
-    return Header(tuple(slots), len(problem.inputs), problem.result_names, problem.options), tensors
+    groups: Any = (*problem.inputs, *problem.cotangents, problem.layout, problem.saved)
+    places = _places(len(problem.inputs), bool(problem.cotangents))
+    pairs = zip(places.in_order, sum(groups, ()), strict=True)
+    operands = {slot: tensor for slot, tensor in pairs if tensor is not None}
+    for term, x in enumerate(problem.inputs):
+        if x.captured is not None:
+            del operands["inputs", term, "captured"]
+            operands.update({("inputs", term, name): t for name, t in x.captured.items()})
+    terms, results = len(problem.inputs), problem.result_names
+    header = Header(tuple(operands), terms, results, problem.options, problem.heads_first)
+    return header, tuple(operands.values())

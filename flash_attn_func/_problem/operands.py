@@ -11,6 +11,8 @@ axes only if it asks to.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import compress, repeat
+from operator import is_not
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_type_hints
 
 from torch import Tensor
@@ -100,14 +102,10 @@ _FIXED_INPUTS = frozenset(Inputs._fields) - {"captured"}
 
 def named(group: Inputs | Outputs | Saved | Layout) -> Named:
     """The tensors that are present, captured ones among them."""
-    found: dict[str, Any] = {}
-    for name, value in zip(group._fields, group, strict=True):
-        if value is None:
-            continue
-        if name == "captured":
-            found.update(value)
-        else:
-            found[name] = value
+    pairs = zip(group._fields, group, strict=True)
+    found: dict[str, Any] = dict(compress(pairs, map(is_not, group, repeat(None))))
+    if "captured" in found:
+        found.update(found.pop("captured"))
     return found
 
 
@@ -118,15 +116,3 @@ def grouped(kind: type[Group], tensors: Named) -> Group:
     fixed = {name: tensor for name, tensor in tensors.items() if name in _FIXED_INPUTS}
     captured = {name: tensor for name, tensor in tensors.items() if name not in fixed}
     return kind(**fixed, captured=captured)  # type: ignore[call-arg]
-
-
-def changed_options(options: Options) -> list[str]:
-    """The names of those that are not at their default. A symbolic value is never compared."""
-    return [
-        name
-        for name, value, default in zip(Options._fields, options, _DEFAULT_OPTIONS, strict=True)
-        if value is not default and (type(value) not in (int, float) or value != default)
-    ]
-
-
-_DEFAULT_OPTIONS = Options()

@@ -8,7 +8,18 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .operands import ROLES, Group, Inputs, Layout, Named, Options, Outputs, Saved, grouped, named
+from .operands import (
+    ROLES,
+    Group,
+    Inputs,
+    Layout,
+    Named,
+    Options,
+    Outputs,
+    Saved,
+    grouped,
+    named,
+)
 
 Pass = Literal["forward", "backward", "tangent", "curvature", "higher"]
 TensorMap = Callable[[Tensor], Tensor]
@@ -47,6 +58,9 @@ class Problem(NamedTuple):
     return_dmask: bool = False
     # For a piece of a larger problem, each batch row's first query and key there: (B, 2).
     origins: Tensor | None = None
+    # Rows and keys have their heads before their tokens, as in torch's SDPA. They are transposed
+    # only beneath the Functions, where that costs far less. No operator or back end sees this.
+    heads_first: bool = False
 
     @property
     def kind(self) -> Pass:

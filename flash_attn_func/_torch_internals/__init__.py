@@ -2,9 +2,10 @@
 
 from .engine import (
     TRANSFORM_DISPATCH_KEY,
-    apply,
+    LeanFunction,
     backward_will_reach,
     below_autograd,
+    dispatch_is_idle,
     may_be_reentrant_rerun,
     plain_tensor_ops,
 )
@@ -32,11 +33,12 @@ from .transforms import (
 
 __all__ = [
     "TRANSFORM_DISPATCH_KEY",
-    "apply",
+    "LeanFunction",
     "assert_on_device",
     "backward_will_reach",
     "below_autograd",
     "beneath_transforms",
+    "dispatch_is_idle",
     "forward_mode_active",
     "has_values",
     "is_ordinary_type",

@@ -33,9 +33,9 @@ _is_fake = private("torch._subclasses.fake_tensor.is_fake", _TRACING)
 _FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor", _TRACING)
 _FunctionalTensor = private("torch._subclasses.functional_tensor.FunctionalTensor", _TRACING)
 
-transforms_active: Callable[[], bool] = private(
-    "torch._C._are_functorch_transforms_active", "skipping work outside torch.func", lambda: True
-)
+_any_active = private("torch._C._are_functorch_transforms_active", "a shorter call")
+TRANSFORMS_ARE_KNOWN = first_missing(_any_active) is None
+transforms_active: Callable[[], bool] = _any_active or (lambda: True)
 # Tensors made inside are plain, and their values can be read, even under torch.func.
 outside_transforms: Callable[[], AbstractContextManager[Any]] = private(
     "torch._C._DisableFuncTorch", "comparing ranks under torch.func", nullcontext
@@ -43,6 +43,7 @@ outside_transforms: Callable[[], AbstractContextManager[Any]] = private(
 
 
 def forward_mode_active() -> bool:
+    """In eager code. A captured graph opens its level without telling Python."""
     return not _LEVEL_IS_KNOWN or forward_ad._current_level >= 0
 
 
@@ -86,20 +87,27 @@ def beneath_transforms(tensor: Tensor) -> tuple[Tensor, list[int | None]]:
     return tensor, axes
 
 
+def _under_jvp() -> bool:
+    if not _interpreters or not _TransformType:
+        return True
+    return any(interpreter.key() == _TransformType.Jvp for interpreter in _interpreters() or [])
+
+
 def may_carry_tangent(tensor: Tensor) -> bool:
-    if not tensor.is_floating_point() or not forward_mode_active():
-        return False
-    wrapped = is_transformed(tensor) if _CAN_UNWRAP else transforms_active()
-    return wrapped or forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def may_carry_derivative(tensor: Tensor) -> bool:
-    """Whether reading the tensor as a number could drop a gradient or a tangent, at any level."""
     if not tensor.is_floating_point():
         return False
     if not _CAN_UNWRAP and transforms_active():
         return True
-    return may_carry_tangent(tensor) or any(layer.requires_grad for layer in _layers(tensor))
+    *wrappers, plain = _layers(tensor)
+    if wrappers and (forward_mode_active() or _under_jvp()):
+        return True
+    with outside_transforms():
+        return forward_ad.unpack_dual(plain, level=0).tangent is not None
+
+
+def may_carry_derivative(tensor: Tensor) -> bool:
+    """Whether reading the tensor as a number could drop a gradient or a tangent, at any level."""
+    return any(layer.requires_grad for layer in _layers(tensor)) or may_carry_tangent(tensor)
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import func, nn
 from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -250,3 +251,36 @@ def test_compiled_autograd_after_an_eager_forward(options, learned_mask):
     torch.testing.assert_close(
         gradients(compiled_autograd._enable(compiler)), gradients(nullcontext())
     )
+
+
+@pytest.mark.parametrize("mode", ["jvp", "dual"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_the_tangent_of_a_scale_in_a_captured_forward_mode_level(backend, mode):
+    tensors, one = qkv(dtype=torch.bfloat16), torch.ones(())
+
+    def attend(scale):
+        return fa.flash_attn_func(*tensors, softmax_scale=scale).float() * scale
+
+    def tangent(scale):
+        if mode == "jvp":
+            return func.jvp(attend, (scale,), (one,))[1]
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(attend(forward_ad.make_dual(scale, one))).tangent
+
+    scale = torch.tensor(0.3)
+    assert_close(torch.compile(tangent, backend=backend, fullgraph=True)(scale), tangent(scale))
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "is_exporting"), reason="2.6 keeps the mask itself")
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", ["inference mode", "refilled"])
+def test_the_compiled_drop_in_copies_a_bool_mask(case, backend):
+    q = randn(2, 2, 6, 4, requires_grad=True)
+    with torch.inference_mode(case == "inference mode"):
+        mask = torch.ones(6, 6, dtype=torch.bool).tril()
+    expected = torch.autograd.grad(fa.scaled_dot_product_attention(q, q, q, mask).sum(), q)
+    compiled = torch.compile(fa.scaled_dot_product_attention, backend=backend, fullgraph=True)
+    out = compiled(q, q, q, mask)
+    if case == "refilled":
+        mask.fill_(True)
+    assert_close(torch.autograd.grad(out.sum(), q), expected)

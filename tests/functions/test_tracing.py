@@ -164,10 +164,19 @@ def test_a_trace_holds_no_call_of_flash_attns_cache_kernel(tracer):
 
 
 @pytest.mark.parametrize("name", ["softcap", "dropout_p", "causal", "window_size"])
-def test_a_tensor_that_would_become_a_constant_is_refused(name):
+def test_a_tensor_that_becomes_a_constant_is_named(name):
     def attend(x, value):
         option = (value, 0) if name == "window_size" else value
         return fa.flash_attn_func(x, x, x, **{name: option})
 
-    with pytest.raises(TypeError, match=f"{name} would become a constant"):
-        jit_trace(attend, (randn(2, 5, 2, 4), T(0)))
+    with pytest.warns(torch.jit.TracerWarning, match=f"{name} becomes a constant"):
+        torch.jit.trace(attend, (randn(2, 5, 2, 4), T(0)))
+
+
+def test_tracing_a_layer_that_torch_would_not_fuse():
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return fa.scaled_dot_product_attention(super().forward(x), x, x)
+
+    layer, x = Layer(4, 4), torch.randn(2, 5, 4)
+    torch.testing.assert_close(torch.jit.trace(layer, x)(2 * x), layer(2 * x))

@@ -6,8 +6,10 @@ from torch import func
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from flash_attn_func import _torch_internals as internals
 from flash_attn_func._torch_internals import cpu_attention, legacy_vmap
@@ -84,7 +86,7 @@ def test_transforms_reach_an_operators_front_kernel_first():
             assert observed(transform, torch.ops.front_key_probe.which) == 1
 
 
-class Cube(torch.autograd.Function):
+class Cube(internals.LeanFunction):
     @staticmethod
     def forward(_, x):
         return x**3
@@ -105,7 +107,7 @@ class Cube(torch.autograd.Function):
 
 def test_applying_a_function():
     def cube(x):
-        return internals.apply(Cube, "header", (x,))
+        return Cube.apply("header", x)
 
     x = torch.tensor(2.0, requires_grad=True)
     escaped = observed(lambda f: lambda _: func.grad(f)(x), lambda x: x)
@@ -113,11 +115,38 @@ def test_applying_a_function():
     assert dual(lambda x: forward_ad.unpack_dual(cube(x)).tangent)(x) == 24
 
 
+class Subclass(torch.Tensor):
+    pass
+
+
+def test_whatever_could_observe_an_operator_keeps_the_dispatcher_in_use():
+    with torch.inference_mode():
+        assert internals.dispatch_is_idle([torch.ones(1)])
+    assert internals.dispatch_is_idle([X, torch.nn.Parameter(X)])
+    negated, zero = torch.ones(1, dtype=torch.cfloat).conj().imag, torch._efficientzerotensor(1)
+    functional = torch._to_functional_tensor(X)
+    for tensor in (X.to("meta"), X.as_subclass(Subclass), negated, zero, functional):
+        assert not internals.dispatch_is_idle([X, tensor])
+    for context in (FlopCounterMode(display=False), torch.device("cpu"), torch.profiler.profile()):
+        with context:
+            assert not internals.dispatch_is_idle([X])
+    seen = []
+
+    def probe(x):
+        seen.append(internals.dispatch_is_idle([x]))
+        return x + 1
+
+    torch.jit.trace(probe, X, check_trace=False)
+    make_fx(probe)(X)
+    make_fx(probe, pre_dispatch=True)(X)
+    assert seen == [False] * 3
+
+
 def test_guards():
     x = torch.ones(2, 2, requires_grad=True)
     with internals.below_autograd():
         assert not (x * 2).requires_grad
-    with torch.autocast("cpu"), internals.plain_tensor_ops(x.device):
+    with torch.autocast("cpu"), internals.plain_tensor_ops(x):
         product = x @ x
         assert (product.dtype, product.requires_grad, product[0]._base) == (x.dtype, False, None)
 

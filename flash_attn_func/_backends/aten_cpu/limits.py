@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -15,12 +18,20 @@ _LARGEST_LSE = {
     torch.float16: 2.0**11,  # 2e-4 with a float32 lse, which is less than one rounding
     torch.bfloat16: 2.0**13,  # 1e-3, likewise
 }
+_FEW = 256  # numbers that Python reads faster than torch reduces them
+
+
+def _as_numbers(lse: Tensor) -> list[float] | None:
+    if lse.numel() > _FEW:
+        return None
+    return list(chain.from_iterable(chain.from_iterable(lse.tolist())))
 
 
 def lse_is_too_coarse(problem: Problem) -> bool:
     """Whether the backward kernel would rebuild wrong weights. True for NaN too."""
     lse, limit = present(problem.saved.lse), _LARGEST_LSE[problem.q.dtype]
-    if lse.abs().amax().item() <= limit:
+    few = _as_numbers(lse)
+    if (lse.abs().amax().item() if few is None else math.hypot(*few)) <= limit:
         return False
     return not lse.nan_to_num(torch.inf, torch.inf, neginf=0.0).abs_().max().item() <= limit
 
@@ -31,7 +42,12 @@ def may_have_lost_nan(problem: Problem, lse: Tensor) -> bool:
     Its scalar maximum skips NaN, so it takes such a row for one without a key and reports an lse
     of 0. Its vector exp turns the NaN of inf - inf into a number, which leaves an lse of inf.
     """
-    if lse.count_nonzero().item() == lse.numel() and lse.amax().item() < torch.inf:
+    few = _as_numbers(lse)
+    if few is None:
+        is_usual = lse.count_nonzero().item() == lse.numel() and lse.amax().item() < torch.inf
+    else:
+        is_usual = all(few) and sum(few) < torch.inf
+    if is_usual:
         return False
     # 0 is also the true lse of, say, a zero query with one key.
     return bool(lse.isposinf().any()) or not _scores_are_finite(problem, lse.dtype)

@@ -11,7 +11,6 @@ from torch import Tensor
 from ..._interface.scalars import as_bool, as_int
 from ..._interface.tracing import is_readable, is_tracing
 from ..._problem import UNBOUNDED
-from ..._torch_internals import transforms_active
 from ..flash import flash_attn_func, flash_attn_varlen_func
 from ..overloads import FlashAttnWithKvcache, typed_as
 from ..rotation import rotate
@@ -213,4 +212,4 @@ def _score_options(step: Step) -> dict[str, Any]:
 
 
 def _free_to_read(tensor: Tensor) -> bool:
-    return is_readable(tensor) and not transforms_active() and tensor.is_cpu and tensor.numel() > 0
+    return is_readable(tensor) and tensor.is_cpu and tensor.numel() > 0
