@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._problem import Header
+from .._problem import Header, Slot
 from .._torch_internals import legacy_vmap
 
 Apply = Callable[[Header, Sequence[Tensor]], Sequence[Tensor]]
@@ -39,17 +39,17 @@ def _one_call(
     # A gradient has its input's shape. So an input is shared only if no term of it is mapped, and
     # this pass does not give each sample's gradient of it.
     pairs = zip(header.slots, in_dims, strict=True)
-    unshared = {name for (_, _, name), dim in pairs if dim is not None} | {"q", *header.results}
+    unshared = {slot.name for slot, dim in pairs if dim is not None} | {"q", *header.results}
 
-    def with_axis(tensor: Tensor, dim: int | None, part: str, name: str) -> Tensor:
+    def with_axis(tensor: Tensor, dim: int | None, slot: Slot) -> Tensor:
         if dim is not None:
             return tensor if dim == 0 else tensor.movedim(dim, 0)
-        if part == "inputs" and name not in unshared:
+        if slot.part == "inputs" and slot.name not in unshared:
             return tensor.unsqueeze(0)
         return tensor.expand(size, *tensor.shape)
 
     operands = zip(tensors, in_dims, header.slots, strict=True)
-    return apply(header, [with_axis(t, dim, part, name) for t, dim, (part, _, name) in operands])
+    return apply(header, [with_axis(*operand) for operand in operands])
 
 
 def _one_call_for_each(

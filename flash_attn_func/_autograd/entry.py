@@ -8,6 +8,7 @@ dispatch key and at the one in front of torch.func's transforms.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,20 +18,20 @@ from torch import Tensor
 from .._ops import LIBRARY, OPERATORS, Operator, call_operator
 from .._problem import Problem, Results, flatten
 from .._torch_internals import TRANSFORM_DISPATCH_KEY, legacy_vmap
-from .functions import run_pass
+from .functions import run_differentiably
 
 
 def differentiable_forward(problem: Problem) -> Results:
     """The forward pass, with every derivative. Tracers record it as one operator."""
     if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
-        return run_pass(problem)
+        return run_differentiably(problem)
     header, tensors = flatten(problem)
     return dict(zip(header.results, call_operator(header, tensors), strict=True))
 
 
 def _differentiable_kernel(operator: Operator, *arguments: Any) -> Sequence[Tensor | None]:
     problem = operator.problem(arguments)
-    return operator.returned(problem, run_pass(problem))
+    return operator.returned(problem, run_differentiably(problem))
 
 
 for _operator in OPERATORS.values():
@@ -40,4 +41,5 @@ for _operator in OPERATORS.values():
         LIBRARY.impl(_operator.name, _kernel, TRANSFORM_DISPATCH_KEY.name)
     # Left to itself, the older vmap would loop over the operator and lose the Function's graph.
     _batched = _kernel if legacy_vmap.UNAVAILABLE is None else legacy_vmap.UNAVAILABLE
-    LIBRARY.impl(_operator.name, _batched, legacy_vmap.DISPATCH_KEY)
+    with suppress(RuntimeError):  # a torch without that key has no such vmap
+        LIBRARY.impl(_operator.name, _batched, legacy_vmap.DISPATCH_KEY)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops import call_operator, compute, run_kernel
+from .._ops import call_operator, run_below_autograd, run_kernel
 from .._problem import Header, Inputs, Outputs, Problem, Results, Saved, Slot, flatten, grouped
 from .._torch_internals import (
     LeanFunction,
@@ -34,7 +34,7 @@ class FlashAttnFunc(LeanFunction):
     @staticmethod
     def forward(header: Header, *tensors: Tensor) -> Sequence[Tensor]:
         # No ctx here: torch.func calls this once, on plain tensors, beneath all of its transforms.
-        return compute(header, tensors)
+        return run_below_autograd(header, tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
@@ -55,26 +55,30 @@ class FlashAttnFunc(LeanFunction):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> Gradients:
-        needs = frozenset([name for _, _, name in _wanted(ctx)])
-        cotangents = [cotangent for cotangent in (dout, dlse) if cotangent is not None]
+        needs = frozenset([slot.name for slot in _wanted(ctx)])
         gradients = {}
-        if needs and cotangents:
+        if needs and (dout is not None or dlse is not None):
             *tensors, out, lse, rng_state = ctx.saved_tensors
-            problem = _forward_pass(ctx.header, tensors, Saved(out, lse, rng_state=rng_state))
-            problem = problem._replace(cotangents=(Outputs(out=dout, lse=dlse),), needs=needs)
-            # An ordinary training step takes the short way.
-            is_plain = _is_last_derivative() and not problem.heads_first
-            is_plain = is_plain and dispatch_is_idle([*tensors, out, lse, *cotangents])
-            gradients = run_kernel(problem) if is_plain else run_derivative(problem)
-        return None, *[gradients.get(name) for _, _, name in ctx.header.slots]
+            backward_pass = ctx.header.problem(tensors)._replace(
+                saved=Saved(out=out, lse=lse, rng_state=rng_state),
+                cotangents=(Outputs(out=dout, lse=dlse),),
+                needs=needs,
+                return_dmask=False,
+            )
+            if _is_ordinary_step(backward_pass, [*tensors, out, lse, dout, dlse]):
+                gradients = run_kernel(backward_pass)
+            else:
+                gradients = run_in_backward(backward_pass)
+        return None, *[gradients.get(slot.name) for slot in ctx.header.slots]
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Gradients:
         # An outer forward-mode level sees only Functions here, not tensor ops, so the results
         # must leave untouched.
         out, lse = (reference() for reference in ctx.outputs)
-        problem = _forward_pass(ctx.header, ctx.saved_tensors, Saved(out, lse))
-        results = run_pass(jvp_problem(problem, ctx.header.problem(tangents)))
+        problem = ctx.header.problem(ctx.saved_tensors)
+        problem = problem._replace(saved=Saved(out=out, lse=lse), return_dmask=False)
+        results = run_differentiably(jvp_problem(problem, ctx.header.problem(tangents)))
         return tuple([results.get(name) for name in ctx.header.results])
 
     @staticmethod
@@ -91,7 +95,7 @@ class FlashAttnDerivative(LeanFunction):
 
     @staticmethod
     def forward(header: Header, *tensors: Tensor) -> Sequence[Tensor]:
-        return compute(header, tensors)
+        return run_below_autograd(header, tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
@@ -109,15 +113,17 @@ class FlashAttnDerivative(LeanFunction):
         if given:
             problem, wanted = header.problem(ctx.saved_tensors), _wanted(ctx)
             if header.returns_gradients:
-                gradients = pullback_vjp(run_derivative, problem, grouped(Inputs, given), wanted)
+                gradients = pullback_vjp(run_in_backward, problem, grouped(Inputs, given), wanted)
             else:
-                gradients = pushforward_vjp(run_derivative, problem, Outputs(**given), wanted)
+                gradients = pushforward_vjp(run_in_backward, problem, Outputs(**given), wanted)
         return None, *[gradients.get(slot) for slot in header.slots]
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Gradients:
         header: Header = ctx.header
-        results = run_pass(jvp_problem(header.problem(ctx.saved_tensors), header.problem(tangents)))
+        results = run_differentiably(
+            jvp_problem(header.problem(ctx.saved_tensors), header.problem(tangents))
+        )
         return tuple([results[name] for name in header.results])
 
     @staticmethod
@@ -133,18 +139,18 @@ def apply_function(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor
     return function.apply(header, *tensors)
 
 
-def run_pass(problem: Problem) -> Results:
+def run_differentiably(problem: Problem) -> Results:
     header, tensors = flatten(problem)
     return dict(zip(header.results, apply_function(header, tensors), strict=True))
 
 
-def run_derivative(problem: Problem) -> Results:
-    """`run_pass` for a backward rule, whose results as a rule are not differentiated again."""
+def run_in_backward(problem: Problem) -> Results:
+    """Run a pass for a backward rule, whose results are often not differentiated again."""
     header, tensors = flatten(problem)
     if torch.compiler.is_dynamo_compiling():  # compiled autograd traces the rule
         results = call_operator(header, tensors)
     elif _is_last_derivative() and not any(map(is_legacy_batched, tensors)):
-        results = compute(header, tensors)
+        results = run_below_autograd(header, tensors)
     else:
         results = apply_function(header, tensors)
     return dict(zip(header.results, results, strict=True))
@@ -157,17 +163,20 @@ def _is_last_derivative() -> bool:
     return not (torch.is_grad_enabled() or transforms_active() or forward_mode_active())
 
 
-def _forward_pass(header: Header, tensors: Sequence[Tensor], saved: Saved) -> Problem:
-    return header.problem(tensors)._replace(saved=saved, return_dmask=False)
+def _is_ordinary_step(problem: Problem, tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a backward pass can go straight to its kernel, with no Function and no operator."""
+    if problem.heads_first or not _is_last_derivative():
+        return False
+    return dispatch_is_idle([tensor for tensor in tensors if tensor is not None])
 
 
 def _wanted(ctx: Any) -> list[Slot]:
     """The operands whose gradients this backward pass will use."""
     slots, needs = ctx.header.slots, ctx.needs_input_grad[1:]
-    asked = [i for i, (part, _, _) in enumerate(slots) if needs[i] and part != "saved"]
+    asked = [i for i, slot in enumerate(slots) if needs[i] and slot.part != "saved"]
     # An unused gradient can cost a whole pass, or for a mask the fused kernels. Those of q, k and v
     # in a first backward pass cost less than asking the engine does.
-    is_cheap = ctx.header.kind == "forward" and all(slots[i][2] in ("q", "k", "v") for i in asked)
+    is_cheap = ctx.header.kind == "forward" and all(slots[i].name in ("q", "k", "v") for i in asked)
     if is_cheap or torch.compiler.is_dynamo_compiling():
         return [slots[i] for i in asked]
     return [slots[i] for i in asked if backward_will_reach(ctx.next_functions[i][0])]

@@ -35,7 +35,7 @@ def _without_tangents(saved: Saved) -> Saved:
 
 
 def _names(wanted: Sequence[Slot], part: str, term: int) -> frozenset[str]:
-    return frozenset([slot[2] for slot in wanted if slot[:2] == (part, term)])
+    return frozenset([slot.name for slot in wanted if slot.part == part and slot.term == term])
 
 
 def jvp_problem(problem: Problem, tangents: Problem) -> Problem:
@@ -62,7 +62,7 @@ def pushforward_vjp(
             cotangents = _constant(cotangent, len(inputs))
             pullback = problem._replace(inputs=inputs, cotangents=cotangents, needs=needs)
             for name, gradient in run(pullback).items():
-                gradients["inputs", s, name] = gradient
+                gradients[Slot("inputs", s, name)] = gradient
     return gradients
 
 
@@ -79,7 +79,7 @@ def pullback_vjp(
         if cotangent_needs := _names(wanted, "cotangents", s):
             tangent = run(pushforward)
             for name in cotangent_needs:
-                gradients["cotangents", s, name] = tangent[name]
+                gradients[Slot("cotangents", s, name)] = tangent[name]
             if len(inputs) == 2:
                 saved = saved._replace(out_tangent=tangent["out"], lse_tangent=tangent["lse"])
 
@@ -88,5 +88,5 @@ def pullback_vjp(
             cotangents += (Outputs(),) * len(cotangents)
             pullback = pushforward._replace(saved=saved, cotangents=cotangents, needs=needs)
             for name, gradient in run(pullback).items():
-                gradients["inputs", s, name] = gradient
+                gradients[Slot("inputs", s, name)] = gradient
     return gradients

@@ -35,7 +35,7 @@ def run_folded(problem: Problem, run_flat: Run) -> Results:
 def _each(problem: Problem, change: Callable[[str, Tensor], Tensor]) -> Problem:
     header, tensors = flatten(problem)
     pairs = zip(header.slots, tensors, strict=True)
-    return header.problem([change(name, tensor) for (_, _, name), tensor in pairs])
+    return header.problem([change(slot.name, tensor) for slot, tensor in pairs])
 
 
 def _folding_order(problem: Problem) -> tuple[int, ...]:

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from .._backends import selection
 from .._problem import Problem, features, flatten, named
@@ -67,7 +66,7 @@ def with_dropout_source(request: Request) -> Problem:
     }
     if not unserved:
         return problem.with_options(backend=vendor, kernel_dropout=True)
-    if not any(map(_is_parameter, unserved.values())) and may_be_reentrant_rerun():
+    if not any(map(_is_learned_leaf, unserved.values())) and may_be_reentrant_rerun():
         raise RuntimeError(
             f"cannot tell whether {vendor!r} drew the dropout mask in this checkpoint's first run, "
             f"which may not have seen the derivative of {features.describe(min(unserved))}; pass "
@@ -77,9 +76,9 @@ def with_dropout_source(request: Request) -> Problem:
     return problem
 
 
-def _is_parameter(tensor: Tensor) -> bool:
-    """A reentrant checkpoint's first run records no derivative, but these still require grad."""
-    return isinstance(view_base(tensor), Parameter) and not may_carry_tangent(tensor)
+def _is_learned_leaf(tensor: Tensor) -> bool:
+    """A reentrant checkpoint's first run records no derivative, but a leaf still requires grad."""
+    return view_base(tensor).is_leaf and not may_carry_tangent(tensor)
 
 
 def with_seeds(problem: Problem) -> Problem:

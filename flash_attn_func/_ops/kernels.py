@@ -16,14 +16,18 @@ from .operators import LIBRARY, OPERATORS, Operator, call_operator
 from .value_checks import check_sequence_offsets
 
 
-def compute(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def run_below_autograd(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Run a pass and record no derivative. Tracers, profilers and subclasses see an operator."""
+    tokens_first, operands = header.tokens_first(tensors)
     if dispatch_is_idle(tensors) or (not below_autograd and all(map(has_values, tensors))):
-        with plain_tensor_ops(tensors[0]):  # so that the results are no views
-            flat, operands = header.tokens_first(tensors)
-            return header.in_own_layout(tuple(_results(flat.problem(operands)).values()))
-    with below_autograd():
-        return call_operator(header, tensors)
+        results: Sequence[Tensor] = tuple(run_kernel(tokens_first.problem(operands)).values())
+    else:
+        with below_autograd():
+            results = call_operator(tokens_first, operands)
+    if not header.heads_first:
+        return results
+    with plain_tensor_ops(tensors[0]):  # a Function's result that is a view cannot be edited
+        return header.in_own_layout(results)
 
 
 def run_kernel(problem: Problem) -> Results:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ class _AnyPass(Operator):
         # torch leaves out trailing arguments that equal their defaults, which are those of Options.
         tensors, slot_names, terms, results, *options = arguments
         fields = (slot.split(".", 2) for slot in slot_names.split())
-        slots = tuple(cast(Slot, (part, int(term), name)) for part, term, name in fields)
+        slots = tuple(Slot(part, int(term), name) for part, term, name in fields)
         return Header(slots, terms, tuple(results.split()), Options(*options)), tensors
 
     def returned(self, problem: Problem, results: Results) -> Sequence[Tensor]:
@@ -66,7 +66,7 @@ class _Fixed(Operator):
         self._meanings: list[Any] = [
             schemas.SLOTS.get(name) or schemas.RENAMED_OPTIONS.get(name, name) for name in names
         ]
-        self._slots = [meaning for meaning in self._meanings if isinstance(meaning, tuple)]
+        self._slots = [meaning for meaning in self._meanings if isinstance(meaning, Slot)]
         self._options = [name for name in Options._fields if name in self._meanings]
         self._known = frozenset(self._meanings)
 
@@ -98,7 +98,7 @@ class _Fixed(Operator):
     def _operands(self, values: dict[Any, Any]) -> tuple[dict[Slot, Tensor], int]:
         """Those that are present, and the number of terms in a jet."""
         operands = {slot: values[slot] for slot in self._slots if values[slot] is not None}
-        return operands, 2 if ("inputs", 1, "q") in values else 1
+        return operands, 2 if Slot("inputs", 1, "q") in values else 1
 
     def returned(self, problem: Problem, results: Results) -> Sequence[Tensor | None]:
         """A gradient that is not needed is left undefined."""
@@ -119,12 +119,12 @@ class _Stacked(_Fixed):
             ("inputs", 1, values["input_terms"]),
             ("cotangents", 0, values.get("cotangent_terms", ())),
         ):
-            stacks = [slot for slot in self._slots if slot[:2] == (part, first)]
+            stacks = [slot for slot in self._slots if (slot.part, slot.term) == (part, first)]
             for field, slot in enumerate(stacks):
                 if slot in operands:
                     terms = [term for term, has in enumerate(bits, first) if has >> field & 1]
                     for term, tensor in zip(terms, operands.pop(slot).unbind(), strict=True):
-                        operands[slot[0], term, slot[2]] = tensor
+                        operands[slot._replace(term=term)] = tensor
         return operands, 1 + len(values["input_terms"])
 
 

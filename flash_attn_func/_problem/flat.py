@@ -18,14 +18,21 @@ from .operands import (
 from .problem import Problem, pass_kind
 
 Part = Literal["inputs", "cotangents", "layout", "saved"]
-# Where a tensor belongs: the field of Problem, the term of that jet or else 0, and its name there.
-Slot = tuple[Part, int, str]
+
+
+class Slot(NamedTuple):
+    """Where a tensor belongs."""
+
+    part: Part  # the field of Problem
+    term: int  # of that jet, or else 0
+    name: str
+
 
 _HAVE_HEADS = frozenset(name for name, role in ROLES.items() if role in ("rows", "keys"))
 
 
 def _slots(part: Part, term: int, fields: tuple[str, ...]) -> tuple[Slot, ...]:
-    return tuple([(part, term, name) for name in fields])
+    return tuple([Slot(part, term, name) for name in fields])
 
 
 _LAYOUT, _SAVED = _slots("layout", 0, Layout._fields), _slots("saved", 0, Saved._fields)
@@ -81,7 +88,7 @@ class Header:
         if not self.heads_first:
             return self, tensors
         header = Header(self.slots, self.terms, self.results, self.options)
-        return header, _transposed([name for _, _, name in self.slots], tensors)
+        return header, _transposed([slot.name for slot in self.slots], tensors)
 
     def in_own_layout(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
         """Undo `tokens_first` in the results."""
@@ -130,8 +137,8 @@ def flatten(problem: Problem) -> tuple[Header, Sequence[Tensor]]:
     operands = {slot: tensor for slot, tensor in pairs if tensor is not None}
     for term, x in enumerate(problem.inputs):
         if x.captured is not None:
-            del operands["inputs", term, "captured"]
-            operands.update({("inputs", term, name): t for name, t in x.captured.items()})
+            del operands[Slot("inputs", term, "captured")]
+            operands.update({Slot("inputs", term, name): t for name, t in x.captured.items()})
     terms, results = len(problem.inputs), problem.result_names
     header = Header(tuple(operands), terms, results, problem.options, problem.heads_first)
     return header, tuple(operands.values())

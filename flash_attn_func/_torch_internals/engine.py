@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -27,6 +29,7 @@ _backward_pass_id = private(
     "torch._C._current_graph_task_id", "telling a checkpoint's rerun from its first run", lambda: 0
 )
 
+_as_bits = private("torch._C.DispatchKeySet.raw_repr", _SPEED)
 _keys_of = private("torch._C._dispatch_keys", _SPEED)
 _added_keys = private("torch._C._dispatch_tls_local_include_set", _SPEED)
 _profiling = private("torch.autograd._profiler_enabled", _SPEED)
@@ -41,17 +44,16 @@ TRANSFORM_DISPATCH_KEY = private(
 )
 
 
-def _wrapper_keys() -> Any:
-    if first_missing(_Key, _KeySet, _excluding) is not None:
-        return None
-    keys = _KeySet(_Key.Undefined)
-    for name, key in _Key.__members__.items():
-        if name.startswith("Autocast") or name in ("AutogradFunctionality", "ADInplaceOrView"):
-            keys = keys.add(key)
-    return keys
+def _key_set(names: Iterable[str]) -> Any:
+    """Those of these keys that exist. One that is left out only costs a shortcut."""
+    keys = [_KeySet(getattr(_Key, name)) for name in names if hasattr(_Key, name)]
+    return reduce(or_, keys) if keys else None
 
 
-_WRAPPER_KEYS = _wrapper_keys()
+_HAS_KEYS = first_missing(_Key, _KeySet, _excluding, _as_bits) is None
+_WRAPPER_NAMES = [name for name in dir(_Key) if name.startswith("Autocast")]
+_WRAPPER_NAMES += ["AutogradFunctionality", "ADInplaceOrView"]
+_WRAPPER_KEYS = _key_set(_WRAPPER_NAMES) if _HAS_KEYS else None
 
 
 def plain_tensor_ops(like: Tensor) -> AbstractContextManager[Any]:
@@ -66,15 +68,14 @@ def _publicly_plain(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _idle_keys() -> tuple[Any, Any]:
-    """The keys of an ordinary CPU or CUDA tensor, and those that a thread adds by default."""
-    if first_missing(_Key, _KeySet, _keys_of, _added_keys, _profiling) is not None:
-        return None, None
-    ordinary = _WRAPPER_KEYS.add(_Key.CPU).add(_Key.CUDA) if _WRAPPER_KEYS is not None else None
-    return ordinary, _KeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
+def _other_bits(*names: str) -> int:
+    keys = _key_set(names) if _HAS_KEYS else None
+    return -1 if keys is None else ~_as_bits(keys)
 
 
-_ORDINARY_KEYS, _DEFAULT_KEYS = _idle_keys()
+_SEES_KEYS = _HAS_KEYS and first_missing(_keys_of, _added_keys, _profiling) is None
+_UNUSUAL_ON_A_TENSOR = _other_bits("CPU", "CUDA", *_WRAPPER_NAMES)
+_UNUSUAL_IN_A_THREAD = _other_bits("BackendSelect", "ADInplaceOrView")
 
 
 def dispatch_is_idle(tensors: Sequence[Tensor]) -> bool:
@@ -82,12 +83,10 @@ def dispatch_is_idle(tensors: Sequence[Tensor]) -> bool:
 
     Each dispatch mode, tracer, subclass, lazy negation and other device shows as a key.
     """
-    if _ORDINARY_KEYS is None or _profiling() or has_torch_function(tensors):
+    if not _SEES_KEYS or _profiling() or has_torch_function(tensors):
         return False
-    keys = _ORDINARY_KEYS
-    for tensor in tensors:
-        keys = keys | _keys_of(tensor)
-    return keys == _ORDINARY_KEYS and _added_keys() | _DEFAULT_KEYS == _DEFAULT_KEYS
+    on_tensors = reduce(or_, map(_as_bits, map(_keys_of, tensors)))
+    return not (on_tensors & _UNUSUAL_ON_A_TENSOR or _as_bits(_added_keys()) & _UNUSUAL_IN_A_THREAD)
 
 
 _CAN_SHORTEN = first_missing(_unwrap_if_dead, _transformed_call) is None and TRANSFORMS_ARE_KNOWN

@@ -31,7 +31,7 @@ _FEATURE = "carrying use_backend or replace_sdpa into a checkpoint's rerun"
 _Frame = private("torch.utils.checkpoint._CheckpointFrame", _FEATURE)
 _Node = private("torch.autograd.function.BackwardCFunction", _FEATURE)
 _node_entry = private("torch.autograd.function.BackwardCFunction.apply", _FEATURE)
-_run_backward = private("torch.autograd._engine_run_backward", _FEATURE)
+_engine = private("torch.autograd.Variable._execution_engine", _FEATURE)
 
 
 class Override(NamedTuple):
@@ -39,7 +39,7 @@ class Override(NamedTuple):
 
     owner: Any
     name: str
-    wrap: Wrap
+    wrap: Callable[[Any], Any]
 
 
 def deferred_code_overrides(keep: Wrap, start_backward: Wrap) -> tuple[Override, ...]:
@@ -48,10 +48,15 @@ def deferred_code_overrides(keep: Wrap, start_backward: Wrap) -> tuple[Override,
 
     Non-reentrant checkpointing keeps its function in a frame object. The reentrant kind, torch's
     or any other library's, is an autograd.Function, whose node the engine calls through `apply`.
-    Other libraries recompute in a tensor's hook, or in the hook that unpacks a saved tensor.
+    Other libraries recompute in a hook: a tensor's, a module's, which is on such a node, or the one
+    that unpacks a saved tensor.
     """
-    require(_Frame, _Node, _node_entry, _run_backward)
+    require(_Frame, _Node, _node_entry, _engine)
     entry_points = [name for name in ("apply", "apply_boxed") if hasattr(_Node, name)]
+
+    # Pipeline schedules call the engine directly. Its Python object holds no state.
+    class Engine(type(_engine)):  # type: ignore[misc]
+        run_backward = staticmethod(start_backward(_engine.run_backward))
 
     def keep_frame(frame: Any) -> None:
         frame.recompute_fn = keep(frame.recompute_fn)
@@ -62,8 +67,8 @@ def deferred_code_overrides(keep: Wrap, start_backward: Wrap) -> tuple[Override,
             if (kept := keep(entry)) is not entry:
                 setattr(node, name, kept)
 
-    def keep_tensor_hook(register: Callable[..., Any]) -> Callable[..., Any]:
-        return wraps(register)(lambda tensor, hook: register(tensor, keep(hook)))
+    def keep_hook(register: Callable[..., Any]) -> Callable[..., Any]:
+        return wraps(register)(lambda owner, hook: register(owner, keep(hook)))
 
     def keep_unpack_hook(enter: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(enter)
@@ -78,11 +83,12 @@ def deferred_code_overrides(keep: Wrap, start_backward: Wrap) -> tuple[Override,
         return enter_keeping
 
     return (
-        Override(torch.Tensor, "register_hook", keep_tensor_hook),
+        Override(torch.Tensor, "register_hook", keep_hook),
         Override(torch.autograd.graph.saved_tensors_hooks, "__enter__", keep_unpack_hook),
         Override(_Frame, "__init__", _followed_by(keep_frame)),
         Override(_Node, "__init__", _followed_by(keep_node)),
-        Override(torch.autograd, "_engine_run_backward", start_backward),
+        Override(_Node, "register_hook", keep_hook),
+        Override(torch.autograd.Variable, "_execution_engine", lambda _: Engine()),
     )
 
 

@@ -23,7 +23,9 @@ _batch_axis = private("torch._C._functorch.maybe_get_bdim", "vmap over a distrib
 _CAN_UNWRAP = first_missing(_is_wrapped, _is_batched, _unwrapped) is None
 
 _interpreters = private("torch._C._functorch.get_interpreter_stack", "a vendor kernel's dropout")
-_TransformType = private("torch._C._functorch.TransformType", "a vendor kernel's dropout")
+_GRAD = private("torch._C._functorch.TransformType.Grad", "a vendor kernel's dropout")
+_JVP = private("torch._C._functorch.TransformType.Jvp", "a vendor kernel's dropout")
+_SEES_TRANSFORMS = first_missing(_interpreters, _GRAD, _JVP) is None
 
 _level = private("torch.autograd.forward_ad._current_level", "skipping work outside forward mode")
 _LEVEL_IS_KNOWN = first_missing(_level) is None
@@ -49,10 +51,10 @@ def forward_mode_active() -> bool:
 
 def only_one_backward_in_sight() -> bool:
     """False under vmap, jvp or nested torch.func transforms."""
-    if not _interpreters or not _TransformType:
+    if not _SEES_TRANSFORMS:
         return False
     transforms = [interpreter.key() for interpreter in _interpreters() or []]
-    return transforms in ([], [_TransformType.Grad])
+    return transforms in ([], [_GRAD])
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -88,9 +90,9 @@ def beneath_transforms(tensor: Tensor) -> tuple[Tensor, list[int | None]]:
 
 
 def _under_jvp() -> bool:
-    if not _interpreters or not _TransformType:
+    if not _SEES_TRANSFORMS:
         return True
-    return any(interpreter.key() == _TransformType.Jvp for interpreter in _interpreters() or [])
+    return any(interpreter.key() == _JVP for interpreter in _interpreters() or [])
 
 
 def may_carry_tangent(tensor: Tensor) -> bool:

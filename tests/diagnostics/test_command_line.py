@@ -63,13 +63,14 @@ for command in (["info"], ["check", "--device", "cpu"]):
     [(lambda x: x * 1.2, "MISMATCH"), (lambda x: x * torch.nan, "MISMATCH"), (int, "ERROR")],
 )
 def test_a_wrong_gradient_fails_the_check(monkeypatch, capsys, fault, cell):
-    run = aten_cpu.run
+    backend = aten_cpu.BACKEND
+    run = backend.run
 
     def faulty(problem):
-        first, second, *rest = run(problem)
-        return first, fault(second) if problem.kind == "backward" else second, *rest
+        results = run(problem)
+        return results | {"k": fault(results["k"])} if problem.kind == "backward" else results
 
-    monkeypatch.setattr(aten_cpu, "run", faulty)
+    monkeypatch.setattr(backend, "run", faulty)
     assert main(ON_CPU) == 1
     printed = capsys.readouterr().out
     assert re.search(rf"aten_cpu +plain +20x27 +bfloat16 +ok \S+ +{cell}", printed)
@@ -89,13 +90,13 @@ def test_vendor_kernels_pass_with_their_own_dropout(capsys):
 
 @pytest.mark.usefixtures("short_calls")
 def test_it_finds_a_backward_window_on_the_wrong_diagonal(monkeypatch, capsys):
-    declines = aten_efficient.declines
+    declines = aten_efficient.BACKEND.declines
 
     def trusting(problem):
         reason = declines(problem)
         return None if reason and "misplaces" in reason else reason
 
-    monkeypatch.setattr(aten_efficient, "declines", trusting)
+    monkeypatch.setattr(aten_efficient.BACKEND, "declines", trusting)
     with simulated_gpu("aten_efficient"):
         assert main([*ON_CPU, "--backend=aten_efficient"]) == 1
     printed = capsys.readouterr().out

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 from flash_attn_func import scaled_dot_product_attention as sdpa
 from tests.support.compare import curvatures, func_gradients, gradients, outputs, tangents
@@ -261,3 +262,14 @@ def test_exports_with_a_dynamic_length():
     )
     x, mask = randn(2, 3, 9, 4), randn(9)
     torch.testing.assert_close(program.module()(x, mask), SelfAttention()(x, mask))
+
+
+def test_results_can_be_edited_while_a_mode_watches_the_operators():
+    x = torch.randn(2, 2, 5, 4, requires_grad=True)
+    with FlopCounterMode(display=False):
+        out = sdpa(x.transpose(1, 2).contiguous().transpose(1, 2), x, x)
+        other = x.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(sdpa(other, x, x).sum(), other, create_graph=True)
+    for result in (out, gradient):
+        doubled = 2 * result.detach()
+        assert torch.equal(result.mul_(2), doubled)

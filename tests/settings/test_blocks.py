@@ -41,8 +41,8 @@ each_block = pytest.mark.parametrize(
 
 def torch_attributes():
     owners = BackwardCFunction, _CheckpointFrame, nn.MultiheadAttention, torch.backends.mha
-    owners += torch.Tensor, saved_tensors_hooks
-    return [dict(vars(owner)) for owner in owners], torch.autograd._engine_run_backward
+    owners += torch.Tensor, saved_tensors_hooks, torch.autograd.Variable
+    return [dict(vars(owner)) for owner in owners]
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +69,7 @@ def recording(applies, seen):
 @each_block
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("made_inside", [False, True])
-@pytest.mark.parametrize("backward", ["after", "in a block", "in another thread"])
+@pytest.mark.parametrize("backward", ["after", "in a block", "in another thread", "by the engine"])
 def test_a_rerun_has_the_settings_of_its_first_run(
     block, applies, reentrant, made_inside, backward
 ):
@@ -80,6 +80,11 @@ def test_a_rerun_has_the_settings_of_its_first_run(
         )
     if backward == "in another thread":
         in_another_thread(out.sum().backward)
+    elif backward == "by the engine":  # as pipeline schedules start it
+        with block():
+            torch.autograd.Variable._execution_engine.run_backward(
+                (out,), (torch.ones_like(out),), False, False, (), True, True
+            )
     else:
         with block() if backward == "in a block" else nullcontext():
             out.sum().backward()
@@ -108,13 +113,14 @@ def test_hooks_have_the_settings_of_their_registration(block, applies, made_insi
         seen.append(applies())
         return tensor
 
-    hooks = saved_tensors_hooks(torch.Tensor.detach, hook)
+    hooks, module = saved_tensors_hooks(torch.Tensor.detach, hook), nn.Tanh()
+    module.register_full_backward_hook(lambda *_: seen.append(applies()))
     with block() if made_inside else nullcontext(), hooks:
-        out = randn(2, requires_grad=True).sin()
+        out = module(randn(2, requires_grad=True))
         out.register_hook(hook)
     with nullcontext() if made_inside else block():
         out.sum().backward()
-    assert seen == [made_inside] * 2
+    assert seen == [made_inside] * 3
     assert hooks.unpack_hook is hook
 
 
@@ -189,6 +195,18 @@ def test_decorating_a_coroutine_and_an_async_generator(block, applies):
     together, streamed = asyncio.run(main())
     assert together == [(True, True), (False, False)]
     assert streamed == [(True, True, False)] * 2
+
+
+@each_block
+def test_tasks_may_leave_their_blocks_in_any_order(block, applies):
+    def task():
+        with block():
+            yield applies()
+            yield applies()
+
+    first, second = task(), task()
+    assert [next(first), next(second), *first, *second] == [True] * 4
+    assert not applies()
 
 
 @each_block
