@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from . import growth, host_time, memory, report, rows, timing
+from . import best_peer, growth, host_time, memory, report, rows, timing
 
-PARTS = ("targets", "neighbours", "bf16", "kernels", "growth", "memory")
+PARTS = ("targets", "best-peer", "sweep", "neighbours", "bf16", "kernels", "growth", "memory")
 
 
 def parse_arguments():
@@ -38,6 +38,7 @@ def main():
     device, on_gpu = args.device, args.device == "cuda"
     dtype = torch.bfloat16 if on_gpu else torch.float32
     setting = f"{hardware(device, args.threads)}, torch {torch.__version__}"
+    can_plot = importlib.util.find_spec("matplotlib") is not None
     results, sections = {"setting": setting}, []
 
     def publish(name, title, data, table):
@@ -52,13 +53,25 @@ def main():
         timed = [timing.run_row(row, device, dtype, rounds) for row in chosen]
         if name == "targets" and not on_gpu:
             timed += host_time.rows(args.match, rounds)
-        publish(name, f"{name}, {dtype}", timed, report.timing_table(timed, name == "targets"))
+        has_targets = name in ("targets", "best-peer")
+        publish(name, f"{name}, {dtype}", timed, report.timing_table(timed, has_targets))
+        return timed
 
     print(f"# {setting}\n", flush=True)
     if "targets" in args.parts:
         time_rows("targets", rows.GPU_ROWS if on_gpu else rows.CPU_ROWS, dtype)
+    if "best-peer" in args.parts and not on_gpu:
+        time_rows("best-peer", best_peer.TARGET_ROWS, dtype)
+    if "sweep" in args.parts and not on_gpu:
+        swept = {key: row for key, row in best_peer.SWEEP_ROWS.items() if args.match in row.name}
+        timed = time_rows("sweep", swept.values(), dtype, min(args.rounds, 5))
+        if can_plot:
+            title = f"Causal attention, heads of 64, {dtype}; {setting}"
+            by_place = dict(zip(swept, timed, strict=True))
+            report.plot_speed_ups(by_place, title, args.output / "speed-up.png")
     if "neighbours" in args.parts:
-        time_rows("neighbours", rows.NEIGHBOUR_ROWS, dtype)
+        on_cpu = [] if on_gpu else best_peer.NEIGHBOUR_ROWS
+        time_rows("neighbours", rows.NEIGHBOUR_ROWS + on_cpu, dtype)
     if "bf16" in args.parts and not on_gpu:  # peers are slow in bf16 on many processors
         time_rows("bf16", rows.CPU_ROWS[:4], torch.bfloat16, min(args.rounds, 3))
     if "kernels" in args.parts:
@@ -77,7 +90,7 @@ def main():
             for length in lengths
         ]
         publish("memory", f"memory, {dtype}", points, report.memory_table(points))
-        if importlib.util.find_spec("matplotlib"):
+        if can_plot:
             title = f"Causal attention, {rows.HEADS} heads of {rows.DIM}, {dtype}; {setting}"
             report.plot(points, title, args.output / "scaling.png")
 

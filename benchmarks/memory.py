@@ -28,6 +28,7 @@ SWEEPS = [
     ("step", "ours with softcap", (16384,)),
     ("hvp", "ours", (*_LENGTHS, 20480)),
     ("hvp", "math SDPA", _LENGTHS[:4]),
+    ("gradients_over_shared_keys", "ours", (8192,)),
     ("third_derivative", "ours", (4096,)),
 ]
 

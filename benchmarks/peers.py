@@ -25,12 +25,14 @@ def flash_sdpa(q, k, v, **options):
         return sdpa(q, k, v, **options)
 
 
-def unfused(q, k, v, bias, softcap=0.0, dropout_p=0.0):
+def unfused(q, k, v, bias=None, softcap=0.0, dropout_p=0.0):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     scores = (q * q.shape[-1] ** -0.5) @ k.mT
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
-    return (F.dropout((scores + bias).softmax(-1), dropout_p) @ v).transpose(1, 2)
+    if bias is not None:
+        scores = scores + bias
+    return (F.dropout(scores.softmax(-1), dropout_p) @ v).transpose(1, 2)
 
 
 def _installed(name):

@@ -95,3 +95,24 @@ def plot(points, title, path):
         *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8
     )
     figure.savefig(path, dpi=110)
+
+
+def plot_speed_ups(results, title, path):
+    """`results` are by (work, tokens)."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for kind in dict.fromkeys(kind for kind, _ in results):
+        line = {tokens: result for (work, tokens), result in results.items() if work == kind}
+        speed_ups = [min(r["peers"].values()) / r["seconds"] for r in line.values()]
+        axes.semilogx(list(line), speed_ups, "-o", ms=4, label=kind)
+    axes.axhline(1, color="black", lw=0.8)
+    lengths = sorted({tokens for _, tokens in results})
+    axes.set_xticks(lengths, map(str, lengths))
+    axes.set_xticks([], minor=True)
+    axes.set(xlabel="tokens", ylabel="speed-up over the fastest peer", ylim=(0, None))
+    axes.set_title(title, fontsize=9)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110)

@@ -1,7 +1,5 @@
 """What is compared with what. A target bounds our time as a multiple of the first peer's."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
@@ -10,27 +8,13 @@ import torch
 import flash_attn_func as fa
 
 from . import peers, work
+from .contest import Contest, Row
 from .work import Data
 
 HEADS, DIM = 8, 64
 causal = partial(fa.flash_attn_func, causal=True)
 causal_sdpa = partial(peers.sdpa, is_causal=True)
 causal_math = partial(peers.math_sdpa, is_causal=True)
-
-
-@dataclass
-class Contest:
-    ours: Callable
-    peers: dict[str, Callable]
-    # Pairs of (ours, a peer's) whose results must agree; by default, ours with each peer.
-    checks: list[tuple[Callable, Callable]] | None = None
-
-
-@dataclass
-class Row:
-    name: str
-    target: float | None
-    build: Callable[[str, torch.dtype], Contest]
 
 
 def _plain(kind, peer_name, peer, shape, device, dtype, kv_heads=None):

@@ -51,10 +51,12 @@ def run_row(row, device, dtype, rounds):
     contest = row.build(device, dtype)
     _check_agreement(row.name, contest, dtype)
     ours, *others = median_times([contest.ours, *contest.peers.values()], device, rounds)
+    timed = list(zip(contest.peers, others, strict=True))
+    timed[: contest.rivals] = sorted(timed[: contest.rivals], key=lambda peer: peer[1])
     return {
         "work": row.name,
         "seconds": ours,
-        "peers": dict(zip(contest.peers, others, strict=True)),
+        "peers": dict(timed),
         "target": row.target,
     }
 

@@ -84,3 +84,43 @@ def third_derivative(attend, data):
         return func.jvp(_gradient(attend, data), qkv, data.tangents)[1]
 
     return lambda: func.jvp(second, data.qkv, data.tangents)[1]
+
+
+def _directions(tensors, count):
+    generator = torch.Generator().manual_seed(1)
+    return tuple(torch.randn(count, *x.shape, generator=generator).to(x) for x in tensors)
+
+
+def _over_directions(function, tensors, count):
+    directions = _directions(tensors, count)
+    return lambda: func.vmap(function)(directions)
+
+
+def mapped_jvp(attend, data, count):
+    return _over_directions(lambda u: func.jvp(attend, data.qkv, u)[1:], data.qkv, count)
+
+
+def mapped_vjp(attend, data, count):
+    (cotangents,) = _directions([data.cotangent], count)
+    return lambda: func.vmap(func.vjp(attend, *data.qkv)[1])(cotangents)
+
+
+def mapped_hvp(attend, data, count):
+    gradient = _gradient(attend, data)
+    return _over_directions(lambda u: func.jvp(gradient, data.qkv, u)[1], data.qkv, count)
+
+
+def mapped_second_jvp(attend, data, count):
+    """The second derivative along each direction, which a Laplacian sums."""
+
+    def second(u):
+        return func.jvp(lambda *qkv: func.jvp(attend, qkv, u)[1], data.qkv, u)[1:]
+
+    return _over_directions(second, data.qkv, count)
+
+
+def gradients_over_shared_keys(attend, data, count=64, queries=16):
+    """Per-sample gradients in a few queries, over one long context."""
+    q, k, v = data.qkv
+    (samples,) = _directions([q[:, :queries]], count)
+    return lambda: func.vmap(func.grad(lambda q: attend(q, k, v).square().sum()))(samples)
