@@ -5,8 +5,11 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 # The GPU tests spend most of their time compiling kernels, which pytest-xdist spreads over cores.
 GPU_WORKERS ?= $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses auto --maxprocesses 12)
+CSRC := flash_attn_func/_backends/native_cpu/csrc
+CXX_WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion -Wno-psabi -Werror
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
 
-.PHONY: test lint demo bench gpu-check env
+.PHONY: test lint sanitize demo bench gpu-check env
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
@@ -16,6 +19,18 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CSRC)/*
+	for variant in "float 1 0" "float 2 1" "double 2 0" "double 4 1"; do set -- $$variant; \
+		$(CXX) -std=c++17 -O2 $(CXX_WARNINGS) -DVARIANT_REAL=$$1 -DVARIANT_TERMS=$$2 \
+			-DVARIANT_PULLBACK=$$3 -c $(CSRC)/kernel.cpp -o /dev/null || exit; \
+	done
+
+# Needs GCC. Python is not built with the sanitizers, so their runtime must be loaded before it.
+sanitize: $(READY)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 CXX="$(CXX)" FLASH_ATTN_FUNC_CXXFLAGS="$(SANITIZERS)" \
+		$(BIN)/python -m pytest --capture=sys tests/backends/native_cpu \
+		--ignore tests/backends/native_cpu/test_cache.py $(ARGS)
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)

@@ -14,7 +14,10 @@ setup(
     long_description_content_type="text/markdown",
     license="BSD-3-Clause",
     packages=find_packages(include=["flash_attn_func", "flash_attn_func.*"]),
-    package_data={"flash_attn_func": ["py.typed"]},
+    package_data={
+        "flash_attn_func": ["py.typed"],
+        "flash_attn_func._backends.native_cpu": ["csrc/*"],
+    },
     python_requires=">=3.10",
     install_requires=["torch>=2.6"],
     extras_require={

@@ -1,4 +1,4 @@
-"""`python -m flash_attn_func info` and `python -m flash_attn_func check`."""
+"""`python -m flash_attn_func`, with the commands `info`, `check` and `build`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from ._backends.selection import NAMES
+from ._diagnostics.build import build
 from ._diagnostics.check import check
 from ._diagnostics.info import devices, info
 
@@ -34,10 +35,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     checking.add_argument(
         "--backend", action="append", choices=NAMES, help="check only this one; may be repeated"
     )
+    commands.add_parser("build", help="compile the CPU kernels now, rather than on first use")
     options = parser.parse_args(arguments)
     if options.command == "info":
         print(info(devices()))
         return 0
+    if options.command == "build":
+        return 0 if build() else 1
     device = options.device or devices()[0]
     print(info([device]), end="\n\n", flush=True)
     return 0 if check(device, options.backend) else 1

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ _COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_
 settings.register_profile("seeded", derandomize=True, database=None, **_COMMON)
 settings.register_profile("explore", max_examples=1500, derandomize=False, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+# Each edit of the CPU kernel makes new builds, which should not pile up in the user's cache.
+os.environ.setdefault("FLASH_ATTN_FUNC_CACHE_DIR", str(Path(__file__).parents[1] / "build/kernels"))
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -31,3 +35,15 @@ def nan_allocations():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(before)
+
+
+@pytest.fixture
+def without_native_cpu(monkeypatch):
+    """The automatic choice is that of a machine with no compiler."""
+    monkeypatch.setenv("FLASH_ATTN_FUNC_NATIVE_CPU", "0")
+
+
+@pytest.fixture(params=["native_cpu", "fallbacks"])
+def on_each_cpu_path(request):
+    if request.param == "fallbacks":
+        request.getfixturevalue("without_native_cpu")

@@ -34,6 +34,11 @@ class Backend:
     draws_dropout: bool = False
     # For a feature that it lacks, a reason that tells more than "it has no ...".
     why_lacking: Mapping[str, str] = field(default_factory=dict)
+    most_terms: int | None = None  # of the jets in a "higher" pass
+
+    def has_kernel(self, problem: Problem) -> bool:
+        too_high = self.most_terms is not None and len(problem.inputs) > self.most_terms
+        return problem.kind in self.passes and not too_high
 
 
 class Declined(Exception):

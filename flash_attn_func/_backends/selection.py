@@ -16,6 +16,7 @@ MODULES = {
     "flash_attn_2": ".vendor.flash_attn_2",
     "aten_flash": ".vendor.aten_flash",
     "aten_efficient": ".vendor.aten_efficient",
+    "native_cpu": ".native_cpu",
     "aten_cpu": ".aten_cpu",
     "triton": ".triton",
     "tiled": ".tiled",
@@ -25,7 +26,7 @@ NAMES = tuple(MODULES)
 # Candidates by device type, best first. Other devices get the tiled engine.
 AUTOMATIC: dict[str, tuple[str, ...]] = {
     "cuda": ("flash_attn_2", "aten_flash", "aten_efficient", "triton", "tiled"),
-    "cpu": ("aten_cpu", "tiled"),
+    "cpu": ("native_cpu", "aten_cpu", "tiled"),
 }
 WARN_WHEN_TILED = {"cuda"}
 _warned: set[str] = set()
@@ -49,22 +50,21 @@ def load(name: str) -> Backend:
 def candidates(problem: Problem) -> tuple[str, ...]:
     """A forced back end is the only candidate for the passes that it has a kernel for."""
     forced = problem.options.backend
-    if forced is not None and (
-        problem.options.kernel_dropout or problem.kind in load(forced).passes
-    ):
+    if forced is not None and (problem.options.kernel_dropout or load(forced).has_kernel(problem)):
         return (forced,)
     return AUTOMATIC.get(problem.q.device.type, ("tiled",))
 
 
 def why_not(name: str, problem: Problem) -> str | None:
     backend, options = load(name), problem.options
-    if problem.kind not in backend.passes:
+    if not backend.has_kernel(problem):
         if options.kernel_dropout and name == options.backend:
             return (
                 "it drew this call's dropout mask, and can replay that only in a first backward "
                 "pass; make the attention call under use_backend('triton') or use_backend('tiled')"
             )
-        return f"it has no {problem.kind} kernel"
+        order = " of this order" if problem.kind in backend.passes else ""
+        return f"it has no {problem.kind} kernel{order}"
     if reason := backend.unavailable(problem):
         return reason
     if lacking := features.used_by(problem) - backend.features:

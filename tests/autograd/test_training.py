@@ -13,7 +13,7 @@ import flash_attn_func as fa
 from ..support.tools import assert_like_reference, qkv, randn
 
 
-@pytest.mark.parametrize("backend", [None, "tiled"])
+@pytest.mark.parametrize("backend", [None, "aten_cpu", "tiled"])
 def test_autocast_casts_as_sdpa_does(backend):
     q, k, v = qkv(kv_heads=4, dtype=torch.float32)
     tensors = [t.requires_grad_() for t in (q, k, v.bfloat16())]
@@ -79,7 +79,7 @@ def test_changing_a_saved_tensor_is_an_error():
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("backend", [None, "tiled"])
+@pytest.mark.parametrize("backend", [None, "aten_cpu", "tiled"])
 def test_tensors_are_freed_without_the_garbage_collector(backend, backward):
     q, k, v = qkv(requires_grad=True)
     fa.flash_attn_func(q, k, v).sum().backward()

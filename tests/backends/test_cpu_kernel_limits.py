@@ -80,6 +80,7 @@ def test_nan_scores_from_elsewhere(source):
     assert fa.flash_attn_func(q, k, v, **options).isnan().all()
 
 
+@pytest.mark.usefixtures("without_native_cpu")
 def test_ordinary_values_stay_on_the_fused_kernel(monkeypatch):
     """Rows without a key, and a true lse of 0, look like the kernel's failures."""
     monkeypatch.setattr(tiled, "run_tiled", lambda problem: pytest.fail("left the fused kernel"))

@@ -14,9 +14,11 @@ from ..support.compare import assert_accurate, curvatures, gradients, outputs, p
 from ..support.tools import assert_like_reference, qkv, randn
 
 
-@pytest.fixture(autouse=True, params=[None, "tiled"])
+@pytest.fixture(autouse=True, params=["native_cpu", "fallbacks", "tiled"])
 def _backend(request, nan_allocations):
-    with fa.use_backend(request.param):
+    if request.param == "fallbacks":
+        request.getfixturevalue("without_native_cpu")
+    with fa.use_backend(None if request.param == "fallbacks" else request.param):
         yield
 
 

@@ -56,6 +56,7 @@ def test_copies_of_shared_keys_stay_within_the_budget(batch, most_copies, monkey
 @pytest.mark.parametrize("budget", [0, 3000, 2**23])
 @pytest.mark.parametrize("mask_batch", [1, 2])
 @pytest.mark.parametrize(("outer", "inner"), list(product(["q", "k", "attn_mask"], repeat=2)))
+@pytest.mark.usefixtures("without_native_cpu")
 def test_any_budget_gives_the_same_derivatives(outer, inner, mask_batch, budget, monkeypatch):
     monkeypatch.setattr(folding, "_CPU_COPIES", budget)
     shared = dict(zip("qkv", qkv(3), strict=True))

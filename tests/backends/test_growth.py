@@ -79,7 +79,7 @@ def test_work_is_linear_in_length(name, backend, monkeypatch):
     assert 0 < written(4 * 2304) <= 4.4 * written(2304)
 
 
-@on_each_backend
+@pytest.mark.parametrize("backend", ["native_cpu", "aten_cpu", "tiled"])
 @pytest.mark.parametrize("name", SPARSE)
 def test_skipping_changes_no_value(name, backend):
     length = 2100 if "offsets" in name else 700
@@ -101,6 +101,7 @@ def test_skipping_changes_no_value(name, backend):
 @pytest.mark.parametrize("ids", [[0] * 4 + [1] * 4 + [2] * 4, [0] * 3 + [1] * 5 + [2] * 3 + [-1]])
 @pytest.mark.parametrize("shape", [(2, 4, 12, 12), (1, 1, 1, 12), (2, 1, 12, 1), (1, 4, 12, 12)])
 @pytest.mark.parametrize("expanded", [False, True])
+@pytest.mark.usefixtures("on_each_cpu_path")
 def test_derivatives_in_a_mask_that_segments_cut_up(ids, shape, expanded):
     tensors, ids = (*qkv(12), randn(*shape)), torch.tensor(ids).expand(2, -1)
 

@@ -21,15 +21,22 @@ def test_tiled(derivative, case):
     check(case, derivative, "tiled")
 
 
+@pytest.mark.parametrize("derivative", [outputs, gradients, tangents, curvatures])
+@given(case=cases(dtypes=DTYPES))
+def test_native_cpu(derivative, case):
+    check(case, derivative, "native_cpu")
+
+
 @pytest.mark.parametrize("derivative", [outputs, gradients])
 @given(case=cases(dtypes=DTYPES, features=ALL_FEATURES - {"softcap", "dropout", "learnable"}))
 def test_aten_cpu(derivative, case):
     check(case, derivative, "aten_cpu")
 
 
+@pytest.mark.usefixtures("without_native_cpu")
 @pytest.mark.parametrize("derivative", [func_gradients, curvatures])
 @given(case=cases(dtypes=DTYPES))
-def test_automatic_choice(derivative, case):
+def test_automatic_choice_among_the_fallbacks(derivative, case):
     check(case, derivative)
 
 

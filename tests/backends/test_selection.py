@@ -22,7 +22,7 @@ def ran(monkeypatch):
         log.append((problem.kind, name))
         return run(problem)
 
-    for name in ("aten_cpu", "tiled"):
+    for name in selection.AUTOMATIC["cpu"]:
         backend = selection.load(name)
         monkeypatch.setattr(backend, "run", partial(logged, name, backend.run))
     return log
@@ -41,13 +41,13 @@ def test_blocks_nest_restore_and_stay_in_their_thread():
         return fa.explain(*qkv()).backend
 
     with fa.use_backend("tiled"), ThreadPoolExecutor(1) as pool:
-        assert pool.submit(chosen).result() == "aten_cpu"
+        assert pool.submit(chosen).result() == "native_cpu"
         with fa.use_backend(None):
-            assert chosen() == "aten_cpu"
+            assert chosen() == "native_cpu"
         with pytest.raises(KeyError), fa.use_backend("aten_cpu"):
             raise KeyError
         assert chosen() == "tiled"
-    assert chosen() == "aten_cpu"
+    assert chosen() == "native_cpu"
 
 
 def test_as_a_decorator_that_recurses():
@@ -56,7 +56,7 @@ def test_as_a_decorator_that_recurses():
         return (chosen(depth - 1) if depth else []) + [fa.explain(*qkv()).backend]
 
     assert chosen(2) == ["tiled"] * 3
-    assert fa.explain(*qkv()).backend == "aten_cpu"
+    assert fa.explain(*qkv()).backend == "native_cpu"
 
 
 def test_a_forced_back_end_raises_with_its_reason():
@@ -68,7 +68,7 @@ def test_passes_without_a_kernel_are_chosen_automatically(ran):
     tensors = qkv()
     with fa.use_backend("aten_cpu"):
         func.jvp(fa.flash_attn_func, tensors, tensors)
-    assert ran == [("forward", "aten_cpu"), ("tangent", "tiled")]
+    assert ran == [("forward", "aten_cpu"), ("tangent", "native_cpu")]
 
 
 def test_an_unknown_name():
@@ -80,6 +80,7 @@ def test_an_unknown_name():
     "options",
     [{}, {"softcap": 1.0}, {"dropout_p": 0.1}, {"alibi_slopes": randn(4, requires_grad=True)}],
 )
+@pytest.mark.usefixtures("on_each_cpu_path")
 def test_explain_predicts_what_runs(options, ran):
     tensors = qkv(requires_grad=True)
     state = torch.get_rng_state()
@@ -98,9 +99,9 @@ def test_explain_predicts_what_runs(options, ran):
 def test_explain_gives_every_other_back_ends_reason():
     lengths = {"cu_seqlens_q": [0, 6], "cu_seqlens_k": [0, 6], "max_seqlen_q": 6, "max_seqlen_k": 6}
     explanation = fa.explain(*qkv(batch=None), softcap=1.0, **lengths)
-    assert explanation.backend == "tiled"
-    assert set(explanation.declined) == set(selection.NAMES) - {"tiled"}
-    assert "forward: tiled" in str(explanation)
+    assert explanation.backend == "native_cpu"
+    assert set(explanation.declined) == set(selection.NAMES) - {"native_cpu"}
+    assert "forward: native_cpu" in str(explanation)
     assert "not aten_cpu: it has no softcap" in str(explanation)
     with fa.use_backend("aten_cpu"):
         assert fa.explain(*qkv(), softcap=1.0).backend is None

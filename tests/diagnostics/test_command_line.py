@@ -51,7 +51,7 @@ for command in (["info"], ["check", "--device", "cpu"]):
     assert re.search(r"aten_cpu +forward, backward in float16, bfloat16, float32, float64", printed)
     assert all(f"  {name} " in printed for name in selection.NAMES)
     assert re.search(r"aten_cpu +plain +20x27 +bfloat16( +ok \S+){2} +- +-\n", printed)
-    for name in ("tiled", "automatic"):
+    for name in ("native_cpu", "tiled", "automatic"):
         rows = re.findall(rf"^{name} .*?(?: +ok \S+){{4}}$", printed, re.MULTILINE)
         assert len(rows) == len(calls.calls(torch.float16))
     assert re.search(r"Passed all \d+ comparisons on cpu", printed)

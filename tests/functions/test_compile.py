@@ -161,7 +161,7 @@ def test_use_backend_inside_a_compiled_function():
 
     with pytest.raises(RuntimeError, match="no softcap"):
         compiled(attend)(*qkv())
-    assert fa.explain(*qkv(), softcap=1.0).backend == "tiled"
+    assert fa.explain(*qkv(), softcap=1.0).backend == "native_cpu"
 
 
 def test_paging_segments_and_tensor_scalars():

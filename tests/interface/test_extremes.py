@@ -33,7 +33,7 @@ def visible(offset, window):
     )
 
 
-@pytest.mark.parametrize("backend", ["aten_cpu", "tiled"])
+@pytest.mark.parametrize("backend", ["native_cpu", "aten_cpu", "tiled"])
 @given(band=bands(), as_tensor=st.booleans())
 def test_offsets_and_windows_of_any_size(backend, band, as_tensor):
     (offset, window), tensors = band, qkv()
@@ -64,6 +64,7 @@ def test_offsets_and_windows_of_any_size(backend, band, as_tensor):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("on_each_cpu_path")
 def test_scales_and_caps_beyond_float32(option, derivative, dtype):
     tensors = qkv(dtype=dtype)
 

@@ -1,0 +1,80 @@
+// The C interface: one pass of attention. binding.py mirrors these structures field by field.
+#pragma once
+
+#include <cstdint>
+
+using Index = int64_t;
+
+enum class Dtype : int64_t { BOOL, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64 };
+
+// A tensor. Its sizes follow it in memory, then its strides, which count elements.
+struct Operand {
+  char* data;
+  Dtype dtype;
+  Index item_size;
+  Index rank;
+  Index is_summed;    // a gradient that starts as zeros, and that several tasks add to
+  Index copy_stride;  // between the copies of such a gradient, one for each part of the work
+
+  Index size(Index axis) const { return reinterpret_cast<const Index*>(this + 1)[axis]; }
+  Index stride(Index axis) const { return size(rank + axis); }
+};
+
+// Shapes are those of _problem.py. A null operand is absent or zero.
+template <class T>
+struct Inputs {
+  T q, k, v, mask, slopes;
+};
+
+template <class T>
+struct Outputs {
+  T out, lse;
+};
+
+template <class T>
+struct Layout {
+  T q_segments, kv_segments, q_offsets, cu_seqlens_q, cu_seqlens_k, seeds;
+};
+
+struct Options {
+  Index longest_q, longest_k;
+  Index has_q_offset, q_offset;
+  Index window_left, window_right;  // negative is unbounded
+  Index dropout_threshold;
+  double scale, softcap, dropout_p;
+};
+
+// A unit of work is one kv head of one sequence. schedule.py explains the rest.
+struct Schedule {
+  const Index* unit_sizes;      // the batch axes, then sequences and kv heads
+  const Index* unit_is_summed;  // for each of those axes, whether some gradient is a sum over it
+  Index batch_axes;
+  Index inner_axis;      // tasks follow one another along it: kv heads, or one that k is shared by
+  Index shares_weights;  // whether the units along that axis have the same weights
+  Index unit_parts, row_parts;
+  Index threads;
+};
+
+// Two ways into torch's thread pool. One suffices.
+struct ThreadPool {
+  int32_t (*torch_parallel_for)(Index begin, Index end, Index grain,
+                                void (*work)(Index, Index, void*), void* context);
+  void (*gomp_parallel)(void (*work)(void*), void* context, unsigned threads, unsigned flags);
+};
+
+constexpr int MOST_TERMS = 4;
+
+struct Call {
+  Inputs<const Operand*> inputs[MOST_TERMS];
+  Outputs<const Operand*> cotangents[MOST_TERMS];
+  Layout<const Operand*> layout;
+  Outputs<const Operand*> outputs;
+  Inputs<const Operand*> gradients;
+  Options options;
+  Schedule schedule;
+  ThreadPool pool;
+};
+
+enum class Status : int32_t { DONE, OUT_OF_MEMORY, BAD_OPERANDS, POOL_FAILED };
+
+extern "C" __attribute__((visibility("default"))) Status attend(const Call* call);

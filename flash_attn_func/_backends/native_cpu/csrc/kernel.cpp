@@ -1,0 +1,91 @@
+// The entry point: cuts a call into tasks, which torch's threads take as they come free. No two
+// tasks write the same memory, so the result does not depend on who takes which.
+#include "pass.h"
+#include "shapes.h"
+
+namespace {
+
+class Tasks {
+ public:
+  explicit Tasks(const Call& call) : call_(call), schedule_(call.schedule) {
+    for (Index axis = 0; axis < axes(); axis++) {
+      (schedule_.unit_is_summed[axis] ? summed_units_ : free_units_) *= schedule_.unit_sizes[axis];
+    }
+  }
+
+  Status status() const { return Status(status_); }
+
+  // What each thread runs.
+  void work() noexcept {
+    const Index count = free_units_ * parts();
+    const Index batch = max<Index>(1, count / (32 * schedule_.threads));
+    try {
+      Pass pass(call_);
+      Buffer<Index> place(axes());
+      for (Index first; (first = __atomic_fetch_add(&next_, batch, __ATOMIC_RELAXED)) < count;) {
+        for (Index task = first; task < min(first + batch, count); task++) {
+          run(task, pass, place.data());
+        }
+      }
+    } catch (const std::bad_alloc&) {
+      __atomic_store_n(&status_, int32_t(Status::OUT_OF_MEMORY), __ATOMIC_RELAXED);
+    }
+  }
+
+ private:
+  Index axes() const { return schedule_.batch_axes + 2; }
+  Index parts() const { return schedule_.unit_parts * schedule_.row_parts; }
+
+  void run(Index task, Pass& pass, Index* place) const {
+    const auto [free_unit, part] = divide(task, parts());
+    const auto [unit_part, row_part] = divide(part, schedule_.row_parts);
+    unravel(free_unit, false, place);
+    for (Index unit = first_unit(unit_part); unit < first_unit(unit_part + 1); unit++) {
+      unravel(unit, true, place);
+      pass.run(place, part, row_part);
+    }
+  }
+
+  Index first_unit(Index unit_part) const {
+    return divide(summed_units_ * unit_part, schedule_.unit_parts).quotient;
+  }
+
+  // Spreads a flat index over the summed axes, or over the others.
+  void unravel(Index flat, bool summed, Index* place) const {
+    const auto take = [&](Index axis) {
+      if (bool(schedule_.unit_is_summed[axis]) != summed) return;
+      const Division division = divide(flat, schedule_.unit_sizes[axis]);
+      place[axis] = division.remainder;
+      flat = division.quotient;
+    };
+    take(schedule_.inner_axis);
+    for (Index axis = axes() - 1; axis >= 0; axis--) {
+      if (axis != schedule_.inner_axis) take(axis);
+    }
+  }
+
+  const Call& call_;
+  const Schedule& schedule_;
+  Index free_units_ = 1, summed_units_ = 1;
+  Index next_ = 0;
+  int32_t status_ = int32_t(Status::DONE);
+};
+
+void work(void* tasks) { static_cast<Tasks*>(tasks)->work(); }
+
+}  // namespace
+
+Status attend(const Call* call) {
+  if (!ShapeCheck(*call).passes()) return Status::BAD_OPERANDS;
+  Tasks tasks(*call);
+  const Index threads = call->schedule.threads;
+  if (threads > 1 && call->pool.torch_parallel_for) {
+    const auto work_once = [](Index, Index, void* context) { work(context); };
+    if (call->pool.torch_parallel_for(0, threads, 1, work_once, &tasks)) return Status::POOL_FAILED;
+  } else if (threads > 1 && call->pool.gomp_parallel) {
+    call->pool.gomp_parallel(work, &tasks, 0, 0);  // 0 threads is the number that torch has set
+  } else {
+    work(&tasks);
+  }
+  return tasks.status();
+}

@@ -1,0 +1,100 @@
+// The one matrix product, blocked for registers. Its operands are in scratch memory.
+#pragma once
+
+#include "prefetcher.h"
+
+// The left operand is read one number at a time, so it may have any strides.
+struct Left {
+  const Real* data;
+  Index row_stride, depth_stride;
+};
+
+inline Left as_is(Rows matrix) { return {matrix.data, matrix.stride, 1}; }
+inline Left transposed(Rows matrix) { return {matrix.data, 1, matrix.stride}; }
+
+// C = A B, or C += A B. `columns` is a whole number of vectors, and `depth` is not 0.
+struct Product {
+  Index rows, columns, depth;
+  Left a;
+  RowsOf<const Real> b;
+  Rows c;
+  bool adds;
+};
+
+constexpr Index STEPS_PER_PREFETCH = 4;
+constexpr int PANEL_VECTORS = VECTOR_REGISTERS / 8;
+constexpr Index PANEL_DEPTH = 96;  // keeps a panel of B in the first-level cache
+
+template <int ROWS, int VECTORS>
+ALWAYS_INLINE void multiply_in_registers(const Product& p, Index first_row,
+                                         Prefetcher& prefetcher) {
+  const Real *a = p.a.data + first_row * p.a.row_stride, *b = p.b.data;
+  Vector sums[ROWS][VECTORS] = {};
+  Index remaining = p.depth, pending = prefetcher.pending;
+  do {
+    if (remaining % STEPS_PER_PREFETCH == 0 && pending) prefetcher.fetch(--pending);
+    Vector b_row[VECTORS];
+    UNROLLED for (int v = 0; v < VECTORS; v++) b_row[v] = load(b + v * LANES);
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+      const Vector factor = splat(a[r * p.a.row_stride]);
+      UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += factor * b_row[v];
+    }
+    a += p.a.depth_stride;
+    b += p.b.stride;
+  } while (--remaining);
+  prefetcher.pending = pending;
+
+  const Rows c = {p.c[first_row], p.c.stride};
+  if (p.adds) {
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+      UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += load(c[r] + v * LANES);
+    }
+  }
+  UNROLLED for (int r = 0; r < ROWS; r++) {
+    UNROLLED for (int v = 0; v < VECTORS; v++) store(c[r] + v * LANES, sums[r][v]);
+  }
+}
+
+template <int VECTORS>
+NEVER_INLINE void multiply_panel(const Product& p, Prefetcher& prefetcher) {
+  if constexpr (VECTORS > 1) {
+    if (p.columns < VECTORS * LANES) return multiply_panel<VECTORS - 1>(p, prefetcher);
+  }
+  constexpr int ROWS = VECTORS <= PANEL_VECTORS / 2 ? 8 : 6;
+  Index row = 0;
+  for (; row + ROWS <= p.rows; row += ROWS)
+    multiply_in_registers<ROWS, VECTORS>(p, row, prefetcher);
+  for (; row + 4 <= p.rows; row += 4) multiply_in_registers<4, VECTORS>(p, row, prefetcher);
+  for (; row < p.rows; row++) multiply_in_registers<1, VECTORS>(p, row, prefetcher);
+}
+
+NEVER_INLINE void multiply(const Product& whole, Prefetcher& prefetcher) {
+  const Index step = whole.depth <= PANEL_DEPTH ? PANEL_DEPTH : 64;
+  Product panel = whole;
+  for (Index column = 0; column < whole.columns; column += PANEL_VECTORS * LANES) {
+    for (Index start = 0; start < whole.depth; start += step) {
+      panel.columns = whole.columns - column;
+      panel.depth = min(step, whole.depth - start);
+      panel.a.data = whole.a.data + start * whole.a.depth_stride;
+      panel.b.data = whole.b[start] + column;
+      panel.c.data = whole.c.data + column;
+      panel.adds = whole.adds || start > 0;
+      multiply_panel<PANEL_VECTORS>(panel, prefetcher);
+    }
+  }
+}
+
+// Here a zero in A gives zero even against NaN or infinity. Several times slower.
+NEVER_INLINE void multiply_skipping_zeros(const Product& p) {
+  for (Index row = 0; row < p.rows; row++) {
+    Real* c = p.c[row];
+    if (!p.adds) fill(c, p.columns, 0);
+    for (Index i = 0; i < p.depth; i++) {
+      const Real factor = p.a.data[row * p.a.row_stride + i * p.a.depth_stride];
+      if (factor == 0) continue;
+      for (Index column = 0; column < p.columns; column += LANES) {
+        store(c + column, load(c + column) + factor * load(p.b[i] + column));
+      }
+    }
+  }
+}

@@ -1,0 +1,253 @@
+// A pass of attention over the rows of a unit, with one thread's scratch memory. On jets:
+//
+//     Z = scale Q K'    S = scores(Z)    P = softmax(S)    O = (P M) V
+//
+//     dP = M (G V')     dS = P (dP - r(P dP) + dlse)       dZ = dS dS/dZ
+//     dQ = scale dZ K   dK = scale dZ' Q                   dV = (P M)' G
+//
+// M holds the dropout factors, G is the cotangent of O, and r is a row sum. The result is the last
+// term of O and the lse, or of the gradients. Nothing depends on a saved out or lse.
+#pragma once
+
+#include "dropout.h"
+#include "kept_weights.h"
+#include "products.h"
+#include "sizes.h"
+#include "softmax.h"
+
+class Pass {
+ public:
+  explicit Pass(const Call& call) : call_(call) {}
+
+  // Runs every `row_parts`th block of a unit, starting with block `row_part`.
+  void run(const Index* place, Index part, Index row_part) {
+    unit_.move_to(place, part);
+    visibility_.start_unit();
+    find_supports();
+    has_weights_ = sizes_.kept_rows && repeats_weights(place, row_part);
+    if constexpr (PULLBACK) dk_.start_unit(), dv_.start_unit();
+    const Index step = sizes_.rows * call_.schedule.row_parts;
+    for (Index first = row_part * sizes_.rows; first < unit_.rows(); first += step) {
+      prefetch_around(first, first + step);
+      start_block(block_rows(first));
+      if constexpr (PULLBACK) {
+        pull_back();
+      } else {
+        push_forward();
+      }
+    }
+    if constexpr (PULLBACK) dk_.finish_unit(), dv_.finish_unit();
+  }
+
+ private:
+  Range block_rows(Index first) const { return {first, min(first + sizes_.rows, unit_.rows())}; }
+
+  // Whether the previous unit differed from this one only along the inner axis.
+  bool repeats_weights(const Index* place, Index row_part) {
+    const Schedule& schedule = call_.schedule;
+    Index source = row_part;
+    for (Index axis = 0; axis < schedule.batch_axes + 2; axis++) {
+      if (axis != schedule.inner_axis) source = source * schedule.unit_sizes[axis] + place[axis];
+    }
+    return std::exchange(weight_source_, source) == source;
+  }
+
+  // Asks for the inputs of the next block, which may be the next unit's first, and for the memory
+  // that this block's results go to.
+  NEVER_INLINE void prefetch_around(Index first, Index next) {
+    const Index group = unit_.group;
+    const auto request = [&](const View& view, Index first_row, Index dim) {
+      if (!view) return;
+      const Range rows = block_rows(first_row);
+      const Range tokens = {unit_.q_tokens.begin + divide(rows.begin, group).quotient,
+                            unit_.q_tokens.begin + divide(rows.end - 1, group).quotient + 1};
+      for (Index member = 0; member < group; member++) {
+        prefetcher_.request(view, tokens, unit_.kv_head * group + member, dim);
+      }
+    };
+    const bool is_last = next >= unit_.rows();
+    const auto request_next = [&](const View& view, Index dim) {
+      request(is_last ? unit_.in_next_unit(view, group) : view, is_last ? 0 : next, dim);
+    };
+    for (int s = 0; s < TERMS; s++) {
+      request_next(unit_.inputs.q[s], unit_.dim);
+      if (PULLBACK) request_next(unit_.cotangents.out[s], unit_.value_dim);
+    }
+    if (!PULLBACK) return request(unit_.outputs.out, first, unit_.value_dim);
+    request(unit_.gradients.q, first, unit_.dim);
+    if (first > 0 || unit_.k_tokens.size() > TILES_IN_CACHE * TILE) return;
+    prefetcher_.request(unit_.gradients.k, unit_.k_tokens, unit_.kv_head, unit_.dim);
+    prefetcher_.request(unit_.gradients.v, unit_.k_tokens, unit_.kv_head, unit_.value_dim);
+  }
+
+  void find_supports() {
+    const Inputs<ViewJet>& x = unit_.inputs;
+    const Support scores =
+        q_.support() * support_of(x.k) + support_of(x.mask) + support_of(x.slopes);
+    weight_support_ = scores * scores;  // term 0 is in it, and there are two directions at most
+    const Support d_weights = d_out_.support() * support_of(x.v);
+    d_score_support_ = weight_support_ * (d_weights + support_of(unit_.cotangents.lse));
+  }
+
+  void start_block(Range rows) {
+    block_.start(rows);
+    visibility_.survey(block_);
+    dropout_.start_block();
+    weights_.reshape(block_.rows(), block_.columns());
+    q_.read(block_, scale_);
+    multiply_into_pairs(block_, q_, k_transposed_, weights_, has_weights_ ? 1 : 0, prefetcher_);
+  }
+
+  // Each step runs on several rows in turn, so that the latencies of their reductions overlap.
+  template <class Steps>
+  ALWAYS_INLINE void in_groups_of_rows(Steps steps) {
+    const Index size = sizes_.rows_in_cache(block_.columns());
+    for (Index first = 0; first < block_.rows(); first += size) {
+      steps(Range{first, min(first + size, block_.rows())});
+    }
+  }
+
+  // Takes `weights_` from Z to the point where the softmax knows its totals.
+  NEVER_INLINE void start_softmax(Range rows) {
+    const Index columns = block_.columns();
+    const Index first = block_.first_row();
+    for (Index r = rows.begin; r < rows.end; r++) {
+      if (!has_weights_ || TERMS > 1) {
+        score_stage_.apply(block_.row(r), weights_.row(r), derivative_row(r));
+      }
+      if (!has_weights_) softmax_[r].find_peak(weights_.row(r), columns);
+    }
+    for (Index r = rows.begin; r < rows.end; r++) {
+      if (has_weights_) {
+        kept_weights_.restore(first + r, softmax_[r], weights_.row(r)[0], columns);
+      } else {
+        softmax_[r].exponentiate(weights_.row(r), columns);
+        kept_weights_.keep(first + r, softmax_[r], weights_.row(r)[0], columns);
+      }
+    }
+    for (Index r = rows.begin; TERMS >= 2 && r < rows.end; r++) {
+      softmax_[r].differentiate_lse<1>(weights_.row(r), columns);
+    }
+    for (Index r = rows.begin; TERMS >= 4 && r < rows.end; r++) {
+      softmax_[r].differentiate_lse<2>(weights_.row(r), columns);
+    }
+  }
+
+  void push_forward() {
+    // Without derivatives, it is cheaper to normalise the output than the weights.
+    constexpr bool NORMALISES_WEIGHTS = TERMS > 1;
+    in_groups_of_rows([&](Range rows) {
+      start_softmax(rows);
+      for (Index r = rows.begin; r < rows.end; r++) {
+        if (NORMALISES_WEIGHTS) softmax_[r].store_weights(weights_.row(r), block_.columns());
+        dropout_.apply(block_.row(r), weights_.row(r));
+      }
+    });
+    row_sums_.compute(block_, weights_, weight_support_, summed_tiles_);
+
+    const View lse = unit_.outputs.lse;
+    for (Index r = 0; r < block_.rows(); r++) {
+      const Row row = block_.row(r);
+      if (!NORMALISES_WEIGHTS) row_sums_.scale_row(r, softmax_[r].normaliser());
+      *reinterpret_cast<Real*>(lse.address(row.head, unit_.token(row))) =
+          softmax_[r].last_term_of_lse();
+    }
+    row_sums_.write(block_, unit_.outputs.out, 1);
+  }
+
+  void pull_back() {
+    d_out_.read(block_, 1);
+    d_scores_.reshape(block_.rows(), block_.columns());
+    derivatives_.reshape(block_.rows(), block_.columns());
+    if (needs_d_scores_)
+      multiply_into_pairs(block_, d_out_, v_transposed_, d_scores_, 0, prefetcher_);
+    in_groups_of_rows([&](Range rows) {
+      start_softmax(rows);
+      if (needs_d_scores_) find_d_scores(rows);
+      for (Index r = rows.begin; r < rows.end; r++) {
+        if (!needs_d_scores_) softmax_[r].store_weights(weights_.row(r), block_.columns());
+        dropout_.apply(block_.row(r), weights_.row(r));
+        // Its weights are zero, but 0 * NaN would reach the gradients of the keys.
+        if (!softmax_[r].has_key()) q_.clear_row(r), d_out_.clear_row(r);
+      }
+    });
+    dv_.add(block_, weights_, weight_support_, d_out_);
+    dk_.add(block_, d_scores_, d_score_support_, q_);
+
+    if (!unit_.gradients.q) return;
+    row_sums_.compute(block_, d_scores_, d_score_support_, summed_tiles_);
+    row_sums_.write(block_, unit_.gradients.q, scale_);
+  }
+
+  // Finishes P in `weights_`, and takes `d_scores_` from G V' to dZ.
+  NEVER_INLINE void find_d_scores(Range rows) {
+    const Index columns = block_.columns();
+    for (Index r = rows.begin; r < rows.end; r++) {
+      dropout_.apply(block_.row(r), d_scores_.row(r));
+      softmax_[r].store_weights(weights_.row(r), d_scores_.row(r), columns);
+    }
+    for (Index r = rows.begin; r < rows.end; r++) {
+      const Row row = block_.row(r);
+      Jet<Real> d_lse;
+      for (int s = 0; s < TERMS; s++) {
+        d_lse[s] = unit_.cotangents.lse[s].number(row.head, unit_.token(row));
+      }
+      softmax_[r].pull_back(weights_.row(r), d_scores_.row(r), d_lse, columns);
+      if (!softmax_[r].has_key()) continue;
+      score_stage_.pull_back(row, d_scores_.row(r), derivative_row(r), weights_.row(r)[0]);
+    }
+  }
+
+  JetRow derivative_row(Index r) const {
+    return ScoreStage::has_derivative(call_) ? derivatives_.row(r) : JetRow{};
+  }
+
+  static Index size_if(bool needed, Index size) { return needed ? size : 0; }
+
+  const Call& call_;
+  const Inputs<const Operand*>& wanted_ = call_.gradients;
+  const bool needs_d_scores_ = wanted_.q || wanted_.k || wanted_.mask || wanted_.slopes;
+  const Real scale_ = Real(call_.options.scale);
+
+  Unit unit_{call_};
+  const Sizes sizes_{call_, unit_};
+  Block block_{unit_, sizes_.rows, sizes_.columns};
+  Visibility visibility_{call_, unit_, sizes_.columns};
+  ScoreStage score_stage_{call_, unit_, block_, visibility_, sizes_.columns};
+  Dropout dropout_{call_, unit_, block_, sizes_.columns};
+  Buffer<RowSoftmax> softmax_{sizes_.rows};
+  Prefetcher prefetcher_;
+  Support weight_support_, d_score_support_;
+
+  KeptWeights kept_weights_{sizes_.kept_rows, sizes_.columns};
+  Index weight_source_ = -1;  // names the units that the kept weights belong to
+  bool has_weights_ = false;  // of the current unit
+
+  QueryRows q_{unit_.inputs.q, unit_.dim, sizes_.rows};
+  KeyTiles k_transposed_{unit_,        unit_.inputs.k, unit_.dim, KeyTiles::TRANSPOSED,
+                         sizes_.slots, prefetcher_};
+  JetMatrix weights_{sizes_.rows, sizes_.columns};  // Z, then S, then P M
+
+  // V, which sums to out, or K, which sums to dQ.
+  KeyTiles summed_tiles_{unit_,
+                         PULLBACK ? unit_.inputs.k : unit_.inputs.v,
+                         PULLBACK ? unit_.dim : unit_.value_dim,
+                         KeyTiles::BY_KEY,
+                         sizes_.slots,
+                         prefetcher_};
+  RowSums row_sums_{sizes_.rows, summed_tiles_.dim(), prefetcher_};
+
+  QueryRows d_out_{unit_.cotangents.out, unit_.value_dim, size_if(PULLBACK, sizes_.rows)};
+  KeyTiles v_transposed_{unit_,
+                         unit_.inputs.v,
+                         unit_.value_dim,
+                         KeyTiles::TRANSPOSED,
+                         size_if(needs_d_scores_, sizes_.slots),
+                         prefetcher_};
+  JetMatrix d_scores_{size_if(needs_d_scores_, sizes_.rows), sizes_.columns};  // dP, dS, then dZ
+  JetMatrix derivatives_{size_if(ScoreStage::has_derivative(call_), sizes_.rows), sizes_.columns};
+  KeySums dk_{unit_, unit_.gradients.k, unit_.dim, size_if(wanted_.k, call_.options.longest_k),
+              prefetcher_};
+  KeySums dv_{unit_, unit_.gradients.v, unit_.value_dim,
+              size_if(wanted_.v, call_.options.longest_k), prefetcher_};
+};

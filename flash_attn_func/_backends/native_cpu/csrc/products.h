@@ -1,0 +1,205 @@
+// The three kinds of matrix product in a block, each on jets. "Pairs" are matrices with a column
+// for each live key, such as the scores.
+#pragma once
+
+#include "key_tiles.h"
+#include "matmul.h"
+
+// A block's rows of q or of out's cotangent.
+class QueryRows {
+ public:
+  QueryRows(const ViewJet& tensor, Index dim, Index most_rows)
+      : tensor_(tensor), dim_(dim), matrix_(most_rows, dim) {}
+
+  NEVER_INLINE void read(const Block& block, Real factor) {
+    const Index stride = matrix_.stride();
+    for (int s = 0; s < TERMS; s++) {
+      if (!tensor_[s]) continue;
+      block.for_each_head([&](Index head, Range tokens, Index first_row, Index step) {
+        const Rows to = {matrix_.term(s) + first_row * stride, step * stride};
+        tensor_[s].read_rows(tokens, head, dim_, to, factor);
+      });
+    }
+  }
+
+  void clear_row(Index r) {
+    for (int s = 0; s < TERMS; s++) fill(matrix_.row(r)[s], dim_, 0);
+  }
+
+  Support support() const { return support_of(tensor_); }
+  Rows term(int s) const { return {matrix_.term(s), matrix_.stride()}; }
+
+ private:
+  const ViewJet& tensor_;
+  const Index dim_;
+  JetMatrix matrix_;
+};
+
+// pairs = rows keys', in every term from `first_term` on.
+NEVER_INLINE void multiply_into_pairs(const Block& block, const QueryRows& rows, KeyTiles& keys,
+                                      JetMatrix& pairs, int first_term, Prefetcher& prefetcher) {
+  const Support left = rows.support(), right = keys.support();
+  Product product = {};
+  product.rows = block.rows();
+  product.depth = keys.dim();
+  for (const Run tile : block.tiles()) {
+    const Range padded = tile.padded();
+    product.columns = padded.size();
+    for (int s = first_term; s < TERMS; s++) {
+      product.c = {pairs.term(s) + tile.column(padded.begin), pairs.stride()};
+      product.adds = false;
+      for (int t = 0; t <= s; t++) {
+        if (!is_subset(t, s) || !left.has(t) || !right.has(s ^ t)) continue;
+        product.a = as_is(rows.term(t));
+        product.b = {keys.from(s ^ t, padded.begin), keys.stride()};
+        multiply(product, prefetcher);
+        product.adds = true;
+      }
+      for (Index r = 0; !product.adds && r < block.rows(); r++)
+        fill(product.c[r], padded.size(), 0);
+    }
+  }
+}
+
+// The last term of pairs keys: a block's rows of out or of q's gradient.
+class RowSums {
+ public:
+  RowSums(Index most_rows, Index dim, Prefetcher& prefetcher)
+      : prefetcher_(prefetcher),
+        dim_(dim),
+        stride_(round_up(dim, LANES)),
+        sums_(most_rows * stride_) {}
+
+  void compute(const Block& block, const JetMatrix& pairs, Support support, KeyTiles& keys) {
+    sum_over_tiles(block, pairs, support, keys, false);
+    // The NaN may be 0 * NaN, from a key that its row does not see.
+    if (has_nan(block)) sum_over_tiles(block, pairs, support, keys, true);
+  }
+
+  ALWAYS_INLINE void scale_row(Index r, Real factor) {
+    Real* row = sums_.data() + r * stride_;
+    for (Index i = 0, end = stride_; i < end; i += LANES) store(row + i, load(row + i) * factor);
+  }
+
+  void write(const Block& block, const View& target, Real factor) const {
+    block.for_each_head([&](Index head, Range tokens, Index first_row, Index step) {
+      const Rows from = {sums_.data() + first_row * stride_, step * stride_};
+      target.write_rows(tokens, head, dim_, from, factor);
+    });
+  }
+
+ private:
+  NEVER_INLINE void sum_over_tiles(const Block& block, const JetMatrix& pairs, Support support,
+                                   KeyTiles& keys, bool skips_zeros) {
+    Product product = {};
+    product.rows = block.rows();
+    product.columns = stride_;
+    product.c = {sums_.data(), stride_};
+    for (const Run tile : block.tiles()) {
+      product.depth = tile.keys.size();
+      for (int t = 0; t < TERMS; t++) {
+        if (!support.has(t) || !keys.support().has(LAST ^ t)) continue;
+        product.a = as_is({pairs.term(t) + tile.column(tile.keys.begin), pairs.stride()});
+        product.b = {keys.from(LAST ^ t, tile.keys.begin), keys.stride()};
+        if (skips_zeros) {
+          multiply_skipping_zeros(product);
+        } else {
+          multiply(product, prefetcher_);
+        }
+        product.adds = true;
+      }
+    }
+    if (!product.adds) fill(sums_.data(), block.rows() * stride_, 0);
+  }
+
+  bool has_nan(const Block& block) const {
+    Flags found = {};
+    for (Index i = 0; i < block.rows() * stride_; i += LANES) {
+      const Vector x = load(sums_.data() + i);
+      found |= x != x;
+    }
+    return sum_of_lanes(found ? splat(1) : Vector{}) != 0;
+  }
+
+  Prefetcher& prefetcher_;
+  const Index dim_, stride_;
+  Buffer<Real> sums_;
+};
+
+// The last term of pairs' rows, summed over a unit's blocks: the gradient of k or v. A backward
+// pass sums in the gradient itself if it can, which saves memory. Later passes add to each tile
+// several times, and are faster in scratch memory, whose rows are adjacent.
+class KeySums {
+ public:
+  KeySums(const Unit& unit, const View& gradient, Index dim, Index most_keys,
+          Prefetcher& prefetcher)
+      : unit_(unit),
+        gradient_(gradient),
+        prefetcher_(prefetcher),
+        dim_(dim),
+        padded_dim_(round_up(dim, LANES)),
+        scratch_(most_keys * padded_dim_) {}
+
+  NEVER_INLINE void start_unit() {
+    if (!gradient_) return;
+    const Index keys = unit_.k_tokens.size();
+    is_in_place_ = TERMS == 1 && gradient_.is_whole_vectors(dim_);
+    sums_ = {scratch_.data(), padded_dim_};
+    if (is_in_place_) sums_ = gradient_.rows(unit_.k_tokens, unit_.kv_head);
+    started_ = is_in_place_ && gradient_.is_summed ? keys : 0;
+  }
+
+  NEVER_INLINE void add(const Block& block, const JetMatrix& pairs, Support support,
+                        const QueryRows& rows) {
+    if (!gradient_) return;
+    Product product = {};
+    product.columns = padded_dim_;
+    product.depth = block.rows();
+    for (const Run tile : block.tiles()) {
+      prefetch_from(tile.keys.end);
+      product.rows = tile.keys.size();
+      product.c = {sums_[tile.keys.begin], sums_.stride};
+      for (int t = 0; t < TERMS; t++) {
+        if (!support.has(t) || !rows.support().has(LAST ^ t)) continue;
+        if (block.columns() > TILES_IN_CACHE * TILE) {
+          prefetcher_.request({pairs.term(t) + tile.column(tile.keys.end), pairs.stride()},
+                              block.rows(), TILE);
+        }
+        product.a = transposed({pairs.term(t) + tile.column(tile.keys.begin), pairs.stride()});
+        product.b = {rows.term(LAST ^ t).data, rows.term(LAST ^ t).stride};
+        product.adds = tile.keys.begin < started_;
+        start_up_to(product.adds ? tile.keys.end : tile.keys.begin);
+        multiply(product, prefetcher_);
+        started_ = max(started_, tile.keys.end);
+      }
+    }
+  }
+
+  NEVER_INLINE void finish_unit() {
+    if (!gradient_) return;
+    start_up_to(unit_.k_tokens.size());
+    if (!is_in_place_) gradient_.write_rows(unit_.k_tokens, unit_.kv_head, dim_, sums_);
+  }
+
+ private:
+  void start_up_to(Index end) {
+    for (; started_ < end; started_++) fill(sums_[started_], padded_dim_, 0);
+  }
+
+  void prefetch_from(Index key) const {
+    if (unit_.k_tokens.size() <= TILES_IN_CACHE * TILE) return;
+    const Index first = unit_.k_tokens.begin + key;
+    const Range tokens = unit_.k_tokens.within({first, first + TILE});
+    if (is_in_place_) return prefetcher_.request(gradient_, tokens, unit_.kv_head, dim_);
+    prefetcher_.request(sums_[key], tokens.size() * padded_dim_);
+  }
+
+  const Unit& unit_;
+  const View& gradient_;
+  Prefetcher& prefetcher_;
+  const Index dim_, padded_dim_;
+  Buffer<Real> scratch_;
+  Rows sums_ = {};
+  bool is_in_place_ = false;
+  Index started_ = 0;  // the sums of later keys hold nothing yet, not even zeros
+};

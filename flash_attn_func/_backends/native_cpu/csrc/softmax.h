@@ -1,0 +1,104 @@
+// The softmax of one row of jets, and its pullback. Call the steps in the order written here.
+//
+// A pair whose weight is exactly zero takes no part, whatever its score's derivatives hold.
+#pragma once
+
+#include "jet.h"
+
+class RowSoftmax {
+ public:
+  ALWAYS_INLINE void find_peak(JetRow scores, Index columns) {
+    const Real* values = scores[0];
+    Vector peaks[4];  // independent, to hide the latency of max
+    UNROLLED for (Vector& peak : peaks) peak = splat(-INFINITE);
+    Index column = 0;
+    for (; column + 4 * LANES <= columns; column += 4 * LANES) {
+      UNROLLED for (int i = 0; i < 4; i++) {
+        peaks[i] = max(load(values + column + i * LANES), peaks[i]);
+      }
+    }
+    for (; column < columns; column += LANES) peaks[0] = max(load(values + column), peaks[0]);
+    const Real peak = max_of_lanes(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])));
+    peak_ = peak == -INFINITE ? 0 : peak;  // max passes over a NaN, but the total keeps it
+  }
+
+  // Replaces term 0 of the scores with exp(S - peak).
+  ALWAYS_INLINE void exponentiate(JetRow scores, Index columns) {
+    Real* values = scores[0];
+    const Real peak = peak_;
+    Vector sums = {};
+    for (Index column = 0; column < columns; column += LANES) {
+      const Vector numerators = exp_of_negative(load(values + column) - peak);
+      store(values + column, numerators);
+      sums += numerators;
+    }
+    total_ = sum_of_lanes(sums);
+    normaliser_ = has_key() ? 1 / total_ : 0;
+    lse_ = {};
+  }
+
+  // Finds the lse's derivatives of one order, given the lower ones. P = exp(S - lse) sums to a
+  // constant, so a term of the lse is the row sum of that term of P, taken while it is still zero.
+  template <int ORDER>
+  ALWAYS_INLINE void differentiate_lse(JetRow scores, Index columns) {
+    VectorJet sums = {};
+    for (Index column = 0; column < columns; column += LANES) {
+      const VectorJet x = scores.at(column);
+      sums = sums + only_where(x[0] != 0, weights(x));
+    }
+    UNROLLED for (int s = 1; s < TERMS; s++) {
+      if (__builtin_popcount(s) == ORDER) lse_[s] = sum_of_lanes(sums[s]);
+    }
+  }
+
+  // Replaces the scores with P.
+  ALWAYS_INLINE void store_weights(JetRow scores, Index columns) const {
+    const RowSoftmax row = *this;  // no store can alias a copy
+    for (Index column = 0; column < columns; column += LANES) {
+      const VectorJet x = scores.at(column);
+      scores.set(column, only_where(x[0] != 0, row.weights(x)));
+    }
+  }
+
+  // Replaces the scores with P, and finds r(P dP).
+  ALWAYS_INLINE void store_weights(JetRow scores, JetRow d_weights, Index columns) {
+    const RowSoftmax row = *this;
+    VectorJet sums = {};
+    for (Index column = 0; column < columns; column += LANES) {
+      const VectorJet x = scores.at(column);
+      const VectorJet p = only_where(x[0] != 0, row.weights(x));
+      scores.set(column, p);
+      sums = sums + p * only_where(x[0] != 0, d_weights.at(column));
+    }
+    UNROLLED for (int s = 0; s < TERMS; s++) mean_d_weight_[s] = sum_of_lanes(sums[s]);
+  }
+
+  // Replaces dP with dS = P (dP - r(P dP) + dlse).
+  ALWAYS_INLINE void pull_back(JetRow weights, JetRow d_weights, const Jet<Real> d_lse,
+                               Index columns) const {
+    const Jet<Real> mean = mean_d_weight_;
+    for (Index column = 0; column < columns; column += LANES) {
+      const VectorJet p = weights.at(column);
+      d_weights.set(column, only_where(p[0] != 0, p * (d_weights.at(column) - mean + d_lse)));
+    }
+  }
+
+  bool has_key() const { return total_ != 0; }
+  Real normaliser() const { return normaliser_; }
+
+  Real last_term_of_lse() const {
+    if (LAST > 0) return lse_[LAST];
+    if (!has_key()) return -INFINITE;
+    return peak_ + (IS_DOUBLE ? Real(__builtin_log(total_)) : __builtin_logf(float(total_)));
+  }
+
+ private:
+  // Centring the derivatives before they are multiplied keeps large ones from cancelling.
+  ALWAYS_INLINE VectorJet weights(const VectorJet& x) const {
+    return exp_from(x[0] * normaliser_, x - lse_);
+  }
+
+  Real peak_, total_, normaliser_;
+  Jet<Real> lse_;  // but for term 0
+  Jet<Real> mean_d_weight_;
+};

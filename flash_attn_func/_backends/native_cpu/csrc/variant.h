@@ -1,0 +1,27 @@
+// What one build of the kernel is for. The compiler's command line chooses.
+#pragma once
+
+using Real = VARIANT_REAL;                   // the accumulation type, float or double
+constexpr int TERMS = VARIANT_TERMS;         // of each jet: 1, 2 or 4
+constexpr bool PULLBACK = VARIANT_PULLBACK;  // computes gradients, rather than out and lse
+constexpr int LAST = TERMS - 1;
+
+#if defined(VARIANT_VECTOR_BYTES)
+constexpr int VECTOR_BYTES = VARIANT_VECTOR_BYTES;
+#elif defined(__AVX512F__)
+constexpr int VECTOR_BYTES = 64;
+#elif defined(__AVX2__)
+constexpr int VECTOR_BYTES = 32;
+#else
+constexpr int VECTOR_BYTES = 16;
+#endif
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int VECTOR_REGISTERS = 32;
+#else
+constexpr int VECTOR_REGISTERS = 16;
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define NEVER_INLINE inline __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 16")

@@ -1,0 +1,107 @@
+"""How a pass is cut into tasks that never write the same memory, which makes it repeatable.
+
+A unit is one kv head of one sequence of one batch row. Units that add to the same gradient, such
+as that of a broadcast mask, run one after another in one task. If that leaves too few tasks for
+the threads, they are cut into `unit_parts`, and then each unit's rows into `row_parts`. A gradient
+that several parts add to gets a copy for each, and the copies are summed afterwards.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..._problem import Problem, named, present
+from . import threads
+
+_MULTIPLICATIONS_PER_THREAD = 2**17  # fewer are done before another thread has woken
+_FEWEST_ROWS = 16  # in a part; each part copies the keys afresh
+_EVEN_ENOUGH = 0.85  # the share of the threads that are busy, on average
+
+
+class Schedule(NamedTuple):
+    unit_sizes: tuple[int, ...]  # the batch axes, then sequences and kv heads
+    unit_is_summed: tuple[bool, ...]
+    inner_axis: int  # a thread takes units in turn along this axis, and keeps what they share
+    shares_weights: bool
+    unit_parts: int
+    row_parts: int
+    threads: int
+    copies: dict[str, int]  # of each gradient that is added to, rather than written once
+
+
+def longest(problem: Problem) -> tuple[int, int]:
+    """The most queries and keys in a sequence."""
+    queries, keys, options = problem.q.shape[-3], problem.k.shape[-3], problem.options
+    if not problem.packed:
+        return queries, keys
+    return min(queries, options.max_seqlen_q), min(keys, options.max_seqlen_k)
+
+
+def plan(problem: Problem) -> Schedule:
+    *batch, tokens, heads, dim = problem.q.shape
+    kv_heads, (queries, keys) = problem.k.shape[-2], longest(problem)
+    offsets = problem.layout.cu_seqlens_q
+    sizes = (*batch, 1 if offsets is None else offsets.shape[-1] - 1, kv_heads)
+    # Copying a key costs about as much as multiplying it by 16 rows.
+    work = math.prod(batch) * (tokens * heads + 16 * kv_heads) * keys * dim * len(problem.inputs)
+    count = threads.claim(work // _MULTIPLICATIONS_PER_THREAD)
+
+    summed_axes = {name: _summed_axes(problem, name) for name in problem.needs}
+    is_summed = tuple(
+        any(axis in axes for axes in summed_axes.values()) for axis in range(len(sizes))
+    )
+    summed_units = math.prod(size for size, flag in zip(sizes, is_summed, strict=True) if flag)
+    # Packed sequences count by their share of the longest.
+    tasks = math.prod(sizes) // summed_units // sizes[-2] * (tokens // queries)
+    unit_parts = _parts(tasks, count, summed_units)
+    row_parts = _parts(tasks * unit_parts, count, queries * (heads // kv_heads) // _FEWEST_ROWS)
+
+    copies = {}
+    for name, axes in summed_axes.items():
+        sums_rows = name != "q" and not (name == "mask" and present(problem.mask).shape[-2] > 1)
+        if (axes and unit_parts > 1) or (sums_rows and row_parts > 1):
+            copies[name] = unit_parts * row_parts
+        elif axes or name in ("mask", "slopes"):
+            copies[name] = 1
+    return Schedule(sizes, is_summed, *_inner_axis(problem), unit_parts, row_parts, count, copies)
+
+
+def _summed_axes(problem: Problem, name: str) -> list[int]:
+    """The axes along which several units add to one element of an input's gradient."""
+    shape, batch = getattr(problem, name).shape, problem.batch_shape
+    axes = [axis for axis, size in enumerate(batch) if shape[axis] != size]
+    if name == "mask" and shape[-3] == 1 and problem.k.shape[-2] > 1:
+        axes.append(len(batch) + 1)
+    return axes
+
+
+def _inner_axis(problem: Problem) -> tuple[int, bool]:
+    """The longest batch axis that shares its keys, else the kv heads; and if it shares weights."""
+    batch = problem.batch_shape
+    sharing = [axis for axis, size in enumerate(batch) if size > 1 and _is_shared(problem.k, axis)]
+    if not sharing:
+        return len(batch) + 1, False
+    axis = max(sharing, key=batch.__getitem__)
+    operands = named(problem.inputs[0]) | named(problem.layout)
+    shares_weights = all(
+        _is_shared(x, axis) for n, x in operands.items() if n not in ("v", "seeds")
+    )
+    # Softcap's derivatives need the scores, which are not kept.
+    return axis, shares_weights and not problem.options.softcap
+
+
+def _is_shared(tensor: Tensor, axis: int) -> bool:
+    return tensor.shape[axis] == 1 or tensor.stride(axis) == 0
+
+
+def _parts(tasks: int, thread_count: int, most: int) -> int:
+    """The fewest parts of each task that keep the threads evenly busy."""
+    parts = 1
+    while parts < most:
+        if tasks * parts >= _EVEN_ENOUGH * thread_count * math.ceil(tasks * parts / thread_count):
+            break
+        parts += 1
+    return parts
