@@ -52,7 +52,8 @@ def candidates(problem: Problem) -> tuple[str, ...]:
     forced = problem.options.backend
     if forced is not None and (problem.options.kernel_dropout or load(forced).has_kernel(problem)):
         return (forced,)
-    return AUTOMATIC.get(problem.q.device.type, ("tiled",))
+    q = problem.q
+    return AUTOMATIC.get("cpu" if q.is_cpu else q.device.type, ("tiled",))
 
 
 def why_not(name: str, problem: Problem) -> str | None:

@@ -188,7 +188,7 @@ def _with_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
             )
         if tensor.device != device:
             raise ValueError(f"{name} must be on q's device, {device}, got {tensor.device}")
-    kind = device.type
+    kind = "cpu" if q.is_cpu else device.type  # which is slow
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         q, k, v = (x.to(attention_dtype(x)) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:

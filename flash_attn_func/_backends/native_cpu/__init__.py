@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
 
-from ..._problem import Problem, Results, accumulation_dtype, features
+from ..._problem import Problem, Results, features
 from ..folding import run_folded
 from ..protocol import Backend, Declined
 from ..tiled.dmask import dropout_mask
-from .binding import MOST_TERMS, launch
-from .loading import Kernel, Kernels
-from .schedule import Schedule, plan
-from .toolchain import Unavailable, Variant, has_amx
+from .binding import MOST_TERMS
+from .loading import Kernels
+from .passes import launch_pass
+from .toolchain import VARIANTS, Unavailable, Variant, has_amx
 
 kernels = Kernels()
+_VARIANTS = {tuple(variant): variant for variant in VARIANTS}  # faster to find than to make
 
 
 def run_native(problem: Problem) -> Results:
@@ -22,13 +22,11 @@ def run_native(problem: Problem) -> Results:
         kernel = kernels.get(_variant(problem))
     except Unavailable as error:
         raise Declined(str(error)) from None
-    if problem.cotangents:
-        return _gradients(kernel, problem)
     if not problem.return_dmask:
-        return _outputs(kernel, problem)
+        return launch_pass(kernel, problem)
     if len(problem.batch_shape) > 1:
         return run_folded(problem, run_native)
-    return _outputs(kernel, problem) | {"dmask": dropout_mask(problem)}
+    return launch_pass(kernel, problem) | {"dmask": dropout_mask(problem)}
 
 
 def _unavailable(problem: Problem) -> str | None:
@@ -51,33 +49,7 @@ def _declines(problem: Problem) -> str | None:
 
 def _variant(problem: Problem) -> Variant:
     real = "double" if problem.q.dtype is torch.float64 else "float"
-    return Variant(real, len(problem.inputs), bool(problem.cotangents))
-
-
-def _outputs(kernel: Kernel, problem: Problem) -> Results:
-    # The kernel never visits a token that is in no sequence.
-    results = problem.blank_results() if problem.packed else problem.new_results(torch.empty)
-    launch(kernel, problem, plan(problem), results)
-    return results
-
-
-def _gradients(kernel: Kernel, problem: Problem) -> Results:
-    schedule = plan(problem)
-    results = {name: _new_gradient(problem, name, schedule) for name in problem.needs}
-    launch(kernel, problem, schedule, results)
-    for name, copies in schedule.copies.items():
-        total = results[name].sum(0) if copies > 1 else results[name][0]
-        results[name] = total.to(getattr(problem, name).dtype)
-    return results
-
-
-def _new_gradient(problem: Problem, name: str, schedule: Schedule) -> Tensor:
-    operand: Tensor = getattr(problem, name)
-    if name in schedule.copies:
-        # A slope's gradient is one long sum, of a number for each row.
-        dtype = torch.float64 if name == "slopes" else accumulation_dtype(problem.q.dtype)
-        return operand.new_zeros((schedule.copies[name], *operand.shape), dtype=dtype)
-    return operand.new_zeros(operand.shape) if problem.packed else operand.new_empty(operand.shape)
+    return _VARIANTS[real, len(problem.inputs), bool(problem.cotangents)]
 
 
 BACKEND = Backend(

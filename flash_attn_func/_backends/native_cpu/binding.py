@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from ctypes import c_double, c_int64, c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,51 +78,70 @@ class _Call(ctypes.Structure):
     )
 
 
-class _Memory:
-    """Keeps alive the memory that a call points to."""
+def operands_of(problem: Problem) -> tuple[Tensor | None, ...]:
+    """Every field that the kernel reads, in one fixed order."""
+    groups: Any = (*problem.inputs, *problem.cotangents, problem.layout)
+    return sum(groups, ())
 
-    def __init__(self) -> None:
-        self._kept: list[object] = []
 
-    def integers(self, values: tuple[int, ...]) -> int:
-        memory = array("q", values)
-        self._kept.append(memory)
-        return memory.buffer_info()[0]
+class Call:
+    """Describes a pass to the kernel. It can be launched again on other tensors of the same
+    shapes, strides and dtypes, by one thread at a time."""
 
-    def operand(self, tensor: Tensor, is_summed: bool = False) -> int:
-        """A summed gradient has a leading axis for its copies."""
-        if tensor.is_neg():  # a lazy sign, which is not in the tensor's memory
-            tensor = tensor.resolve_neg()
-            self._kept.append(tensor)
+    def __init__(self, problem: Problem, schedule: Schedule, results: Mapping[str, Tensor]) -> None:
+        self.schedule = schedule
+        self._fields = fields = _Call()
+        self._operands: list[array[int]] = []  # in the order of `operands_of`, then the results
+        groups: list[tuple[Any, Any]] = [*zip(fields.inputs, problem.inputs, strict=False)]
+        groups += [*zip(fields.cotangents, problem.cotangents, strict=False)]
+        for structure, group in (*groups, (fields.layout, problem.layout)):
+            for name, tensor in named(group).items():
+                setattr(structure, name, self._describe(tensor, is_summed=False))
+        targets = fields.gradients if problem.cotangents else fields.outputs
+        for name, result in results.items():
+            setattr(targets, name, self._describe(result, is_summed=name in schedule.copies))
+
+        self._units = array("q", schedule.unit_sizes), array("q", schedule.unit_is_summed)
+        fields.options = _options(problem)
+        fields.schedule = _Schedule(
+            unit_sizes=_address(self._units[0]),
+            unit_is_summed=_address(self._units[1]),
+            batch_axes=problem.q.dim() - 3,
+            inner_axis=schedule.inner_axis,
+            shares_weights=schedule.shares_weights,
+            unit_parts=schedule.unit_parts,
+            row_parts=schedule.row_parts,
+            threads=schedule.threads,
+        )
+        fields.pool = _ThreadPool(*threads.entry_points())
+
+    def _describe(self, tensor: Tensor, is_summed: bool) -> int:
+        """An Operand without its data. A summed gradient has a leading axis for its copies."""
         sizes, strides, copy_stride = tensor.shape, tensor.stride(), 0
         if is_summed:
             copy_stride = strides[0] if sizes[0] > 1 else 0
             sizes, strides = sizes[1:], strides[1:]
         kind = _DTYPES[tensor.dtype], tensor.itemsize, len(sizes), is_summed, copy_stride
-        return self.integers((tensor.data_ptr(), *kind, *sizes, *strides))
+        self._operands.append(array("q", (0, *kind, *sizes, *strides)))
+        return _address(self._operands[-1])
 
-    def point(self, structure: ctypes.Structure, tensors: object) -> None:
-        for name, *_ in structure._fields_:
-            tensor = getattr(tensors, name)
-            if tensor is not None:
-                setattr(structure, name, self.operand(tensor))
+    def launch(self, kernel: Kernel, problem: Problem, tensors: Sequence[Tensor]) -> None:
+        """`tensors` are the operands that are present, then the results."""
+        for operand, tensor in zip(self._operands, tensors, strict=True):
+            operand[0] = tensor.data_ptr()
+        status = kernel(ctypes.byref(self._fields))
+        if status != _DONE:
+            raise _error(status, problem)
 
 
-def launch(
-    kernel: Kernel, problem: Problem, schedule: Schedule, results: Mapping[str, Tensor]
-) -> None:
-    call, memory, options = _Call(), _Memory(), problem.options
-    for term, inputs in enumerate(problem.inputs):
-        memory.point(call.inputs[term], inputs)
-    for term, cotangents in enumerate(problem.cotangents):
-        memory.point(call.cotangents[term], cotangents)
-    memory.point(call.layout, problem.layout)
-    targets = call.gradients if problem.cotangents else call.outputs
-    for name, result in results.items():
-        setattr(targets, name, memory.operand(result, is_summed=name in schedule.copies))
+def _address(integers: array[int]) -> int:
+    return integers.buffer_info()[0]
 
+
+def _options(problem: Problem) -> _Options:
+    options = problem.options
     longest_q, longest_k = longest(problem)
-    call.options = _Options(
+    return _Options(
         longest_q=longest_q,
         longest_k=longest_k,
         has_q_offset=options.q_offset is not None,
@@ -133,24 +153,13 @@ def launch(
         softcap=options.softcap,
         dropout_p=options.dropout_p,
     )
-    call.schedule = _Schedule(
-        unit_sizes=memory.integers(schedule.unit_sizes),
-        unit_is_summed=memory.integers(schedule.unit_is_summed),
-        batch_axes=problem.q.dim() - 3,
-        inner_axis=schedule.inner_axis,
-        shares_weights=schedule.shares_weights,
-        unit_parts=schedule.unit_parts,
-        row_parts=schedule.row_parts,
-        threads=schedule.threads,
-    )
-    call.pool = _ThreadPool(*threads.entry_points())
 
-    status = kernel(ctypes.byref(call))
+
+def _error(status: int, problem: Problem) -> Exception:
     if status == _OUT_OF_MEMORY:
-        raise MemoryError("the native_cpu kernel could not allocate its scratch memory")
+        return MemoryError("the native_cpu kernel could not allocate its scratch memory")
     if status == _BAD_OPERANDS:
         operands = named(problem.inputs[0]) | named(problem.layout)
         listed = ", ".join(f"{name} {x.dtype} {tuple(x.shape)}" for name, x in operands.items())
-        raise ValueError(f"the operands of a {problem.kind} pass do not fit together: {listed}")
-    if status != _DONE:
-        raise RuntimeError("torch's thread pool failed to run the native_cpu kernel")
+        return ValueError(f"the operands of a {problem.kind} pass do not fit together: {listed}")
+    return RuntimeError("torch's thread pool failed to run the native_cpu kernel")

@@ -40,14 +40,20 @@ def longest(problem: Problem) -> tuple[int, int]:
     return min(queries, options.max_seqlen_q), min(keys, options.max_seqlen_k)
 
 
-def plan(problem: Problem) -> Schedule:
+def useful_threads(problem: Problem) -> int:
     *batch, tokens, heads, dim = problem.q.shape
-    kv_heads, (queries, keys) = problem.k.shape[-2], longest(problem)
-    offsets = problem.layout.cu_seqlens_q
-    sizes = (*batch, 1 if offsets is None else offsets.shape[-1] - 1, kv_heads)
+    kv_heads, (_, keys) = problem.k.shape[-2], longest(problem)
     # Copying a key costs about as much as multiplying it by 16 rows.
     work = math.prod(batch) * (tokens * heads + 16 * kv_heads) * keys * dim * len(problem.inputs)
-    count = threads.claim(work // _MULTIPLICATIONS_PER_THREAD)
+    return work // _MULTIPLICATIONS_PER_THREAD
+
+
+def plan(problem: Problem) -> Schedule:
+    *batch, tokens, heads, _ = problem.q.shape
+    kv_heads, (queries, _) = problem.k.shape[-2], longest(problem)
+    offsets = problem.layout.cu_seqlens_q
+    sizes = (*batch, 1 if offsets is None else offsets.shape[-1] - 1, kv_heads)
+    count = threads.claim(useful_threads(problem))
 
     summed_axes = {name: _summed_axes(problem, name) for name in problem.needs}
     is_summed = tuple(

@@ -53,17 +53,17 @@ def test_hidden_tiles_of_keys_are_never_read():
 
 
 def test_shared_keys_reach_the_kernel_in_place(monkeypatch):
-    (q, k, v), seen, launch = qkv(batch=3), [], native_cpu.launch
+    (q, k, v), seen, launch = qkv(batch=3), [], native_cpu.launch_pass
 
     def logged(kernel, problem, *rest):
         seen.append((problem.k.data_ptr(), problem.v.data_ptr(), problem.k.shape[0]))
-        launch(kernel, problem, *rest)
+        return launch(kernel, problem, *rest)
 
     def gradients(module):
         loss = func.grad(lambda q: module.flash_attn_func(q, k, v).square().sum())
         return func.vmap(loss)(torch.stack([q * i for i in range(7)]))
 
-    monkeypatch.setattr(native_cpu, "launch", logged)
+    monkeypatch.setattr(native_cpu, "launch_pass", logged)
     assert_like_reference(gradients)
     assert seen == [(k.data_ptr(), v.data_ptr(), 1)] * 2
 
@@ -148,3 +148,20 @@ def test_the_choice_on_a_processor_with_amx(dtype, options, expected, monkeypatc
     with fa.use_backend(None):
         chosen = [choice.backend for choice in fa.explain(*tensors, **options).passes.values()]
     assert chosen == [expected, expected, "native_cpu", "native_cpu"]
+
+
+def test_small_calls_of_one_shape_share_nothing_but_their_description():
+    def compute(module):
+        results = []
+        for tensors, options in calls:
+            leaves = [x.detach().requires_grad_() for x in tensors]
+            out = module.flash_attn_func(*leaves, **options)
+            results.append((out, torch.autograd.grad(out.square().sum(), leaves)))
+        return results
+
+    calls = [
+        (tensors, {"causal": causal, "attn_mask": randn(6, 6)})
+        for causal in (False, True)
+        for tensors in (qkv(), qkv(), [x.mT.contiguous().mT for x in qkv()])
+    ]
+    assert_like_reference(compute)

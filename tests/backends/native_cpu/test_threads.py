@@ -24,8 +24,10 @@ pytestmark = pytest.mark.usefixtures("on_native_cpu")
 
 @pytest.fixture
 def schedules(monkeypatch):
-    log, plan = [], native_cpu.plan
-    monkeypatch.setattr(native_cpu, "plan", lambda problem: log.append(plan(problem)) or log[-1])
+    log, plan = [], native_cpu.passes.plan
+    monkeypatch.setattr(
+        native_cpu.passes, "plan", lambda problem: log.append(plan(problem)) or log[-1]
+    )
     return log
 
 

@@ -1,0 +1,62 @@
+"""Runs one pass on a kernel: plans it, allocates its results and launches it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from ..._problem import Problem, Results, accumulation_dtype, flatten
+from .binding import Call, operands_of
+from .loading import Kernel
+from .schedule import Schedule, plan, useful_threads
+
+# A pass too small for a second thread takes less time to run than to plan and describe, so its
+# Call is kept. One that is in use is not in here, which keeps threads apart.
+_small_calls: dict[Hashable, Call] = {}
+_MOST_SMALL_CALLS = 256
+
+
+def launch_pass(kernel: Kernel, problem: Problem) -> Results:
+    operands = operands_of(problem)
+    tensors = [x for x in operands if x is not None]
+    if any(map(Tensor.is_neg, tensors)):  # a sign that is not in memory
+        header, flat = flatten(problem)
+        return launch_pass(kernel, header.problem([x.resolve_neg() for x in flat]))
+
+    key = None
+    if useful_threads(problem) <= 1:
+        layouts = [x if x is None else (x.shape, x.stride(), x.dtype) for x in operands]
+        key = problem.options, problem.needs, *layouts
+    call = _small_calls.pop(key, None)
+    schedule = plan(problem) if call is None else call.schedule
+    results = _new_results(problem, schedule)
+    call = call or Call(problem, schedule, results)
+    call.launch(kernel, problem, [*tensors, *results.values()])
+    if key is not None:
+        if len(_small_calls) >= _MOST_SMALL_CALLS:
+            _small_calls.clear()
+        _small_calls[key] = call
+
+    for name, copies in schedule.copies.items():
+        total = results[name].sum(0) if copies > 1 else results[name][0]
+        results[name] = total.to(getattr(problem, name).dtype)
+    return results
+
+
+def _new_results(problem: Problem, schedule: Schedule) -> Results:
+    """The kernel never visits a token that is in no sequence."""
+    if problem.cotangents:
+        return {name: _new_gradient(problem, name, schedule) for name in sorted(problem.needs)}
+    return problem.blank_results() if problem.packed else problem.new_results(torch.empty)
+
+
+def _new_gradient(problem: Problem, name: str, schedule: Schedule) -> Tensor:
+    operand: Tensor = getattr(problem.inputs[0], name)
+    if name in schedule.copies:
+        # A slope's gradient is one long sum, of a number for each row.
+        dtype = torch.float64 if name == "slopes" else accumulation_dtype(problem.q.dtype)
+        return operand.new_zeros((schedule.copies[name], *operand.shape), dtype=dtype)
+    allocate = torch.zeros_like if problem.packed else torch.empty_like
+    return allocate(operand, memory_format=torch.contiguous_format)
