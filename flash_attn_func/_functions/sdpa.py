@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._distributed.detection import is_dtensor
-from .._interface.arguments import heads_first_request
+from .._interface.arguments import MASK_DTYPES, heads_first_request
 from .._interface.attend import attend
 from .._interface.scalars import as_bool, as_float, describe
 from .._interface.scale import as_scale
@@ -201,7 +201,7 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
 
 
 def _check_mask(mask: object, scores: tuple[int, ...], device: torch.device) -> None:
-    if not isinstance(mask, Tensor) or not (mask.dtype is torch.bool or mask.is_floating_point()):
+    if not isinstance(mask, Tensor) or mask.dtype not in MASK_DTYPES:
         raise TypeError(f"attn_mask must be a bool or floating tensor, got {describe(mask)}")
     if mask.device != device:
         raise ValueError(f"attn_mask must be on query's device, {device}, got {mask.device}")

@@ -18,6 +18,7 @@ from .tensors import as_broadcast, as_floats, as_integers, attention_dtype, chec
 from .tracing import is_readable
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+MASK_DTYPES = (torch.bool, *_DTYPES)
 _DENSE = Layout()
 DENSE_AXES = ("batch", "seqlen", "heads", "headdim")
 PACKED_AXES = ("total", "heads", "headdim")
@@ -239,7 +240,7 @@ def _attainable(max_seqlen: int, tokens: Tensor) -> int:
 
 
 def _as_mask(mask: object, q: Tensor, k: Tensor) -> Tensor:
-    if not isinstance(mask, Tensor) or (mask.dtype is not torch.bool and mask.dtype not in _DTYPES):
+    if not isinstance(mask, Tensor) or mask.dtype not in MASK_DTYPES:
         raise TypeError(f"attn_mask must be a bool or floating tensor, got {describe(mask)}")
     if mask.device != q.device:
         raise ValueError(f"attn_mask must be on q's device, {q.device}, got {mask.device}")

@@ -9,6 +9,7 @@ that several parts add to gets a copy for each, and the copies are summed afterw
 from __future__ import annotations
 
 import math
+import sys
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from . import threads
 
 _MULTIPLICATIONS_PER_THREAD = 2**17  # fewer are done before another thread has woken
 _FEWEST_ROWS = 16  # in a part; each part copies the keys afresh
+_ELEMENTS_IN_COPIES = 2**26
 _EVEN_ENOUGH = 0.85  # the share of the threads that are busy, on average
 
 
@@ -62,17 +64,38 @@ def plan(problem: Problem) -> Schedule:
     summed_units = math.prod(size for size, flag in zip(sizes, is_summed, strict=True) if flag)
     # Packed sequences count by their share of the longest.
     tasks = math.prod(sizes) // summed_units // sizes[-2] * (tokens // queries)
-    unit_parts = _parts(tasks, count, summed_units)
-    row_parts = _parts(tasks * unit_parts, count, queries * (heads // kv_heads) // _FEWEST_ROWS)
+    most_unit_parts, most_row_parts = summed_units, queries * (heads // kv_heads) // _FEWEST_ROWS
+    most_copies = _most_copies_of_mask(problem)
+    if min(most_unit_parts, count) > most_copies and not _sums_rows(problem, "mask"):
+        most_unit_parts = 1  # row parts alone need no copy of it
+    unit_parts = _parts(tasks, count, min(most_unit_parts, most_copies))
+    if most_copies < count and (unit_parts > 1 or _sums_rows(problem, "mask")):
+        most_row_parts = min(most_row_parts, most_copies // unit_parts)
+    row_parts = _parts(tasks * unit_parts, count, most_row_parts)
 
     copies = {}
     for name, axes in summed_axes.items():
-        sums_rows = name != "q" and not (name == "mask" and present(problem.mask).shape[-2] > 1)
-        if (axes and unit_parts > 1) or (sums_rows and row_parts > 1):
+        if (axes and unit_parts > 1) or (row_parts > 1 and _sums_rows(problem, name)):
             copies[name] = unit_parts * row_parts
         elif axes or name in ("mask", "slopes"):
             copies[name] = 1
     return Schedule(sizes, is_summed, *_inner_axis(problem), unit_parts, row_parts, count, copies)
+
+
+def _sums_rows(problem: Problem, name: str) -> bool:
+    """Whether several rows of one unit add to one element of an input's gradient."""
+    if name != "mask":
+        return name != "q"
+    *_, mask_heads, mask_rows, _ = present(problem.mask).shape
+    # A query's heads are rows of their own, and may fall in different parts.
+    return mask_rows == 1 or (mask_heads == 1 and problem.q.shape[-2] > problem.k.shape[-2])
+
+
+def _most_copies_of_mask(problem: Problem) -> int:
+    """Of its gradient, which alone can be quadratic in size."""
+    if "mask" not in problem.needs:
+        return sys.maxsize
+    return max(2, _ELEMENTS_IN_COPIES // present(problem.mask).numel())
 
 
 def _summed_axes(problem: Problem, name: str) -> list[int]:

@@ -165,3 +165,18 @@ def test_small_calls_of_one_shape_share_nothing_but_their_description():
         for tensors in (qkv(), qkv(), [x.mT.contiguous().mT for x in qkv()])
     ]
     assert_like_reference(compute)
+
+
+@pytest.mark.parametrize("dim", [5, 16])
+@pytest.mark.parametrize("where", ["q", "cotangent"])
+def test_nan_in_one_segment_leaves_the_others_gradients_alone(where, dim):
+    q, k, v = qkv(20, batch=1, dim=dim, requires_grad=True)
+    ids, cotangent = (torch.arange(20) // 10)[None], randn(*q.shape)
+
+    def second_segment(q, cotangent):
+        out = fa.flash_attn_func(q, k, v, q_segment_ids=ids)
+        return [x[:, 10:] for x in torch.autograd.grad(out, (k, v), cotangent)]
+
+    spoiled = {"q": q.detach().clone(), "cotangent": cotangent.clone()}
+    spoiled[where][:, 9] = torch.nan
+    torch.testing.assert_close(second_segment(**spoiled), second_segment(q, cotangent))

@@ -87,6 +87,32 @@ def test_a_bias_that_all_heads_share_repeats_bitwise(set_threads, schedules):
     assert schedules[-1].copies == {"mask": 4}
 
 
+def test_the_heads_of_one_query_never_race_for_a_row_of_the_bias(set_threads, schedules):
+    set_threads(2)
+    tensors = (*qkv(5, 40, batch=1, heads=7, kv_heads=1), randn(5, 40))
+
+    def compute(module):
+        return gradients(lambda *x: (module.flash_attn_func(*x[:3], attn_mask=x[3]),), tensors)
+
+    assert_like_reference(compute)
+    assert schedules[-1].copies["mask"] == schedules[-1].row_parts == 2
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 8])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_copies_of_a_large_bias_are_bounded(batch, kv_heads, set_threads, schedules, monkeypatch):
+    monkeypatch.setattr(native_cpu.schedule, "_ELEMENTS_IN_COPIES", 40 * 40)
+    set_threads(8)
+    tensors = (*qkv(40, batch=batch, heads=8, kv_heads=kv_heads), randn(40, 40))
+
+    def compute(module):
+        return gradients(lambda *x: (module.flash_attn_func(*x[:3], attn_mask=x[3]),), tensors)
+
+    assert_like_reference(compute)
+    assert schedules[-1].copies["mask"] <= 2
+    assert schedules[-1].unit_parts * schedules[-1].row_parts > 1
+
+
 @pytest.mark.parametrize("kept", ["torch_parallel_for", "GOMP_parallel", None])
 def test_each_way_into_torchs_pool(kept, set_threads, monkeypatch, schedules):
     found = dict(zip(("torch_parallel_for", "GOMP_parallel"), threads.entry_points(), strict=True))

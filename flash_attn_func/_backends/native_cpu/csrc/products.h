@@ -26,6 +26,20 @@ class QueryRows {
     for (int s = 0; s < TERMS; s++) fill(matrix_.row(r)[s], dim_, 0);
   }
 
+  bool is_finite(Index rows) const {
+    const Index whole = dim_ - dim_ % LANES;
+    Vector zeros = {};  // x - x is NaN for NaN and for infinity
+    Real zero = 0;
+    for (int s = 0; s < TERMS; s++) {
+      for (Index r = 0; tensor_[s] && r < rows; r++) {
+        const Real* row = matrix_.row(r)[s];
+        for (Index i = 0; i < whole; i += LANES) zeros += load(row + i) - load(row + i);
+        for (Index i = whole; i < dim_; i++) zero += row[i] - row[i];
+      }
+    }
+    return sum_of_lanes(zeros) + zero == 0;
+  }
+
   Support support() const { return support_of(tensor_); }
   Rows term(int s) const { return {matrix_.term(s), matrix_.stride()}; }
 
@@ -152,6 +166,8 @@ class KeySums {
   NEVER_INLINE void add(const Block& block, const JetMatrix& pairs, Support support,
                         const QueryRows& rows) {
     if (!gradient_) return;
+    // 0 * NaN would reach the keys that a row does not see.
+    const bool skips_zeros = !rows.is_finite(block.rows());
     Product product = {};
     product.columns = padded_dim_;
     product.depth = block.rows();
@@ -169,7 +185,11 @@ class KeySums {
         product.b = {rows.term(LAST ^ t).data, rows.term(LAST ^ t).stride};
         product.adds = tile.keys.begin < started_;
         start_up_to(product.adds ? tile.keys.end : tile.keys.begin);
-        multiply(product, prefetcher_);
+        if (skips_zeros) {
+          multiply_skipping_zeros(product);
+        } else {
+          multiply(product, prefetcher_);
+        }
         started_ = max(started_, tile.keys.end);
       }
     }
