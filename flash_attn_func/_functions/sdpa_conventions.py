@@ -19,6 +19,7 @@ from .._problem import compact
 from .._torch_internals import may_carry_derivative
 
 _TORCH_FUSES_GQA_ON_CPU = torch.__version__ >= "2.9"
+_TORCH_FUSES_BROADCAST_HEADS = torch.__version__ >= "2.14"
 
 
 def torch_would_fuse(
@@ -28,6 +29,7 @@ def torch_would_fuse(
     q, k, v = query.shape, key.shape, value.shape
     if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
         return False
+    gqa = gqa or (k[1] == 1 and _TORCH_FUSES_BROADCAST_HEADS)
     if q[1] != k[1] and not (gqa and (_TORCH_FUSES_GQA_ON_CPU or not query.is_cpu)):
         return False
     if not query.stride(3) == key.stride(3) == value.stride(3) == 1:
