@@ -20,7 +20,7 @@ struct Operand {
   Index stride(Index axis) const { return size(rank + axis); }
 };
 
-// Shapes are those of _problem.py. A null operand is absent or zero.
+// Shapes are those of _problem/operands.py. A null operand is absent or zero.
 template <class T>
 struct Inputs {
   T q, k, v, mask, slopes;

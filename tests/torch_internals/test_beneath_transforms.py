@@ -1,8 +1,9 @@
-"""What the private torch APIs in _torch_internals/distributed.py are relied on to do."""
+"""What the private torch APIs behind the distributed features are relied on to do."""
 
 import torch
-from flash_attn_func._torch_internals.distributed import beneath_transforms, never_compiled
 from torch import func
+
+from flash_attn_func._torch_internals import beneath_transforms, never_compiled
 
 
 def test_beneath_transforms_finds_the_tensor_and_its_hidden_axes():
