@@ -6,7 +6,7 @@ Each takes a Header, then the tensors that it names: q, k, v and whichever other
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from .._torch_internals import (
     backward_will_reach,
     dispatch_is_idle,
     forward_mode_active,
+    never_compiled,
     transforms_active,
 )
 from .._torch_internals.legacy_vmap import is_legacy_batched
@@ -26,6 +27,9 @@ from .batching import Mapped, legacy_vmap_rule, vmap_rule
 from .rules import jvp_problem, pullback_vjp, pushforward_vjp
 
 Gradients = tuple[Tensor | None, ...]
+
+# Compiled autograd traces `backward`, which Dynamo 2.6 miscompiles. We checked from 2.13 on.
+_DYNAMO_TRACES_RULES = torch.__version__ >= "2.13"
 
 
 class FlashAttnFunc(LeanFunction):
@@ -52,9 +56,12 @@ class FlashAttnFunc(LeanFunction):
         # `jvp` runs before the call returns, so weak references serve for those.
         ctx.save_for_forward(*tensors)
         ctx.outputs = weakref.ref(out), weakref.ref(lse)
+        header.contexts.append(weakref.ref(ctx))
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> Gradients:
+        if not _DYNAMO_TRACES_RULES and torch.compiler.is_dynamo_compiling():
+            return _uncompiled(FlashAttnFunc.backward, ctx, dout, dlse)
         needs = frozenset([slot.name for slot in _wanted(ctx)])
         gradients = {}
         if needs and (dout is not None or dlse is not None):
@@ -136,7 +143,14 @@ def apply_function(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor
     if any(map(is_legacy_batched, tensors)):  # a Function would lose its graph on these
         return legacy_vmap_rule(apply_function, header, tensors)
     function = FlashAttnFunc if header.kind == "forward" else FlashAttnDerivative
-    return function.apply(header, *tensors)
+    try:
+        return function.apply(header, *tensors)
+    except BaseException:
+        # Older releases of torch then keep the outputs that were to be saved for backward too.
+        for reference in header.contexts:
+            if (ctx := reference()) is not None:
+                ctx.save_for_backward()
+        raise
 
 
 def run_differentiably(problem: Problem) -> Results:
@@ -154,6 +168,11 @@ def run_in_backward(problem: Problem) -> Results:
     else:
         results = apply_function(header, tensors)
     return dict(zip(header.results, results, strict=True))
+
+
+@never_compiled
+def _uncompiled(rule: Callable[..., Gradients], *arguments: Any) -> Gradients:
+    return rule(*arguments)
 
 
 def _is_last_derivative() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -68,8 +69,6 @@ class Header:
     Not a tuple, which torch.func would take apart at every level.
     """
 
-    __slots__ = ("heads_first", "kind", "options", "results", "returns_gradients", "slots", "terms")
-
     def __init__(
         self,
         slots: tuple[Slot, ...],
@@ -82,6 +81,7 @@ class Header:
         self.heads_first = heads_first
         self.returns_gradients = "out" not in results
         self.kind = pass_kind(terms, self.returns_gradients)
+        self.contexts: list[weakref.ref[Any]] = []  # of the Functions applied to it
 
     def tokens_first(self, tensors: Sequence[Tensor]) -> tuple[Header, Sequence[Tensor]]:
         """The pass in the layout of operators and back ends."""

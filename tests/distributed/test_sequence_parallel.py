@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import time
 import weakref
 from functools import partial
 from unittest import mock
@@ -441,6 +442,8 @@ def test_memory_of_an_hvp_is_a_fixed_number_of_slices(kv_heads):
 def test_a_graph_does_not_keep_its_group_alive():
     group, x = dist.new_group(), randn(1, 3, 2, 4, requires_grad=True)
     out, alive = attend(x, x, x, group=group), weakref.ref(group)
+    # torch 2.6 joins gloo's threads while holding the GIL, which they need to release a tensor.
+    time.sleep(1)
     dist.destroy_process_group(group)
     del group
     assert alive() is None

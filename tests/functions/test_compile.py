@@ -247,7 +247,8 @@ def test_compiled_autograd_after_an_eager_forward(options, learned_mask):
             leaf.grad = None
         return found
 
-    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    fullgraph = torch.__version__ >= "2.13"  # before, the backward rule is a graph break
+    compiler = torch.compile(backend="aot_eager", fullgraph=fullgraph)
     torch.testing.assert_close(
         gradients(compiled_autograd._enable(compiler)), gradients(nullcontext())
     )
