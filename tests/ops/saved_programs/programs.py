@@ -95,7 +95,14 @@ def _save(name, function):
         return function(fa, x, bias)
 
     # Export cannot trace torch.func, but it can trace the operators that one leaves in a graph.
-    module = make_fx(call)(*inputs()) if function in (derivatives, mapped) else _Module(call)
+    module = _Module(call)
+    if function in (derivatives, mapped):
+        module = make_fx(call)(*inputs())
+        aten = torch.ops.aten  # torch 2.6 cannot load these unused checks
+        for check in (aten.is_same_size.default, aten._has_same_storage_numel.default):
+            for node in module.graph.find_nodes(op="call_function", target=check):
+                module.graph.erase_node(node)
+        module.recompile()
     program = torch.export.export(module, inputs(), strict=False)
     for node in program.graph.nodes:
         for key in ("stack_trace", "nn_module_stack", "torch_fn", "from_node"):
