@@ -18,7 +18,14 @@ from .._torch_internals import is_ordinary_type
 from .._torch_internals.interception import torch_sdpa
 from .fx import record_if_proxied
 from .leaf import leaf
-from .sdpa_conventions import as_fused_result, as_unfused_result, mask_to_keep, torch_would_fuse
+from .sdpa_conventions import (
+    as_fused_result,
+    as_unfused_result,
+    laid_out_like,
+    mask_to_keep,
+    torch_would_fuse,
+    torch_would_fuse_as_one_row,
+)
 
 
 def scaled_dot_product_attention(
@@ -137,7 +144,12 @@ def heads_first_attention(
         )
     if dropout_p == 1.0:
         out = out * 0.0
-    return as_fused_result(out, query) if fused else as_unfused_result(out)
+    if fused:
+        return as_fused_result(out, query)
+    out = as_unfused_result(out)
+    if torch_would_fuse_as_one_row(query, key, value, mask, dropout_p, enable_gqa):
+        return laid_out_like(query[None], out[None])[0]
+    return out
 
 
 def _attend_any_rank(

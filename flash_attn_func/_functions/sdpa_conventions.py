@@ -19,7 +19,7 @@ from .._problem import compact
 from .._torch_internals import may_carry_derivative
 
 _TORCH_FUSES_GQA_ON_CPU = torch.__version__ >= "2.9"
-_TORCH_FUSES_BROADCAST_HEADS = torch.__version__ >= "2.14"
+_TORCH_FUSES_BROADCAST_HEADS = _TORCH_FUSES_THREE_AXES = torch.__version__ >= "2.14"
 
 
 def torch_would_fuse(
@@ -38,6 +38,16 @@ def torch_would_fuse(
         return query.dtype is not torch.float64
     plain_mask = mask is None or (mask.dim() in (2, 4) and not mask.requires_grad)
     return plain_mask and not dropout_p and q[3] == v[3] and k[2] != 0
+
+
+def torch_would_fuse_as_one_row(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, gqa: bool
+) -> bool:
+    """Whether torch gives tensors of three axes a fourth, and then fuses them."""
+    if not (_TORCH_FUSES_THREE_AXES and query.dim() == key.dim() == value.dim() == 3):
+        return False
+    mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
+    return torch_would_fuse(query[None], key[None], value[None], mask, dropout_p, gqa)
 
 
 def mask_to_keep(mask: Tensor, operands: tuple[object, ...], fused: bool) -> Tensor:
@@ -66,6 +76,10 @@ def as_fused_result(out: Tensor, query: Tensor) -> Tensor:
         return out
     if batch >= heads >= length > 0:
         return out.contiguous()
+    return laid_out_like(query, out)
+
+
+def laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     strides = torch.empty_like(query).stride()
     order = [*sorted(range(3), key=lambda axis: -strides[axis]), 3]
     return out.permute(order).contiguous().movedim((0, 1, 2, 3), order)
