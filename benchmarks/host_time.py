@@ -11,7 +11,7 @@ import torch
 from torch import func
 
 import flash_attn_func as fa
-from flash_attn_func._backends import selection
+from flash_attn_func._backends import registry, selection
 
 from . import timing
 
@@ -65,7 +65,7 @@ def _empty(q, k, v):
 @contextmanager
 def _without_kernels():
     """The back end is still chosen, but it only allocates its results."""
-    backend = selection.load(selection.AUTOMATIC["cpu"][0])
+    backend = selection.load(registry.AUTOMATIC["cpu"][0])
     with (
         mock.patch.object(backend, "run", lambda problem: problem.new_results(torch.empty)),
         mock.patch.object(backend, "passes", selection.load("tiled").passes),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ._backends.selection import NAMES
+from ._backends.registry import NAMES
 from ._diagnostics.build import build
 from ._diagnostics.check import check
 from ._diagnostics.info import devices, info

@@ -11,23 +11,8 @@ from typing import NoReturn, get_args
 from .._problem import Pass, Problem, Results, features
 from .folding import run_folded
 from .protocol import Backend, Declined
+from .registry import MODULES, preferred
 
-MODULES = {
-    "flash_attn_2": ".vendor.flash_attn_2",
-    "aten_flash": ".vendor.aten_flash",
-    "aten_efficient": ".vendor.aten_efficient",
-    "native_cpu": ".native_cpu",
-    "aten_cpu": ".aten_cpu",
-    "triton": ".triton",
-    "tiled": ".tiled",
-}
-NAMES = tuple(MODULES)
-
-# Candidates by device type, best first. Other devices get the tiled engine.
-AUTOMATIC: dict[str, tuple[str, ...]] = {
-    "cuda": ("flash_attn_2", "aten_flash", "aten_efficient", "triton", "tiled"),
-    "cpu": ("native_cpu", "aten_cpu", "tiled"),
-}
 WARN_WHEN_TILED = {"cuda"}
 _warned: set[str] = set()
 
@@ -52,8 +37,7 @@ def candidates(problem: Problem) -> tuple[str, ...]:
     forced = problem.options.backend
     if forced is not None and (problem.options.kernel_dropout or load(forced).has_kernel(problem)):
         return (forced,)
-    q = problem.q
-    return AUTOMATIC.get("cpu" if q.is_cpu else q.device.type, ("tiled",))
+    return preferred(problem.q)
 
 
 def why_not(name: str, problem: Problem) -> str | None:

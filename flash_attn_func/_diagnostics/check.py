@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._backends.selection import NAMES
+from .._backends.registry import NAMES
 from .._backends.triton import target
 from .._functions.explain import explain
 from .._settings import use_backend

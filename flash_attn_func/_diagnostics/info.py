@@ -9,7 +9,7 @@ from importlib import metadata
 import torch
 
 from .. import __version__
-from .._backends import selection
+from .._backends import registry, selection
 from .._functions.explain import explain
 from .._settings import use_backend
 from .text import columns, dtype_name
@@ -44,7 +44,7 @@ def info(listed: Sequence[torch.device]) -> str:
     ]
     sections = [columns(versions)]
     for device in listed:
-        statuses = [(f"  {name}", _status(name, device)) for name in selection.NAMES]
+        statuses = [(f"  {name}", _status(name, device)) for name in registry.NAMES]
         sections.append(f"{device}: {_describe(device)}\n{columns(statuses)}")
     return "\n\n".join(sections)
 
@@ -79,5 +79,5 @@ def _status(name: str, device: torch.device) -> str:
     served = [dtype for dtype, reason in reasons.items() if reason is None]
     if not served:
         return f"unusable: {reasons['float16']}"
-    forced = "" if name in selection.AUTOMATIC.get(device.type, ("tiled",)) else ", when forced"
+    forced = "" if name in registry.AUTOMATIC.get(device.type, ("tiled",)) else ", when forced"
     return f"{', '.join(selection.load(name).passes)} in {', '.join(served)}{forced}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._backends import selection
+from .._backends import registry, selection
 from .._interface.arguments import dense_request, packed_request
 from .._interface.dropout import with_dropout_source
 from .._problem import Inputs, Outputs, Problem, Saved, grouped, named
@@ -70,7 +70,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
 
 def _choose(problem: Problem) -> Choice:
     candidates = selection.candidates(problem)
-    reasons = {name: selection.why_not(name, problem) for name in selection.NAMES}
+    reasons = {name: selection.why_not(name, problem) for name in registry.NAMES}
     chosen = next((name for name in candidates if reasons[name] is None), None)
 
     def passed_over(name: str) -> str:

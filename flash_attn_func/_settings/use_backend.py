@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._backends.selection import NAMES
+from .._backends.registry import NAMES
 from .blocks import Block
 from .state import Settings
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import flash_attn_func as fa
 from flash_attn_func._autograd import differentiable_forward
-from flash_attn_func._backends import selection
+from flash_attn_func._backends import registry, selection
 from flash_attn_func._backends.protocol import Backend
 from flash_attn_func._interface.arguments import dense_request
 from flash_attn_func._problem import features, named
@@ -69,7 +69,7 @@ def _serving():
     load = selection.load
     with (
         mock.patch.object(selection, "load", lambda n: backend if n == "formula" else load(n)),
-        mock.patch.dict(selection.AUTOMATIC, cpu=(*selection.AUTOMATIC["cpu"], "formula")),
+        mock.patch.dict(registry.AUTOMATIC, cpu=(*registry.AUTOMATIC["cpu"], "formula")),
     ):
         yield
 

@@ -7,13 +7,13 @@ from contextlib import nullcontext
 
 import pytest
 
-from flash_attn_func._backends import selection
+from flash_attn_func._backends import registry
 
 from ..simulators import VENDORS, simulated_gpu
 from ..support.conformance import FEATURES, assert_conforms, assert_declines_the_unknown
 
 pytestmark = pytest.mark.usefixtures("nan_allocations")
-IN_THIS_PROCESS = [name for name in selection.NAMES if name != "triton"]
+IN_THIS_PROCESS = [name for name in registry.NAMES if name != "triton"]
 
 
 def usable(name):

@@ -8,7 +8,7 @@ import torch
 from torch import func
 
 import flash_attn_func as fa
-from flash_attn_func._backends import selection
+from flash_attn_func._backends import registry, selection
 
 from ..support.tools import Calls, qkv, randn
 
@@ -22,7 +22,7 @@ def ran(monkeypatch):
         log.append((problem.kind, name))
         return run(problem)
 
-    for name in selection.AUTOMATIC["cpu"]:
+    for name in registry.AUTOMATIC["cpu"]:
         backend = selection.load(name)
         monkeypatch.setattr(backend, "run", partial(logged, name, backend.run))
     return log
@@ -100,7 +100,7 @@ def test_explain_gives_every_other_back_ends_reason():
     lengths = {"cu_seqlens_q": [0, 6], "cu_seqlens_k": [0, 6], "max_seqlen_q": 6, "max_seqlen_k": 6}
     explanation = fa.explain(*qkv(batch=None), softcap=1.0, **lengths)
     assert explanation.backend == "native_cpu"
-    assert set(explanation.declined) == set(selection.NAMES) - {"native_cpu"}
+    assert set(explanation.declined) == set(registry.NAMES) - {"native_cpu"}
     assert "forward: native_cpu" in str(explanation)
     assert "not aten_cpu: it has no softcap" in str(explanation)
     with fa.use_backend("aten_cpu"):

@@ -9,7 +9,7 @@ import torch
 
 import flash_attn_func as fa
 from flash_attn_func.__main__ import main
-from flash_attn_func._backends import aten_cpu, selection
+from flash_attn_func._backends import aten_cpu, registry
 from flash_attn_func._backends.vendor import aten_efficient, aten_flash
 from flash_attn_func._diagnostics import calls, check
 
@@ -49,7 +49,7 @@ for command in (["info"], ["check", "--device", "cpu"]):
     assert re.search(rf"torch +{re.escape(torch.__version__)}", printed)
     assert re.search(r"triton +unusable: triton cannot be imported", printed)
     assert re.search(r"aten_cpu +forward, backward in float16, bfloat16, float32, float64", printed)
-    assert all(f"  {name} " in printed for name in selection.NAMES)
+    assert all(f"  {name} " in printed for name in registry.NAMES)
     assert re.search(r"aten_cpu +plain +20x27 +bfloat16( +ok \S+){2} +- +-\n", printed)
     for name in ("native_cpu", "tiled", "automatic"):
         rows = re.findall(rf"^{name} .*?(?: +ok \S+){{4}}$", printed, re.MULTILINE)

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from flash_attn_func._backends import selection
+from flash_attn_func._backends import registry
 from flash_attn_func._backends.vendor import aten_flash, devices, flash_attn_2
 
 from . import aten_efficient_kernels, aten_flash_kernels, flash_kernels
@@ -113,7 +113,7 @@ def simulated_gpu(*backends, capability=(9, 0)):
         )
         stack.callback(library._destroy)
         for patch in (
-            mock.patch.dict(selection.AUTOMATIC, cpu=(*backends, "tiled")),
+            mock.patch.dict(registry.AUTOMATIC, cpu=(*backends, "tiled")),
             mock.patch.object(devices, "capability", return_value=capability),
             mock.patch("torch.backends.cuda.is_flash_attention_available", return_value=True),
         ):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import flash_attn_func as fa
-from flash_attn_func._backends import selection
+from flash_attn_func._backends import registry, selection
 from flash_attn_func._backends.vendor import aten_flash, flash_attn_2
 
 from ..simulators import simulated_gpu
@@ -73,7 +73,7 @@ def preferring(name, device):
             pytest.skip(flash_attn_2.unavailable())
         if name in FLASH and torch.cuda.get_device_capability() < (8, 0):
             pytest.skip("needs compute capability 8.0")
-        environment = mock.patch.dict(selection.AUTOMATIC, cuda=(name, "tiled"))
+        environment = mock.patch.dict(registry.AUTOMATIC, cuda=(name, "tiled"))
     with (
         environment,
         mock.patch.object(backend, "run", recorded),

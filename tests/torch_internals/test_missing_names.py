@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import flash_attn_func as fa
-from flash_attn_func._backends import selection
+from flash_attn_func._backends import registry, selection
 from flash_attn_func._torch_internals.lookup import LOOKED_UP
 
 from ..support.tools import run_python
 
-for _name in selection.NAMES:
+for _name in registry.NAMES:
     selection.load(_name)
 PATHS = sorted(LOOKED_UP)
 GROUPS = 4  # processes, so that workers can share them out

@@ -100,10 +100,10 @@ def _features(fa):
 def _outcomes(path):
     with _removed(path):
         fa = importlib.import_module("flash_attn_func")
-        from flash_attn_func._backends import selection
+        from flash_attn_func._backends import registry, selection
         from flash_attn_func._torch_internals.lookup import LOOKED_UP
 
-        for name in selection.NAMES:
+        for name in registry.NAMES:
             selection.load(name)
     outcomes = {"noticed": LOOKED_UP[path] is not None}
     x = torch.randn(1, 4, 2, 8)

@@ -7,7 +7,7 @@ import importlib
 import torch
 from torch import Tensor
 
-from ..._backends import selection
+from ..._backends import registry, selection
 from ..._backends.vendor import alibi
 from ..._backends.vendor.devices import GRID_LIMIT, aligned, is_aligned
 from ..._backends.vendor.flash_attn_2 import unpatched
@@ -23,7 +23,7 @@ def serves(step: Step) -> bool:
         return False
     q, k_cache, v_cache = step.q, step.k_cache, step.v_cache
     forced = this_thread.settings.backend
-    automatic = selection.AUTOMATIC.get(q.device.type, ())
+    automatic = registry.AUTOMATIC.get(q.device.type, ())
     if "flash_attn_2" not in (automatic if forced is None else (forced,)):
         return False
     floats = q, k_cache, v_cache, step.k, step.v, step.cos, step.sin, step.slopes

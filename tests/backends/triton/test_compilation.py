@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import flash_attn_func as fa
-from flash_attn_func._backends import selection
+from flash_attn_func._backends import registry, selection
 from flash_attn_func._backends.triton import configs
 
 from ...support.tools import qkv
@@ -143,12 +144,20 @@ def test_a_configuration_that_does_not_fit_falls_to_the_next():
     assert [kernel.metadata.num_stages for kernel in launched] == [second.stages] * 2
 
 
+@contextmanager
+def _choosing_as_on_a_gpu():
+    with (
+        mock.patch.dict(registry.AUTOMATIC, cpu=("triton", "tiled")),
+        mock.patch.multiple(selection, WARN_WHEN_TILED={"cpu"}, _warned=set()),
+    ):
+        yield
+
+
 def test_with_no_configuration_that_fits_tiled_runs_and_warns():
     tensors = _tensors(dim=128, dtype=torch.float16)
     with fa.use_backend("tiled"):
         expected = fa.flash_attn_func(*tensors)
-    on_a_gpu = {"AUTOMATIC": {"cpu": ("triton", "tiled")}, "WARN_WHEN_TILED": {"cpu"}}
-    with dry_run(86, 64) as launched, mock.patch.multiple(selection, **on_a_gpu, _warned=set()):
+    with dry_run(86, 64) as launched, _choosing_as_on_a_gpu():
         with pytest.warns(UserWarning, match="no tile configuration works.*shared memory"):
             assert torch.equal(fa.flash_attn_func(*tensors), expected)
         with pytest.raises(RuntimeError, match="no tile configuration"):
@@ -168,10 +177,9 @@ def test_with_a_broken_install_tiled_runs_and_warns(broken, reason):
     tensors = _tensors(dim=24)
     with fa.use_backend("tiled"):
         expected = fa.flash_attn_func(*tensors)
-    on_a_gpu = {"AUTOMATIC": {"cpu": ("triton", "tiled")}, "WARN_WHEN_TILED": {"cpu"}}
     with (
         dry_run(86) as launched,
-        mock.patch.multiple(selection, **on_a_gpu, _warned=set()),
+        _choosing_as_on_a_gpu(),
         tempfile.NamedTemporaryFile() as file,
     ):
         driver = triton.runtime.driver.active

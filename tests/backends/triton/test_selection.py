@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flash_attn_func as fa
-from flash_attn_func._backends import selection
+from flash_attn_func._backends import registry
 from flash_attn_func._backends.triton import configs, target
 
 from ...simulators import VENDORS, simulated_gpu
@@ -19,7 +19,7 @@ def h100(monkeypatch):
     pytest.importorskip("triton")
     with simulated_gpu(*VENDORS):
         monkeypatch.setattr(target, "capability", lambda device: 90)
-        with mock.patch.dict(selection.AUTOMATIC, cpu=selection.AUTOMATIC["cuda"]):
+        with mock.patch.dict(registry.AUTOMATIC, cpu=registry.AUTOMATIC["cuda"]):
             yield
 
 

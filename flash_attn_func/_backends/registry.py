@@ -1,0 +1,27 @@
+"""The back ends that exist, and the order in which each kind of device prefers them."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+MODULES = {
+    "flash_attn_2": ".vendor.flash_attn_2",
+    "aten_flash": ".vendor.aten_flash",
+    "aten_efficient": ".vendor.aten_efficient",
+    "native_cpu": ".native_cpu",
+    "aten_cpu": ".aten_cpu",
+    "triton": ".triton",
+    "tiled": ".tiled",
+}
+NAMES = tuple(MODULES)
+
+# Candidates by device type, best first. Other devices get the tiled engine.
+AUTOMATIC: dict[str, tuple[str, ...]] = {
+    "cuda": ("flash_attn_2", "aten_flash", "aten_efficient", "triton", "tiled"),
+    "cpu": ("native_cpu", "aten_cpu", "tiled"),
+}
+
+
+def preferred(q: Tensor) -> tuple[str, ...]:
+    """The back ends to try on q's device, best first."""
+    return AUTOMATIC.get("cpu" if q.is_cpu else q.device.type, ("tiled",))
