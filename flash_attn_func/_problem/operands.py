@@ -67,6 +67,9 @@ class Layout(NamedTuple):
     cu_seqlens_q: Tensor | None = None  # (B, N + 1) int32; later tokens belong to no sequence
     cu_seqlens_k: Tensor | None = None
     seeds: Tensor | None = None  # (B,) int64, for dropout
+    # (1, N, pages) int32; packed only. Keys are then pools, (blocks, page size, Hk, any), and key j
+    # of sequence n is in block [n, j // page size]. Entries past a sequence's end may be anything.
+    block_table: Tensor | None = None
 
 
 class Options(NamedTuple):

@@ -1,0 +1,96 @@
+"""Runs paged keys and values on a back end that takes only packed ones, by gathering them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._problem import Problem, Results, compact, present, unchanged
+
+Run = Callable[[Problem], Results]
+
+
+def token_places(
+    table: Tensor, cu_seqlens: Tensor, page_size: int, tokens: int
+) -> tuple[Tensor, Tensor]:
+    """The block, and the slot in it, of each packed token: (..., tokens).
+
+    `table` is (..., N, pages) and `cu_seqlens` (..., N + 1). A token past the last sequence gets
+    the first slot of the first block.
+    """
+    offsets = cu_seqlens.long()
+    ends = offsets[..., 1:].contiguous()
+    # The sum is mapped under vmap whenever the offsets are.
+    token = torch.arange(tokens, device=table.device) + ends.new_zeros((*ends.shape[:-1], 1))
+    sequence = torch.searchsorted(ends, token, right=True)
+    used = sequence < table.shape[-2]
+    sequence = sequence * used
+    position = (token - offsets.gather(-1, sequence)).clamp(min=0) * used
+    entry = sequence * table.shape[-1] + position // page_size
+    return table.flatten(-2).gather(-1, entry).long() * used, position % page_size
+
+
+def most_tokens(problem: Problem) -> int:
+    """A bound on the packed length that reads no value. Sequences may share pages."""
+    sequences, pages = present(problem.layout.block_table).shape[-2:]
+    return sequences * torch.sym_min(problem.options.max_seqlen_k, pages * problem.k.shape[-3])
+
+
+def _with_packed_keys(problem: Problem, packed: Callable[[Tensor], Tensor]) -> Problem:
+    gathered = problem.map_tensors(rows=unchanged, keys=packed)
+    return gathered._replace(layout=problem.layout._replace(block_table=None))
+
+
+def gathered_stand_in(problem: Problem) -> Problem:
+    """What a back end would be given, for it to judge. Its keys hold no values."""
+    tokens = most_tokens(problem)
+
+    def packed(pool: Tensor) -> Tensor:
+        return pool.new_empty(pool.shape[-2:]).expand(*problem.batch_shape, tokens, -1, -1)
+
+    return _with_packed_keys(problem, packed)
+
+
+def run_gathered(problem: Problem, run_packed: Run) -> Results:
+    table, offsets = present(problem.layout.block_table), present(problem.layout.cu_seqlens_k)
+    axes = len(problem.batch_shape) - 1  # vmap's
+    # Samples that share their table and offsets are gathered together.
+    shapes = (compact(tensor).shape[:axes] for tensor in (table, offsets))
+    distinct = tuple(map(slice, map(max, *shapes)))
+    table, offsets = table[distinct], offsets[distinct]
+    tokens = int(offsets[..., -1].max()) if offsets.is_cpu else most_tokens(problem)
+    block, slot = token_places(table, offsets, problem.k.shape[-3], tokens)
+
+    def index(samples: torch.Size) -> tuple[Tensor, ...]:
+        along = [
+            torch.arange(size, device=block.device).view(-1, *[1] * (axes - axis + 1))
+            for axis, size in enumerate(samples)
+        ]
+        return *along, block, slot
+
+    def packed(pool: Tensor) -> Tensor:
+        own = pool[tuple(map(slice, compact(pool).shape[:axes]))]
+        samples = map(max, pool.shape[:axes], block.shape[:axes])
+        return own[index(own.shape[:axes])].expand(*samples, 1, tokens, -1, -1)
+
+    gathered = _with_packed_keys(problem, packed)
+    results = run_packed(gathered) if tokens else gathered.blank_results()
+    for name in problem.needs & {"k", "v"}:
+        shape = getattr(problem, name).shape
+        results[name] = _summed_into_pool(results[name], index(shape[:axes]), shape)
+    return results
+
+
+def _summed_into_pool(gradient: Tensor, index: tuple[Tensor, ...], shape: torch.Size) -> Tensor:
+    flat = index[0]
+    for size, along in zip(shape[1:-2], index[1:], strict=True):
+        flat = flat * size + along
+    pool = gradient.new_zeros((math.prod(shape[:-2]), *shape[-2:]))
+    tokens, rows = flat.expand(gradient.shape[:-2]).flatten(), gradient.flatten(0, -3)
+    # Each of the two adds in a fixed order on its kind of device.
+    if pool.is_cpu:
+        return pool.index_add_(0, tokens, rows).view(shape)
+    return pool.index_put_((tokens,), rows, accumulate=True).view(shape)
