@@ -48,7 +48,8 @@ gpu-check:
 env: $(READY)
 
 # A CUDA build of torch brings its own Triton. flash-attn comes without its binary: the tests run
-# its Python layer over a simulator.
+# its Python layer over a simulator. curvlinops would bring torchvision, which breaks transformers
+# beside a CPU build of torch. ttsem declares Python 3.12, but runs on earlier ones.
 $(READY): requirements-dev.txt setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH) -r requirements-dev.txt
@@ -56,5 +57,7 @@ $(READY): requirements-dev.txt setup.py
 		$(BIN)/pip install --quiet 'triton==3.9.0; sys_platform == "linux"'
 	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
 		$(BIN)/pip install --quiet --no-build-isolation --no-deps flash-attn==2.8.3
+	$(BIN)/pip install --quiet --no-deps curvlinops-for-pytorch==3.0.1
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python ttsem==0.1.0
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
