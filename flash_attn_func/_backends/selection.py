@@ -10,6 +10,7 @@ from typing import NoReturn, get_args
 
 from .._problem import Pass, Problem, Results, features
 from .folding import run_folded
+from .paging import gathered_stand_in, run_gathered
 from .protocol import Backend, Declined
 from .registry import MODULES, preferred
 
@@ -41,6 +42,14 @@ def candidates(problem: Problem) -> tuple[str, ...]:
 
 
 def why_not(name: str, problem: Problem) -> str | None:
+    """Pages are gathered for a back end that cannot read them in place."""
+    reason = _why_not_as_given(name, problem)
+    if reason is None or problem.layout.block_table is None:
+        return reason
+    return _why_not_as_given(name, gathered_stand_in(problem))
+
+
+def _why_not_as_given(name: str, problem: Problem) -> str | None:
     backend, options = load(name), problem.options
     if not backend.has_kernel(problem):
         if options.kernel_dropout and name == options.backend:
@@ -81,11 +90,13 @@ def kernel_dropout_backend(problem: Problem) -> str | None:
 
 def run_on_best(problem: Problem) -> Results:
     reasons: dict[str, str] = {}
-    is_mapped = len(problem.batch_shape) > 1
+    is_mapped, is_paged = len(problem.batch_shape) > 1, problem.layout.block_table is not None
     for name in candidates(problem):
         if is_mapped and features.MAPPED_AXES not in load(name).features:
-            return run_folded(problem, run_on_best)
-        reason = why_not(name, problem)
+            return (run_gathered if is_paged else run_folded)(problem, run_on_best)
+        reason = _why_not_as_given(name, problem)
+        if reason and is_paged and (reason := why_not(name, problem)) is None:
+            return run_gathered(problem, run_on_best)
         if reason is None:
             if name == "tiled" and reasons and problem.q.device.type in WARN_WHEN_TILED:
                 _warn_once(problem, reasons)
