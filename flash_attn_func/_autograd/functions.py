@@ -18,9 +18,8 @@ from .._torch_internals import (
     LeanFunction,
     backward_will_reach,
     dispatch_is_idle,
-    forward_mode_active,
+    is_last_derivative,
     never_compiled,
-    transforms_active,
 )
 from .._torch_internals.legacy_vmap import is_legacy_batched
 from .batching import Mapped, legacy_vmap_rule, vmap_rule
@@ -113,6 +112,8 @@ class FlashAttnDerivative(LeanFunction):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Gradients:
+        if not _DYNAMO_TRACES_RULES and torch.compiler.is_dynamo_compiling():
+            return _zeros_for_none(ctx, _uncompiled(FlashAttnDerivative.backward, ctx, *cotangents))
         header: Header = ctx.header
         pairs = zip(header.results, cotangents, strict=True)
         given = {name: cotangent for name, cotangent in pairs if cotangent is not None}
@@ -123,7 +124,8 @@ class FlashAttnDerivative(LeanFunction):
                 gradients = pullback_vjp(run_in_backward, problem, grouped(Inputs, given), wanted)
             else:
                 gradients = pushforward_vjp(run_in_backward, problem, Outputs(**given), wanted)
-        return None, *[gradients.get(slot) for slot in header.slots]
+        returned = None, *[gradients.get(slot) for slot in header.slots]
+        return _zeros_for_none(ctx, returned) if torch.compiler.is_dynamo_compiling() else returned
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Gradients:
@@ -163,7 +165,7 @@ def run_in_backward(problem: Problem) -> Results:
     header, tensors = flatten(problem)
     if torch.compiler.is_dynamo_compiling():  # compiled autograd traces the rule
         results = call_operator(header, tensors)
-    elif _is_last_derivative() and not any(map(is_legacy_batched, tensors)):
+    elif is_last_derivative(tensors):
         results = run_below_autograd(header, tensors)
     else:
         results = apply_function(header, tensors)
@@ -175,18 +177,17 @@ def _uncompiled(rule: Callable[..., Gradients], *arguments: Any) -> Gradients:
     return rule(*arguments)
 
 
-def _is_last_derivative() -> bool:
-    """Whether an eager backward pass is running, and nothing will differentiate or map it."""
-    if torch.compiler.is_compiling():
-        return False
-    return not (torch.is_grad_enabled() or transforms_active() or forward_mode_active())
+def _zeros_for_none(ctx: Any, gradients: Gradients) -> Gradients:
+    """Compiled autograd adds up the gradients of all inputs that require one, None or not."""
+    operands = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], gradients[1:], strict=True)
+    return None, *[torch.zeros_like(x) if needed and g is None else g for x, needed, g in operands]
 
 
-def _is_ordinary_step(problem: Problem, tensors: Sequence[Tensor | None]) -> bool:
-    """Whether a backward pass can go straight to its kernel, with no Function and no operator."""
-    if problem.heads_first or not _is_last_derivative():
-        return False
-    return dispatch_is_idle([tensor for tensor in tensors if tensor is not None])
+def _is_ordinary_step(problem: Problem, operands: Sequence[Tensor | None]) -> bool:
+    """Whether a backward pass can go straight to its kernel. `run_in_backward` would find the same,
+    after flattening it for nothing."""
+    tensors = [tensor for tensor in operands if tensor is not None]
+    return not problem.heads_first and is_last_derivative(tensors) and dispatch_is_idle(tensors)
 
 
 def _wanted(ctx: Any) -> list[Slot]:

@@ -107,7 +107,7 @@ def flash_attn_kvpacked_func(
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
         attn_mask=attn_mask, q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids,
     )  # fmt: skip
-    return attend(request)
+    return attend(request.with_result_layout("kv"))
 
 
 @typed_as(overloads.FlashAttnQkvpackedFunc)
@@ -138,7 +138,7 @@ def flash_attn_qkvpacked_func(
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
         attn_mask=attn_mask, q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids,
     )  # fmt: skip
-    return attend(request)
+    return attend(request.with_result_layout("qkv"))
 
 
 @typed_as(overloads.FlashAttnVarlenFunc)
@@ -218,7 +218,7 @@ def flash_attn_varlen_kvpacked_func(
         softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
     )  # fmt: skip
-    return attend(request)
+    return attend(request.with_result_layout("kv"))
 
 
 @typed_as(overloads.FlashAttnVarlenQkvpackedFunc)
@@ -247,4 +247,4 @@ def flash_attn_varlen_qkvpacked_func(
         softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
     )  # fmt: skip
-    return attend(request)
+    return attend(request.with_result_layout("qkv"))

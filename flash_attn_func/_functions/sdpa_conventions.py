@@ -12,7 +12,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._interface.tensors import attention_dtype, unexpanded
+from .._interface.tensors import attention_dtype, is_recorded, unexpanded
 from .._interface.tracing import is_compiling_only, is_tracing
 from .._ops.copying import opaque_copy
 from .._problem import compact
@@ -52,7 +52,7 @@ def torch_would_fuse_as_one_row(
 
 def mask_to_keep(mask: Tensor, operands: tuple[object, ...], fused: bool) -> Tensor:
     """A copy at the mask's own size, where torch would leave the caller free to refill it."""
-    if not _is_recorded(*operands) or may_carry_derivative(mask):
+    if not is_recorded(*operands) or may_carry_derivative(mask):
         return mask
     kept_by_torch = fused and mask.is_floating_point() and mask.dtype is attention_dtype(mask)
     if kept_by_torch and not mask.is_inference():
@@ -64,15 +64,15 @@ def mask_to_keep(mask: Tensor, operands: tuple[object, ...], fused: bool) -> Ten
 
 
 def as_unfused_result(out: Tensor) -> Tensor:
-    if torch.jit.is_tracing() or _is_recorded(out):  # a trace is checked again without grad
+    if torch.jit.is_tracing() or is_recorded(out):  # a trace is checked again without grad
         return out.clone(memory_format=torch.contiguous_format)
     return out.contiguous()
 
 
 def as_fused_result(out: Tensor, query: Tensor) -> Tensor:
-    """`out` is (batch, heads, length, dim), stored with the length before the heads."""
+    """`out` is (batch, heads, length, dim), and dense with its two middle axes in either order."""
     batch, heads, length, _ = query.stride()
-    if batch >= length >= heads > 0:
+    if batch >= length >= heads > 0 and out.stride(2) >= out.stride(1):
         return out
     if batch >= heads >= length > 0:
         return out.contiguous()
@@ -83,9 +83,3 @@ def laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     strides = torch.empty_like(query).stride()
     order = [*sorted(range(3), key=lambda axis: -strides[axis]), 3]
     return out.permute(order).contiguous().movedim((0, 1, 2, 3), order)
-
-
-def _is_recorded(*values: object) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(value, Tensor) and may_carry_derivative(value) for value in values
-    )

@@ -8,13 +8,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem import Inputs, Layout, Options, Problem, accumulation_dtype
+from .._problem import Inputs, Layout, Options, Problem, ResultLayout, accumulation_dtype, named
 from .._settings import this_thread
 from .band import within_range, without_idle_sides
-from .paging import gather_pages
+from .paging import as_block_table, with_pages_copied
 from .scalars import LONGEST, as_bool, as_dropout_p, as_int, as_window, describe
 from .scale import as_softcap, with_scale
-from .tensors import as_broadcast, as_floats, as_integers, attention_dtype, check_rank, savable
+from .tensors import (
+    as_broadcast,
+    as_floats,
+    as_int32,
+    as_integers,
+    attention_dtype,
+    check_rank,
+    is_recorded,
+    savable,
+)
 from .tracing import is_readable
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -39,6 +48,9 @@ class Request(NamedTuple):
         """Whether a derivative may flow through the lse."""
         return self.return_lse or self.sinks is not None
 
+    def with_result_layout(self, layout: ResultLayout) -> Request:
+        return self._replace(problem=self.problem._replace(result_layout=layout))
+
 
 def dense_request(q: Tensor, k: Tensor, v: Tensor, **options: object) -> Request:
     """The options are those of `flash_attn_func`."""
@@ -56,7 +68,7 @@ def heads_first_request(
     The options must be scalars."""
     request = _request(*_with_one_dtype(q, k, v), _DENSE, 0, 0, **options)
     problem = request.problem if mask is None else request.problem.with_inputs(mask=mask)
-    return request._replace(problem=problem._replace(heads_first=True))
+    return request._replace(problem=problem._replace(heads_first=True, result_layout="like_inputs"))
 
 
 def packed_request(
@@ -86,11 +98,17 @@ def packed_request(
         )
     longest_q = _as_max_seqlen("max_seqlen_q", max_seqlen_q, q.shape[0])
     longest_k = _as_max_seqlen("max_seqlen_k", max_seqlen_k, math.prod(k.shape[:-2]))
-    if block_table is not None:
-        k, v = gather_pages(k, v, block_table, cu_k[0], longest_k)
     layout = Layout(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k)
-    q, k, v = q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)
-    return _request(q, k, v, layout, longest_q, longest_k, **options)
+    if block_table is None:
+        k, v = k.unsqueeze(0), v.unsqueeze(0)
+    else:
+        layout = layout._replace(
+            block_table=as_block_table(block_table, cu_k.shape[1] - 1, q.device)
+        )
+    request = _request(q.unsqueeze(0), k, v, layout, longest_q, longest_k, **options)
+    if block_table is not None and is_recorded(*named(request.problem.inputs[0]).values()):
+        return request._replace(problem=with_pages_copied(request.problem))
+    return request
 
 
 def _request(
@@ -152,7 +170,9 @@ def _request(
         q, k, v, scale = with_scale(q, k, v, softmax_scale, has_dropout=probability > 0)
     return_dmask = return_attn_probs and probability > 0
     if return_dmask:  # the two bounds are its size
-        max_seqlen_q, max_seqlen_k = _attainable(max_seqlen_q, q), _attainable(max_seqlen_k, k)
+        pages = 1 if layout.block_table is None else layout.block_table.shape[2]
+        max_seqlen_q = _attainable(max_seqlen_q, q.shape[1])
+        max_seqlen_k = _attainable(max_seqlen_k, pages * k.shape[1])
 
     options = Options(
         max_seqlen_q=max_seqlen_q,
@@ -218,9 +238,7 @@ def _as_offsets(name: str, value: object, device: torch.device) -> Tensor:
     offsets = as_integers(name, value, device, dtype=None)
     if offsets.dim() != 1 or offsets.shape[0] == 0:
         raise ValueError(f"{name} must have shape (batch + 1,), got {tuple(offsets.shape)}")
-    if offsets.dtype is not torch.int32:  # a wrapped value could pass for a valid one
-        offsets = offsets.long().clamp(-1, LONGEST).int()
-    return savable(offsets).unsqueeze(0)
+    return savable(as_int32(offsets)).unsqueeze(0)
 
 
 def _as_max_seqlen(name: str, value: object, tokens: int) -> int:
@@ -235,8 +253,8 @@ def _as_max_seqlen(name: str, value: object, tokens: int) -> int:
     return min(longest, LONGEST)
 
 
-def _attainable(max_seqlen: int, tokens: Tensor) -> int:
-    return tokens.shape[1] if type(max_seqlen) is int and max_seqlen == LONGEST else max_seqlen
+def _attainable(max_seqlen: int, tokens: int) -> int:
+    return tokens if type(max_seqlen) is int and max_seqlen == LONGEST else max_seqlen
 
 
 def _as_mask(mask: object, q: Tensor, k: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._autograd import unstack
 from .._torch_internals import has_values, may_carry_derivative
-from .scalars import describe
+from .scalars import LONGEST, describe
 from .tracing import is_tracing
 
 
@@ -43,6 +44,13 @@ def savable(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_recorded(*values: object) -> bool:
+    """Whether autograd, at any level, may keep the operands of an operation on these."""
+    return torch.is_grad_enabled() and any(
+        isinstance(value, Tensor) and may_carry_derivative(value) for value in values
+    )
+
+
 def _as_tensor(
     name: str, value: object, device: torch.device, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -75,6 +83,11 @@ def as_integers(
     return tensor.to(device, dtype)
 
 
+def as_int32(indices: Tensor) -> Tensor:
+    """Clamped, since a wrapped value could pass for a valid one."""
+    return indices if indices.dtype is torch.int32 else indices.long().clamp(-1, LONGEST).int()
+
+
 def as_broadcast(
     name: str, tensor: Tensor, axes: dict[str, int], exact_last: bool = True
 ) -> Tensor:
@@ -94,4 +107,4 @@ def unpack(name: str, packed: Any, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
     check_rank(name, packed, axes)
     if packed.shape[-3] != len(name):
         raise ValueError(f"{name} must have shape ({', '.join(axes)}), got {tuple(packed.shape)}")
-    return tuple(packed.unbind(-3))
+    return tuple(unstack(packed))

@@ -7,16 +7,14 @@ import sys
 import torch
 from torch import Tensor
 
-from .._torch_internals import has_values, is_vmapped
-
-_MAKE_FX_MODULE = "torch.fx.experimental.proxy_tensor"  # slow to import, and loaded if in use
+from .._torch_internals import MAKE_FX_MODULE, has_values, is_vmapped
 
 
 def is_tracing() -> bool:
     """Under torch.compile, torch.export, torch.jit.trace or make_fx."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
-    module = sys.modules.get(_MAKE_FX_MODULE)
+    module = sys.modules.get(MAKE_FX_MODULE)
     return module is not None and module.get_proxy_mode() is not None
 
 

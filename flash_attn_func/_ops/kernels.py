@@ -1,4 +1,4 @@
-"""What the operators run, on real tensors and on fakes. Every result is contiguous."""
+"""What the operators run, on real tensors and on fakes. An operator's results are contiguous."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._backends import selection
-from .._problem import AUXILIARY, Header, Problem, Results, present
+from .._problem import AUXILIARY, Header, Problem, Results, as_wanted, present
 from .._torch_internals import below_autograd, dispatch_is_idle, has_values, plain_tensor_ops
 from .operators import LIBRARY, OPERATORS, Operator, call_operator
 from .value_checks import check_sequence_offsets
@@ -70,7 +70,7 @@ def _results(problem: Problem) -> Results:
         # Where no query sees a key, no kernel runs to give the auxiliary results.
         name: problem.new_auxiliary(name)
         if name in AUXILIARY and name not in found
-        else found[name].contiguous()
+        else as_wanted(problem, name, found[name])
         for name in problem.result_names
     }
 

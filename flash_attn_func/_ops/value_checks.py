@@ -16,6 +16,7 @@ from .operators import LIBRARY
 
 # Where nothing runs after a failed assert, so that a check once launched need not be repeated.
 _ASSERTS_ARE_FINAL = ("cuda", "meta")
+LENGTHS_IN_TABLE = "each length in cu_seqlens_k, given block_table,"
 _last_checked: dict[str, object] = {}
 
 
@@ -64,11 +65,29 @@ def _check_side(offsets: Tensor, tokens: int, longest: int, side: str) -> None:
     _last_checked[side] = fingerprint
 
 
+def _check_range(indices: Tensor, stop: int, name: str) -> None:
+    valid = (indices >= 0) & (indices < stop)
+    require(valid, f"{name} must be at least 0 and below {stop}", lambda: int(indices[~valid][0]))
+
+
+def _check_pages(table: Tensor, offsets: Tensor, blocks: int, page_size: int) -> None:
+    pages, lengths = table.shape[-1], offsets.long().diff()
+    _check_range(lengths, pages * page_size + 1, LENGTHS_IN_TABLE)
+    unused = torch.arange(pages, device=table.device) * page_size >= lengths.unsqueeze(-1)
+    valid = unused | (table >= 0) & (table < blocks)
+    require(
+        valid, f"block_table must be at least 0 and below {blocks}", lambda: int(table[~valid][0])
+    )
+
+
 def check_sequence_offsets(problem: Problem) -> None:
     layout, options = problem.layout, problem.options
     queries = present(layout.cu_seqlens_q), problem.q.shape[-3], options.max_seqlen_q
     keys = present(layout.cu_seqlens_k), problem.k.shape[-3], options.max_seqlen_k
     _check_side(*queries, "q")
+    if layout.block_table is not None:
+        _check_pages(layout.block_table, keys[0], *problem.k.shape[-4:-2])
+        keys = keys[0], torch.iinfo(torch.int32).max, keys[2]  # sequences may share pages
     if queries[0] is not keys[0] or queries[1:] != keys[1:]:
         _check_side(*keys, "k")
 
@@ -79,8 +98,7 @@ def checked_indices(indices: Tensor, stop: int, name: str) -> Tensor:
 
 
 def _checked_indices_kernel(indices: Tensor, stop: int, name: str) -> Tensor:
-    valid = (indices >= 0) & (indices < stop)
-    require(valid, f"{name} must be at least 0 and below {stop}", lambda: int(indices[~valid][0]))
+    _check_range(indices, stop, name)
     return indices.clone(memory_format=torch.contiguous_format)
 
 

@@ -17,6 +17,7 @@ from .problem import (
     AUXILIARY,
     Pass,
     Problem,
+    ResultLayout,
     Results,
     accumulation_dtype,
     all_zero,
@@ -25,6 +26,7 @@ from .problem import (
     round_up,
     unchanged,
 )
+from .result_layouts import as_wanted, new_results_as_wanted
 
 __all__ = [
     "AUXILIARY",
@@ -37,16 +39,19 @@ __all__ = [
     "Outputs",
     "Pass",
     "Problem",
+    "ResultLayout",
     "Results",
     "Saved",
     "Slot",
     "accumulation_dtype",
     "all_zero",
+    "as_wanted",
     "compact",
     "features",
     "flatten",
     "grouped",
     "named",
+    "new_results_as_wanted",
     "present",
     "round_up",
     "unchanged",

@@ -16,7 +16,7 @@ from .operands import (
     Outputs,
     Saved,
 )
-from .problem import Problem, pass_kind
+from .problem import Problem, ResultLayout, pass_kind
 
 Part = Literal["inputs", "cotangents", "layout", "saved"]
 
@@ -76,9 +76,10 @@ class Header:
         results: tuple[str, ...],
         options: Options,
         heads_first: bool = False,
+        result_layout: ResultLayout = "contiguous",
     ) -> None:
         self.slots, self.terms, self.results, self.options = slots, terms, results, options
-        self.heads_first = heads_first
+        self.heads_first, self.result_layout = heads_first, result_layout
         self.returns_gradients = "out" not in results
         self.kind = pass_kind(terms, self.returns_gradients)
         self.contexts: list[weakref.ref[Any]] = []  # of the Functions applied to it
@@ -87,7 +88,9 @@ class Header:
         """The pass in the layout of operators and back ends."""
         if not self.heads_first:
             return self, tensors
-        header = Header(self.slots, self.terms, self.results, self.options)
+        header = Header(
+            self.slots, self.terms, self.results, self.options, result_layout=self.result_layout
+        )
         return header, _transposed([slot.name for slot in self.slots], tensors)
 
     def in_own_layout(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -110,6 +113,7 @@ class Header:
             needs=frozenset(self.results if self.returns_gradients else ()),
             return_dmask="dmask" in self.results,
             heads_first=self.heads_first,
+            result_layout=self.result_layout,
         )
 
 
@@ -140,5 +144,7 @@ def flatten(problem: Problem) -> tuple[Header, Sequence[Tensor]]:
             del operands[Slot("inputs", term, "captured")]
             operands.update({Slot("inputs", term, name): t for name, t in x.captured.items()})
     terms, results = len(problem.inputs), problem.result_names
-    header = Header(tuple(operands), terms, results, problem.options, problem.heads_first)
+    header = Header(
+        tuple(operands), terms, results, problem.options, problem.heads_first, problem.result_layout
+    )
     return header, tuple(operands.values())

@@ -22,6 +22,7 @@ from .operands import (
 )
 
 Pass = Literal["forward", "backward", "tangent", "curvature", "higher"]
+ResultLayout = Literal["contiguous", "like_inputs", "kv", "qkv"]
 TensorMap = Callable[[Tensor], Tensor]
 # "out" and "lse", then "rng_state" and "dmask" if asked for; or gradients, by their input's name.
 Results = Named
@@ -61,6 +62,9 @@ class Problem(NamedTuple):
     # Rows and keys have their heads before their tokens, as in torch's SDPA. They are transposed
     # only beneath the Functions, where that costs far less. No operator or back end sees this.
     heads_first: bool = False
+    # How an eager caller would have the results stored: see result_layouts.py. "kv" and "qkv" stack
+    # those gradients before the heads. It is a wish, and a back end may return any strides.
+    result_layout: ResultLayout = "contiguous"
 
     @property
     def kind(self) -> Pass:

@@ -18,9 +18,11 @@ from .tensor_ops import (
     wants_tensors,
 )
 from .transforms import (
+    MAKE_FX_MODULE,
     beneath_transforms,
     forward_mode_active,
     has_values,
+    is_last_derivative,
     is_ordinary_type,
     is_transformed,
     is_vmapped,
@@ -32,6 +34,7 @@ from .transforms import (
 )
 
 __all__ = [
+    "MAKE_FX_MODULE",
     "TRANSFORM_DISPATCH_KEY",
     "LeanFunction",
     "assert_on_device",
@@ -41,6 +44,7 @@ __all__ = [
     "dispatch_is_idle",
     "forward_mode_active",
     "has_values",
+    "is_last_derivative",
     "is_ordinary_type",
     "is_transformed",
     "is_vmapped",

@@ -5,15 +5,20 @@ Where a name is missing, each answer errs on the side that costs speed rather th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
+from .legacy_vmap import is_legacy_batched
 from .lookup import first_missing, private, require
+
+MAKE_FX_MODULE = "torch.fx.experimental.proxy_tensor"  # slow to import, and loaded if in use
 
 _UNWRAPPING = "looking beneath torch.func's wrappers"
 _is_wrapped = private("torch._C._functorch.is_functorch_wrapped_tensor", _UNWRAPPING)
@@ -29,6 +34,10 @@ _SEES_TRANSFORMS = first_missing(_interpreters, _GRAD, _JVP) is None
 
 _level = private("torch.autograd.forward_ad._current_level", "skipping work outside forward mode")
 _LEVEL_IS_KNOWN = first_missing(_level) is None
+
+_unpack_dual = private(
+    "torch._unpack_dual", "a shorter call", lambda t, level: forward_ad.unpack_dual(t, level=level)
+)
 
 _TRACING = "telling a compiler's tensors from other subclasses"
 _is_fake = private("torch._subclasses.fake_tensor.is_fake", _TRACING)
@@ -47,6 +56,14 @@ outside_transforms: Callable[[], AbstractContextManager[Any]] = private(
 def forward_mode_active() -> bool:
     """In eager code. A captured graph opens its level without telling Python."""
     return not _LEVEL_IS_KNOWN or forward_ad._current_level >= 0
+
+
+def is_last_derivative(tensors: Iterable[Tensor]) -> bool:
+    """Whether an eager backward pass is running, and nothing will differentiate or map what it
+    computes from these tensors."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or transforms_active():
+        return False
+    return not any(is_legacy_batched(t) or _unpack_dual(t, 0)[1] is not None for t in tensors)
 
 
 def only_one_backward_in_sight() -> bool:
@@ -95,6 +112,14 @@ def _under_jvp() -> bool:
     return any(interpreter.key() == _JVP for interpreter in _interpreters() or [])
 
 
+def _unrecorded() -> AbstractContextManager[Any]:
+    """Keeps a question about a tensor out of a traced graph, where vmap would fail on it."""
+    module = sys.modules.get(MAKE_FX_MODULE)
+    if module is None or module.get_proxy_mode() is None:
+        return nullcontext()
+    return getattr(module, "disable_proxy_modes_tracing", nullcontext)()
+
+
 def may_carry_tangent(tensor: Tensor) -> bool:
     if not tensor.is_floating_point():
         return False
@@ -103,8 +128,8 @@ def may_carry_tangent(tensor: Tensor) -> bool:
     *wrappers, plain = _layers(tensor)
     if wrappers and (forward_mode_active() or _under_jvp()):
         return True
-    with outside_transforms():
-        return forward_ad.unpack_dual(plain, level=0).tangent is not None
+    with outside_transforms(), _unrecorded():
+        return _unpack_dual(plain, 0)[1] is not None
 
 
 def may_carry_derivative(tensor: Tensor) -> bool:

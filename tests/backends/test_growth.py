@@ -143,10 +143,16 @@ def paged(module, q, k, v, table, cu_k, longest=64):
     return module.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 1, longest, block_table=table)
 
 
-def test_pages_are_gathered_at_the_total_length():
+def test_pages_kept_for_a_backward_pass_are_gathered_at_the_total_length():
     lengths, table = [64] + [3] * 9, torch.arange(160).view(10, 16)
     with Calls() as calls:
-        paged(fa, randn(10, 2, 4), *randn(2, 160, 4, 2, 4), table, offsets_of(lengths))
+        paged(
+            fa,
+            randn(10, 2, 4, requires_grad=True),
+            *randn(2, 160, 4, 2, 4),
+            table,
+            offsets_of(lengths),
+        )
     assert calls.arguments["forward"]["k"].shape[1] == sum(lengths)
 
 

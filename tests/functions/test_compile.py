@@ -254,6 +254,34 @@ def test_compiled_autograd_after_an_eager_forward(options, learned_mask):
     )
 
 
+def test_compiled_autograd_of_a_second_derivative():
+    q, k, v = qkv(requires_grad=True)
+
+    def second(context):
+        out = fa.flash_attn_func(q, k, v, causal=True)
+        (first,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
+        with context:
+            return torch.autograd.grad(first.sin().sum(), (q, k, v))
+
+    compiler = torch.compile(backend="eager")
+    torch.testing.assert_close(second(compiled_autograd._enable(compiler)), second(nullcontext()))
+
+
+def test_a_backward_pass_in_a_forward_mode_level_that_python_does_not_know_of(monkeypatch):
+    """As in a graph that Dynamo captured, which opens its level in C++."""
+    q, k, v = qkv(requires_grad=True)
+    direction = torch.randn_like(q)
+
+    def curvature(module):
+        with forward_ad.dual_level(), monkeypatch.context() as patch:
+            out = module.flash_attn_func(forward_ad.make_dual(q, direction), k, v)
+            patch.setattr(forward_ad, "_current_level", -1)
+            (gradient,) = torch.autograd.grad(out.square().sum(), q)
+            return forward_ad.unpack_dual(gradient, level=0).tangent
+
+    assert_close(curvature(fa), curvature(fa.reference))
+
+
 @pytest.mark.parametrize("mode", ["jvp", "dual"])
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_the_tangent_of_a_scale_in_a_captured_forward_mode_level(backend, mode):

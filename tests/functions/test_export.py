@@ -77,3 +77,14 @@ def test_transforms_over_an_exported_program(decomposed):
         return per_sample, func.jvp(loss, (x,), (x,)), func.jvp(func.grad(loss), (x,), (x,))
 
     assert_close(derivatives(program.module()), derivatives(model))
+
+
+def test_an_exported_drop_in_with_a_mask_can_be_mapped():
+    class Masked(torch.nn.Module):
+        def forward(self, q, mask):
+            return fa.scaled_dot_product_attention(q, q, q, mask)
+
+    samples, mask = torch.randn(3, 1, 2, 5, 4), torch.ones(5, 5, dtype=torch.bool).tril()
+    exported = torch.export.export(Masked(), (samples[0], mask), strict=False).module()
+    expected = torch.stack([Masked()(q, mask) for q in samples])
+    torch.testing.assert_close(torch.func.vmap(exported, (0, None))(samples, mask), expected)
