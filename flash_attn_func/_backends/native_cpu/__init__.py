@@ -36,6 +36,12 @@ def _unavailable(problem: Problem) -> str | None:
 
 
 def _declines(problem: Problem) -> str | None:
+    if problem.layout.block_table is not None and problem.needs & {"k", "v"}:
+        return "it does not add gradients into pages"
+    return _leaves_to_amx(problem)
+
+
+def _leaves_to_amx(problem: Problem) -> str | None:
     """Leaves to torch's kernel the calls that it runs whole on bfloat16 matrix instructions."""
     if problem.q.dtype is not torch.bfloat16 or not has_amx() or len(problem.inputs) > 1:
         return None
@@ -59,7 +65,7 @@ BACKEND = Backend(
     | features.PACKING
     | features.SEGMENTS
     | features.DROPOUT
-    | {"q_offsets", "softcap", "deterministic", features.MAPPED_AXES}
+    | {"q_offsets", "block_table", "softcap", "deterministic", features.MAPPED_AXES}
     | {"mask", features.derivative_in("mask"), "slopes", features.derivative_in("slopes")},
     run=run_native,
     unavailable=_unavailable,

@@ -43,7 +43,9 @@ class _Outputs(ctypes.Structure):
 
 
 class _Layout(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "q_segments kv_segments q_offsets cu_seqlens_q cu_seqlens_k seeds")
+    _fields_ = _fields(
+        c_void_p, "q_segments kv_segments q_offsets cu_seqlens_q cu_seqlens_k seeds block_table"
+    )
 
 
 class _Options(ctypes.Structure):
@@ -57,7 +59,8 @@ class _Options(ctypes.Structure):
 class _Schedule(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "unit_sizes unit_is_summed"),
-        *_fields(c_int64, "batch_axes inner_axis shares_weights unit_parts row_parts threads"),
+        *_fields(c_int64, "batch_axes inner_axis shares_weights"),
+        *_fields(c_int64, "unit_parts row_parts key_parts threads"),
     )
 
 
@@ -111,6 +114,7 @@ class Call:
             shares_weights=schedule.shares_weights,
             unit_parts=schedule.unit_parts,
             row_parts=schedule.row_parts,
+            key_parts=schedule.key_parts,
             threads=schedule.threads,
         )
         fields.pool = _ThreadPool(*threads.entry_points())

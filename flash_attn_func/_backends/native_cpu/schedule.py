@@ -4,6 +4,9 @@ A unit is one kv head of one sequence of one batch row. Units that add to the sa
 as that of a broadcast mask, run one after another in one task. If that leaves too few tasks for
 the threads, they are cut into `unit_parts`, and then each unit's rows into `row_parts`. A gradient
 that several parts add to gets a copy for each, and the copies are summed afterwards.
+
+If there are too few rows as well, as in decoding, the tasks run in turn and the threads share each
+matrix product, by `key_parts`.
 """
 
 from __future__ import annotations
@@ -19,8 +22,11 @@ from . import threads
 
 _MULTIPLICATIONS_PER_THREAD = 2**17  # fewer are done before another thread has woken
 _FEWEST_ROWS = 16  # in a part; each part copies the keys afresh
+_FEWEST_KEYS = 512  # in a part; threads meet twice for each block of rows
 _ELEMENTS_IN_COPIES = 2**26
 _EVEN_ENOUGH = 0.85  # the share of the threads that are busy, on average
+_ROWS_PER_COPY = 16  # copying a key costs about as much as multiplying it by so many rows
+_POINTWISE_SHARE = 0.2  # of the time for a pair, which parts of the keys do not share out
 
 
 class Schedule(NamedTuple):
@@ -30,6 +36,7 @@ class Schedule(NamedTuple):
     shares_weights: bool
     unit_parts: int
     row_parts: int
+    key_parts: int
     threads: int
     copies: dict[str, int]  # of each gradient that is added to, rather than written once
 
@@ -39,20 +46,22 @@ def longest(problem: Problem) -> tuple[int, int]:
     queries, keys, options = problem.q.shape[-3], problem.k.shape[-3], problem.options
     if not problem.packed:
         return queries, keys
+    if problem.layout.block_table is not None:
+        keys *= problem.layout.block_table.shape[-1]
     return min(queries, options.max_seqlen_q), min(keys, options.max_seqlen_k)
 
 
 def useful_threads(problem: Problem) -> int:
     *batch, tokens, heads, dim = problem.q.shape
     kv_heads, (_, keys) = problem.k.shape[-2], longest(problem)
-    # Copying a key costs about as much as multiplying it by 16 rows.
-    work = math.prod(batch) * (tokens * heads + 16 * kv_heads) * keys * dim * len(problem.inputs)
+    rows = tokens * heads + _ROWS_PER_COPY * kv_heads
+    work = math.prod(batch) * rows * keys * dim * len(problem.inputs)
     return work // _MULTIPLICATIONS_PER_THREAD
 
 
 def plan(problem: Problem) -> Schedule:
     *batch, tokens, heads, _ = problem.q.shape
-    kv_heads, (queries, _) = problem.k.shape[-2], longest(problem)
+    kv_heads, (queries, keys) = problem.k.shape[-2], longest(problem)
     offsets = problem.layout.cu_seqlens_q
     sizes = (*batch, 1 if offsets is None else offsets.shape[-1] - 1, kv_heads)
     count = threads.claim(useful_threads(problem))
@@ -64,7 +73,8 @@ def plan(problem: Problem) -> Schedule:
     summed_units = math.prod(size for size, flag in zip(sizes, is_summed, strict=True) if flag)
     # Packed sequences count by their share of the longest.
     tasks = math.prod(sizes) // summed_units // sizes[-2] * (tokens // queries)
-    most_unit_parts, most_row_parts = summed_units, queries * (heads // kv_heads) // _FEWEST_ROWS
+    rows = queries * (heads // kv_heads)
+    most_unit_parts, most_row_parts = summed_units, rows // _FEWEST_ROWS
     most_copies = _most_copies_of_mask(problem)
     if min(most_unit_parts, count) > most_copies and not _sums_rows(problem, "mask"):
         most_unit_parts = 1  # row parts alone need no copy of it
@@ -72,6 +82,9 @@ def plan(problem: Problem) -> Schedule:
     if most_copies < count and (unit_parts > 1 or _sums_rows(problem, "mask")):
         most_row_parts = min(most_row_parts, most_copies // unit_parts)
     row_parts = _parts(tasks * unit_parts, count, most_row_parts)
+    key_parts = _key_parts(tasks * unit_parts * row_parts, count, rows, keys)
+    if key_parts > 1:
+        unit_parts = row_parts = 1
 
     copies = {}
     for name, axes in summed_axes.items():
@@ -79,7 +92,8 @@ def plan(problem: Problem) -> Schedule:
             copies[name] = unit_parts * row_parts
         elif axes or name in ("mask", "slopes"):
             copies[name] = 1
-    return Schedule(sizes, is_summed, *_inner_axis(problem), unit_parts, row_parts, count, copies)
+    parts = unit_parts, row_parts, key_parts
+    return Schedule(sizes, is_summed, *_inner_axis(problem), *parts, count, copies)
 
 
 def _sums_rows(problem: Problem, name: str) -> bool:
@@ -124,6 +138,14 @@ def _inner_axis(problem: Problem) -> tuple[int, bool]:
 
 def _is_shared(tensor: Tensor, axis: int) -> bool:
     return tensor.shape[axis] == 1 or tensor.stride(axis) == 0
+
+
+def _key_parts(tasks: int, thread_count: int, rows: int, keys: int) -> int:
+    """More than one only if that is clearly faster than a thread for each task."""
+    parts = max(1, min(thread_count, keys // _FEWEST_KEYS))
+    serial = _POINTWISE_SHARE * rows / (rows + _ROWS_PER_COPY)
+    speed_up = 1 / (serial + (1 - serial) / parts)
+    return parts if _EVEN_ENOUGH * speed_up > tasks else 1
 
 
 def _parts(tasks: int, thread_count: int, most: int) -> int:

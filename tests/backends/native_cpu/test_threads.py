@@ -18,6 +18,7 @@ from flash_attn_func._backends.native_cpu import threads
 from ...support.cases import cases
 from ...support.compare import check, curvatures, gradients, outputs
 from ...support.tools import assert_like_reference, qkv, randn, run_python
+from .passes import every_pass
 
 pytestmark = pytest.mark.usefixtures("on_native_cpu")
 
@@ -72,6 +73,46 @@ def test_one_head_keeps_every_thread_busy_and_repeats_bitwise(count, set_threads
     for again in rest:
         assert_close(again, first, atol=0, rtol=0)
     assert all(s.threads == count and s.row_parts >= 0.85 * count for s in schedules)
+
+
+@pytest.fixture
+def cut_keys(monkeypatch):
+    """Every call has its keys cut up, often into more parts than it has tiles."""
+    monkeypatch.setattr(native_cpu.schedule, "_key_parts", lambda tasks, count, rows, keys: count)
+
+
+@pytest.mark.parametrize("derivative", [outputs, gradients, curvatures])
+@settings(max_examples=settings().max_examples // 5, suppress_health_check=list(HealthCheck))
+@given(case=cases(max_length=280, dims=(3, 8), max_batch=2), count=st.integers(2, 4))
+def test_random_calls_with_their_keys_cut_up(derivative, set_threads, cut_keys, case, count):
+    set_threads(count)
+    check(case, derivative, "native_cpu")
+
+
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("options", [{}, {"window_size": (900, 0)}, {"softcap": 3.0}])
+def test_one_query_keeps_every_thread_busy_and_repeats_bitwise(
+    options, count, set_threads, schedules
+):
+    set_threads(count)
+    tensors = (*qkv(1, 2600, batch=1, heads=1, kv_heads=1, dim=8), randn(2600))
+
+    def compute(module):
+        return every_pass(
+            lambda *x: module.flash_attn_func(*x[:3], attn_mask=x[3], return_lse=True, **options),
+            tensors,
+        )
+
+    assert_like_reference(compute)
+    assert_close(compute(fa), compute(fa), atol=0, rtol=0)
+    assert {schedule.key_parts for schedule in schedules} == {count}
+
+
+def test_keys_stay_whole_when_there_are_other_tasks(set_threads, schedules):
+    set_threads(4)
+    fa.flash_attn_func(*qkv(1, 4096, batch=1, heads=4, kv_heads=4))
+    fa.flash_attn_func(*qkv(64, 4096, batch=1, heads=1, kv_heads=1))
+    assert [schedule.key_parts for schedule in schedules] == [1, 1]
 
 
 def test_a_bias_that_all_heads_share_repeats_bitwise(set_threads, schedules):

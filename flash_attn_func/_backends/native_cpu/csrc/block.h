@@ -16,15 +16,16 @@ struct Run {
   Range padded() const { return {keys.begin / LANES * LANES, round_up(keys.end, LANES)}; }
 };
 
-// Iterates over the parts of runs that lie in one tile each.
+// Iterates over the parts of runs that lie in one tile each. `keys` must not cut through a tile.
 class Tiles {
  public:
-  Tiles(const Run* first, const Run* end) : run_(first), end_(end) {
-    if (run_ != end_) key_ = run_->keys.begin;
+  Tiles(const Run* first, const Run* end, Range keys) : run_(first), end_(end), limit_(keys.end) {
+    while (run_ != end_ && run_->keys.end <= keys.begin) run_++;
+    if (run_ != end_) key_ = max(run_->keys.begin, keys.begin);
   }
   Tiles begin() const { return *this; }
   const Run* end() const { return end_; }
-  bool operator!=(const Run* end) const { return run_ != end; }
+  bool operator!=(const Run* end) const { return run_ != end && key_ < limit_; }
   Run operator*() const { return {{key_, min(run_->keys.end, tile_end())}, run_->shift}; }
   void operator++() {
     key_ = tile_end();
@@ -35,7 +36,7 @@ class Tiles {
   Index tile_end() const { return (key_ / TILE + 1) * TILE; }
 
   const Run *run_, *end_;
-  Index key_ = 0;
+  Index key_ = 0, limit_;
 };
 
 class Block {
@@ -86,7 +87,15 @@ class Block {
   Index columns() const { return columns_; }
   Row row(Index r) const { return row_[r]; }
   Runs runs() const { return {run_.data(), run_.data() + runs_}; }
-  Tiles tiles() const { return {run_.data(), run_.data() + runs_}; }
+  Tiles tiles(Range keys) const { return {run_.data(), run_.data() + runs_, keys}; }
+
+  // The first key of the tile that a column lies in, or 0 if there is no such column.
+  Index tile_start(Index column) const {
+    for (const Run& run : runs()) {
+      if (column < run.column(run.padded().end)) return (column - run.shift) / TILE * TILE;
+    }
+    return 0;
+  }
 
  private:
   const Unit& unit_;

@@ -22,6 +22,29 @@ class Buffer {
   T* data_;
 };
 
+// Objects that cannot move, all made from the same arguments.
+template <class T>
+class Objects {
+ public:
+  template <class... Arguments>
+  Objects(Index count, const Arguments&... arguments) : Objects(count) {
+    for (; size_ < count; size_++) new (&memory_[size_]) T(arguments...);
+  }
+  ~Objects() {
+    while (size_) memory_[--size_].~T();
+  }
+
+  Index size() const { return size_; }
+  T& operator[](Index i) const { return memory_[i]; }
+
+ private:
+  // Once this has run, so does the destructor, even if making an object throws.
+  explicit Objects(Index count) : memory_(count) {}
+
+  Buffer<T> memory_;
+  Index size_ = 0;
+};
+
 // A matrix of jets, whose shape may change from block to block.
 class JetMatrix {
  public:

@@ -33,7 +33,7 @@ struct Outputs {
 
 template <class T>
 struct Layout {
-  T q_segments, kv_segments, q_offsets, cu_seqlens_q, cu_seqlens_k, seeds;
+  T q_segments, kv_segments, q_offsets, cu_seqlens_q, cu_seqlens_k, seeds, block_table;
 };
 
 struct Options {
@@ -51,7 +51,7 @@ struct Schedule {
   Index batch_axes;
   Index inner_axis;      // tasks follow one another along it: kv heads, or one that k is shared by
   Index shares_weights;  // whether the units along that axis have the same weights
-  Index unit_parts, row_parts;
+  Index unit_parts, row_parts, key_parts;
   Index threads;
 };
 

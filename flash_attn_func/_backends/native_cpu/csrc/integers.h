@@ -37,5 +37,6 @@ struct Range {
 
   Index size() const { return end - begin; }
   bool empty() const { return end <= begin; }
+  Range shifted(Index by) const { return {begin + by, end + by}; }
   Range within(Range outer) const { return {max(begin, outer.begin), min(end, outer.end)}; }
 };

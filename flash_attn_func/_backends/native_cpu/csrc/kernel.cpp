@@ -1,6 +1,7 @@
 // The entry point: cuts a call into tasks, which torch's threads take as they come free. No two
 // tasks write the same memory, so the result does not depend on who takes which.
 #include "pass.h"
+#include "pool.h"
 #include "shapes.h"
 
 namespace {
@@ -22,17 +23,21 @@ class Tasks {
     try {
       Pass pass(call_);
       Buffer<Index> place(axes());
-      for (Index first; (first = __atomic_fetch_add(&next_, batch, __ATOMIC_RELAXED)) < count;) {
+      for (Index first; (first = next_.take(batch)) < count;) {
         for (Index task = first; task < min(first + batch, count); task++) {
           run(task, pass, place.data());
         }
       }
     } catch (const std::bad_alloc&) {
-      __atomic_store_n(&status_, int32_t(Status::OUT_OF_MEMORY), __ATOMIC_RELAXED);
+      fail(Status::OUT_OF_MEMORY);
+    } catch (const PoolFailure&) {
+      fail(Status::POOL_FAILED);
     }
   }
 
  private:
+  void fail(Status status) { __atomic_store_n(&status_, int32_t(status), __ATOMIC_RELAXED); }
+
   Index axes() const { return schedule_.batch_axes + 2; }
   Index parts() const { return schedule_.unit_parts * schedule_.row_parts; }
 
@@ -67,25 +72,21 @@ class Tasks {
   const Call& call_;
   const Schedule& schedule_;
   Index free_units_ = 1, summed_units_ = 1;
-  Index next_ = 0;
+  Counter next_;
   int32_t status_ = int32_t(Status::DONE);
 };
-
-void work(void* tasks) { static_cast<Tasks*>(tasks)->work(); }
 
 }  // namespace
 
 Status attend(const Call* call) {
   if (!ShapeCheck(*call).passes()) return Status::BAD_OPERANDS;
   Tasks tasks(*call);
-  const Index threads = call->schedule.threads;
-  if (threads > 1 && call->pool.torch_parallel_for) {
-    const auto work_once = [](Index, Index, void* context) { work(context); };
-    if (call->pool.torch_parallel_for(0, threads, 1, work_once, &tasks)) return Status::POOL_FAILED;
-  } else if (threads > 1 && call->pool.gomp_parallel) {
-    call->pool.gomp_parallel(work, &tasks, 0, 0);  // 0 threads is the number that torch has set
-  } else {
-    work(&tasks);
+  // Where the keys are cut up, this thread takes every task, and the pool joins in its products.
+  const Index threads = call->schedule.key_parts > 1 ? 1 : call->schedule.threads;
+  try {
+    on_threads(call->pool, threads, [&] { tasks.work(); });
+  } catch (const PoolFailure&) {
+    return Status::POOL_FAILED;
   }
   return tasks.status();
 }

@@ -35,7 +35,7 @@ class KeyTiles {
     const bool is_new = !(contents_[slot] == wanted);
     if (is_new) {
       contents_[slot] = wanted;
-      copy(tensor_[s], tokens_of(tile), data(slot));
+      copy(tensor_[s], keys_of(tile), data(slot));
     }
     if (is_new || tile != latest_[s]) prefetch_after(s, tile, is_new);
     latest_[s] = tile;
@@ -47,56 +47,74 @@ class KeyTiles {
   static constexpr Index ROWS_TO_HIDE_A_FETCH = 16;
 
   struct Contents {
-    const char* source;
-    Index keys;
+    const char* source;  // of the first key
+    const char* pages;   // sequences may share a tile's first page and differ in the others
+    Index first, keys;
     bool operator==(const Contents& other) const {
-      return source == other.source && keys == other.keys;
+      return source == other.source && pages == other.pages && first == other.first &&
+             keys == other.keys;
     }
   };
 
-  Range tokens_of(Index tile) const {
-    const Index first = unit_.k_tokens.begin + tile * TILE;
-    return unit_.k_tokens.within({first, first + TILE});
-  }
+  Range within_sequence(Range keys) const { return keys.within({0, unit_.k_tokens.size()}); }
+  Range keys_of(Index tile) const { return within_sequence({tile * TILE, (tile + 1) * TILE}); }
   Contents contents_of(int s, Index tile) const {
-    return {tensor_[s].address(tokens_of(tile).begin, unit_.kv_head), tokens_of(tile).size()};
+    const Range keys = keys_of(tile);
+    const auto [view, tokens] = unit_.find_keys(tensor_[s], keys);
+    const char* pages =
+        unit_.is_paged() ? unit_.layout.block_table.address(unit_.sequence) : nullptr;
+    return {view.address(tokens.begin, unit_.kv_head), pages, keys.begin, keys.size()};
   }
   Index slot_of(int s, Index tile) const { return s * slots_ + divide(tile, slots_).remainder; }
   Real* data(Index slot) const { return tiles_.data() + slot * TILE * padded_dim_; }
 
   // The next tile is most likely wanted next, and after the last one the next unit's first.
   void prefetch_after(int s, Index tile, bool is_new) const {
-    if (tokens_of(tile + 1).empty()) {
+    if (keys_of(tile + 1).empty()) {
       if (!is_new) return;
-      prefetcher_.request(unit_.in_next_unit(tensor_[s], 1), tokens_of(0), unit_.kv_head, dim_);
+      request(unit_.in_next_unit(tensor_[s], 1), keys_of(0));
     } else if (!(contents_[slot_of(s, tile + 1)] == contents_of(s, tile + 1))) {
-      prefetcher_.request(tensor_[s], tokens_of(tile + 1), unit_.kv_head, dim_);
+      request(tensor_[s], keys_of(tile + 1));
     } else if (slots_ > TILES_IN_CACHE) {
       prefetcher_.request(data(slot_of(s, tile + 1)), TILE * padded_dim_);
     }
   }
 
-  void copy(const View& view, Range tokens, Real* to) const {
-    for (Index first = tokens.begin; first < tokens.end; first += LANES) {
-      const Range some = tokens.within({first, first + LANES});
+  NEVER_INLINE void request(const View& view, Range keys) const {
+    if (!view) return;
+    unit_.for_each_stretch(view, keys, [&](const Unit::Stretch& stretch, Index) {
+      prefetcher_.request(stretch.view, stretch.tokens, unit_.kv_head, dim_);
+    });
+  }
+
+  NEVER_INLINE void read(const View& view, Range keys, Real* to) const {
+    unit_.for_each_stretch(view, keys, [&](const Unit::Stretch& stretch, Index before) {
+      const Rows rows = {to + before * padded_dim_, padded_dim_};
+      stretch.view.read_rows(stretch.tokens, unit_.kv_head, dim_, rows);
+    });
+  }
+
+  void copy(const View& view, Range keys, Real* to) const {
+    for (Index first = keys.begin; first < keys.end; first += LANES) {
+      const Range some = keys.within({first, first + LANES});
       if (unit_.rows() < ROWS_TO_HIDE_A_FETCH) {
-        const Range next = unit_.k_tokens.within({some.end, some.end + LANES});
-        prefetcher_.fetch_now(view, next, unit_.kv_head, dim_);
+        prefetcher_.pending = 0;
+        request(view, within_sequence({some.end, some.end + LANES}));
+        prefetcher_.fetch_all();
       }
       if (form_ == BY_KEY) {
-        const Rows rows = {to + (first - tokens.begin) * padded_dim_, padded_dim_};
-        view.read_rows(some, unit_.kv_head, dim_, rows);
+        read(view, some, to + (first - keys.begin) * padded_dim_);
       } else {
-        copy_transposed(view, some, to + (first - tokens.begin));
+        copy_transposed(view, some, to + (first - keys.begin));
       }
     }
   }
 
-  // At most a vector's worth of tokens.
-  void copy_transposed(const View& view, Range tokens, Real* to) const {
+  // At most a vector's worth of keys.
+  void copy_transposed(const View& view, Range keys, Real* to) const {
     const Rows staging = {staging_.data(), padded_dim_};
-    view.read_rows(tokens, unit_.kv_head, dim_, staging);
-    fill(staging[tokens.size()], (LANES - tokens.size()) * staging.stride, 0);
+    read(view, keys, staging.data);
+    fill(staging[keys.size()], (LANES - keys.size()) * staging.stride, 0);
     for (Index d = 0; d < staging.stride; d += LANES) {
       Vector square[LANES];
       UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(staging[i] + d);

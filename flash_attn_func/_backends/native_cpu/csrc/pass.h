@@ -11,8 +11,8 @@
 
 #include "dropout.h"
 #include "kept_weights.h"
-#include "products.h"
-#include "sizes.h"
+#include "key_part.h"
+#include "pool.h"
 #include "softmax.h"
 
 class Pass {
@@ -25,7 +25,7 @@ class Pass {
     visibility_.start_unit();
     find_supports();
     has_weights_ = sizes_.kept_rows && repeats_weights(place, row_part);
-    if constexpr (PULLBACK) dk_.start_unit(), dv_.start_unit();
+    divide_keys();
     const Index step = sizes_.rows * call_.schedule.row_parts;
     for (Index first = row_part * sizes_.rows; first < unit_.rows(); first += step) {
       prefetch_around(first, first + step);
@@ -36,10 +36,43 @@ class Pass {
         push_forward();
       }
     }
-    if constexpr (PULLBACK) dk_.finish_unit(), dv_.finish_unit();
+    if constexpr (PULLBACK) {
+      in_each_part([](KeyPart& part) { part.dk.finish_unit(), part.dv.finish_unit(); });
+    }
   }
 
  private:
+  // Gives each part an equal share of the keys that the first block sees.
+  void divide_keys() {
+    const Index count = parts_.size();
+    if (count > 1) {
+      block_.start(block_rows(0));
+      if (block_.rows()) visibility_.survey(block_);
+    }
+    for (Index i = 0, begin = 0; i < count; i++) {
+      KeyPart& part = parts_[i];
+      const Index end = i + 1 == count ? unit_.k_tokens.size()
+                                       : block_.tile_start(block_.columns() * (i + 1) / count);
+      part.keys = {std::exchange(begin, end), end};
+      if constexpr (PULLBACK) part.dk.start_unit(part.keys), part.dv.start_unit(part.keys);
+    }
+  }
+
+  template <class Work>
+  void in_each_part(Work work) {
+    if (parts_.size() == 1) return work(parts_[0]);
+    Counter next;
+    on_threads(call_.pool, parts_.size(), [&] {
+      for (Index i; (i = next.take()) < parts_.size();) work(parts_[i]);
+    });
+  }
+
+  // Adds in a fixed order.
+  RowSums& total_row_sums() {
+    for (Index i = 1; i < parts_.size(); i++) parts_[0].row_sums.add(block_, parts_[i].row_sums);
+    return parts_[0].row_sums;
+  }
+
   Range block_rows(Index first) const { return {first, min(first + sizes_.rows, unit_.rows())}; }
 
   // Whether the previous unit differed from this one only along the inner axis.
@@ -55,6 +88,7 @@ class Pass {
   // Asks for the inputs of the next block, which may be the next unit's first, and for the memory
   // that this block's results go to.
   NEVER_INLINE void prefetch_around(Index first, Index next) {
+    Prefetcher& prefetcher = parts_[0].prefetcher;
     const Index group = unit_.group;
     const auto request = [&](const View& view, Index first_row, Index dim) {
       if (!view) return;
@@ -62,7 +96,7 @@ class Pass {
       const Range tokens = {unit_.q_tokens.begin + divide(rows.begin, group).quotient,
                             unit_.q_tokens.begin + divide(rows.end - 1, group).quotient + 1};
       for (Index member = 0; member < group; member++) {
-        prefetcher_.request(view, tokens, unit_.kv_head * group + member, dim);
+        prefetcher.request(view, tokens, unit_.kv_head * group + member, dim);
       }
     };
     const bool is_last = next >= unit_.rows();
@@ -76,8 +110,8 @@ class Pass {
     if (!PULLBACK) return request(unit_.outputs.out, first, unit_.value_dim);
     request(unit_.gradients.q, first, unit_.dim);
     if (first > 0 || unit_.k_tokens.size() > TILES_IN_CACHE * TILE) return;
-    prefetcher_.request(unit_.gradients.k, unit_.k_tokens, unit_.kv_head, unit_.dim);
-    prefetcher_.request(unit_.gradients.v, unit_.k_tokens, unit_.kv_head, unit_.value_dim);
+    prefetcher.request(unit_.gradients.k, unit_.k_tokens, unit_.kv_head, unit_.dim);
+    prefetcher.request(unit_.gradients.v, unit_.k_tokens, unit_.kv_head, unit_.value_dim);
   }
 
   void find_supports() {
@@ -95,7 +129,18 @@ class Pass {
     dropout_.start_block();
     weights_.reshape(block_.rows(), block_.columns());
     q_.read(block_, scale_);
-    multiply_into_pairs(block_, q_, k_transposed_, weights_, has_weights_ ? 1 : 0, prefetcher_);
+    if constexpr (PULLBACK) {
+      d_out_.read(block_, 1);
+      d_scores_.reshape(block_.rows(), block_.columns());
+      derivatives_.reshape(block_.rows(), block_.columns());
+    }
+    in_each_part([&](KeyPart& part) {
+      multiply_into_pairs(block_, part.keys, q_, part.k_transposed, weights_, has_weights_ ? 1 : 0,
+                          part.prefetcher);
+      if (!PULLBACK || !needs_d_scores_) return;
+      multiply_into_pairs(block_, part.keys, d_out_, part.v_transposed, d_scores_, 0,
+                          part.prefetcher);
+    });
   }
 
   // Each step runs on several rows in turn, so that the latencies of their reductions overlap.
@@ -143,24 +188,22 @@ class Pass {
         dropout_.apply(block_.row(r), weights_.row(r));
       }
     });
-    row_sums_.compute(block_, weights_, weight_support_, summed_tiles_);
+    in_each_part([&](KeyPart& part) {
+      part.row_sums.compute(block_, part.keys, weights_, weight_support_, part.summed_tiles);
+    });
 
+    RowSums& sums = total_row_sums();
     const View lse = unit_.outputs.lse;
     for (Index r = 0; r < block_.rows(); r++) {
       const Row row = block_.row(r);
-      if (!NORMALISES_WEIGHTS) row_sums_.scale_row(r, softmax_[r].normaliser());
+      if (!NORMALISES_WEIGHTS) sums.scale_row(r, softmax_[r].normaliser());
       *reinterpret_cast<Real*>(lse.address(row.head, unit_.token(row))) =
           softmax_[r].last_term_of_lse();
     }
-    row_sums_.write(block_, unit_.outputs.out, 1);
+    sums.write(block_, unit_.outputs.out, 1);
   }
 
   void pull_back() {
-    d_out_.read(block_, 1);
-    d_scores_.reshape(block_.rows(), block_.columns());
-    derivatives_.reshape(block_.rows(), block_.columns());
-    if (needs_d_scores_)
-      multiply_into_pairs(block_, d_out_, v_transposed_, d_scores_, 0, prefetcher_);
     in_groups_of_rows([&](Range rows) {
       start_softmax(rows);
       if (needs_d_scores_) find_d_scores(rows);
@@ -171,12 +214,13 @@ class Pass {
         if (!softmax_[r].has_key()) q_.clear_row(r), d_out_.clear_row(r);
       }
     });
-    dv_.add(block_, weights_, weight_support_, d_out_);
-    dk_.add(block_, d_scores_, d_score_support_, q_);
-
-    if (!unit_.gradients.q) return;
-    row_sums_.compute(block_, d_scores_, d_score_support_, summed_tiles_);
-    row_sums_.write(block_, unit_.gradients.q, scale_);
+    in_each_part([&](KeyPart& part) {
+      part.dv.add(block_, weights_, weight_support_, d_out_);
+      part.dk.add(block_, d_scores_, d_score_support_, q_);
+      if (!unit_.gradients.q) return;
+      part.row_sums.compute(block_, part.keys, d_scores_, d_score_support_, part.summed_tiles);
+    });
+    if (unit_.gradients.q) total_row_sums().write(block_, unit_.gradients.q, scale_);
   }
 
   // Finishes P in `weights_`, and takes `d_scores_` from G V' to dZ.
@@ -216,7 +260,7 @@ class Pass {
   ScoreStage score_stage_{call_, unit_, block_, visibility_, sizes_.columns};
   Dropout dropout_{call_, unit_, block_, sizes_.columns};
   Buffer<RowSoftmax> softmax_{sizes_.rows};
-  Prefetcher prefetcher_;
+  Objects<KeyPart> parts_{call_.schedule.key_parts, call_, unit_, sizes_, needs_d_scores_};
   Support weight_support_, d_score_support_;
 
   KeptWeights kept_weights_{sizes_.kept_rows, sizes_.columns};
@@ -224,30 +268,9 @@ class Pass {
   bool has_weights_ = false;  // of the current unit
 
   QueryRows q_{unit_.inputs.q, unit_.dim, sizes_.rows};
-  KeyTiles k_transposed_{unit_,        unit_.inputs.k, unit_.dim, KeyTiles::TRANSPOSED,
-                         sizes_.slots, prefetcher_};
   JetMatrix weights_{sizes_.rows, sizes_.columns};  // Z, then S, then P M
 
-  // V, which sums to out, or K, which sums to dQ.
-  KeyTiles summed_tiles_{unit_,
-                         PULLBACK ? unit_.inputs.k : unit_.inputs.v,
-                         PULLBACK ? unit_.dim : unit_.value_dim,
-                         KeyTiles::BY_KEY,
-                         sizes_.slots,
-                         prefetcher_};
-  RowSums row_sums_{sizes_.rows, summed_tiles_.dim(), prefetcher_};
-
   QueryRows d_out_{unit_.cotangents.out, unit_.value_dim, size_if(PULLBACK, sizes_.rows)};
-  KeyTiles v_transposed_{unit_,
-                         unit_.inputs.v,
-                         unit_.value_dim,
-                         KeyTiles::TRANSPOSED,
-                         size_if(needs_d_scores_, sizes_.slots),
-                         prefetcher_};
   JetMatrix d_scores_{size_if(needs_d_scores_, sizes_.rows), sizes_.columns};  // dP, dS, then dZ
   JetMatrix derivatives_{size_if(ScoreStage::has_derivative(call_), sizes_.rows), sizes_.columns};
-  KeySums dk_{unit_, unit_.gradients.k, unit_.dim, size_if(wanted_.k, call_.options.longest_k),
-              prefetcher_};
-  KeySums dv_{unit_, unit_.gradients.v, unit_.value_dim,
-              size_if(wanted_.v, call_.options.longest_k), prefetcher_};
 };

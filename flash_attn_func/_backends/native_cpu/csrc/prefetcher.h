@@ -22,9 +22,7 @@ class Prefetcher {
     request_rows(matrix.data, rows, matrix.stride * REAL_BYTES, columns * REAL_BYTES);
   }
 
-  void fetch_now(const View& view, Range tokens, Index head, Index dim) {
-    pending = 0;
-    request(view, tokens, head, dim);
+  void fetch_all() {
     while (pending) fetch(--pending);
   }
 

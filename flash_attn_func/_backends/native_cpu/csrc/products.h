@@ -50,13 +50,14 @@ class QueryRows {
 };
 
 // pairs = rows keys', in every term from `first_term` on.
-NEVER_INLINE void multiply_into_pairs(const Block& block, const QueryRows& rows, KeyTiles& keys,
-                                      JetMatrix& pairs, int first_term, Prefetcher& prefetcher) {
+NEVER_INLINE void multiply_into_pairs(const Block& block, Range part, const QueryRows& rows,
+                                      KeyTiles& keys, JetMatrix& pairs, int first_term,
+                                      Prefetcher& prefetcher) {
   const Support left = rows.support(), right = keys.support();
   Product product = {};
   product.rows = block.rows();
   product.depth = keys.dim();
-  for (const Run tile : block.tiles()) {
+  for (const Run tile : block.tiles(part)) {
     const Range padded = tile.padded();
     product.columns = padded.size();
     for (int s = first_term; s < TERMS; s++) {
@@ -84,10 +85,15 @@ class RowSums {
         stride_(round_up(dim, LANES)),
         sums_(most_rows * stride_) {}
 
-  void compute(const Block& block, const JetMatrix& pairs, Support support, KeyTiles& keys) {
-    sum_over_tiles(block, pairs, support, keys, false);
+  void compute(const Block& block, Range part, const JetMatrix& pairs, Support support,
+               KeyTiles& keys) {
+    sum_over_tiles(block, part, pairs, support, keys, false);
     // The NaN may be 0 * NaN, from a key that its row does not see.
-    if (has_nan(block)) sum_over_tiles(block, pairs, support, keys, true);
+    if (has_nan(block)) sum_over_tiles(block, part, pairs, support, keys, true);
+  }
+
+  void add(const Block& block, const RowSums& other) {
+    add_to(sums_.data(), block.rows() * stride_, other.sums_.data(), 1);
   }
 
   ALWAYS_INLINE void scale_row(Index r, Real factor) {
@@ -103,13 +109,13 @@ class RowSums {
   }
 
  private:
-  NEVER_INLINE void sum_over_tiles(const Block& block, const JetMatrix& pairs, Support support,
-                                   KeyTiles& keys, bool skips_zeros) {
+  NEVER_INLINE void sum_over_tiles(const Block& block, Range part, const JetMatrix& pairs,
+                                   Support support, KeyTiles& keys, bool skips_zeros) {
     Product product = {};
     product.rows = block.rows();
     product.columns = stride_;
     product.c = {sums_.data(), stride_};
-    for (const Run tile : block.tiles()) {
+    for (const Run tile : block.tiles(part)) {
       product.depth = tile.keys.size();
       for (int t = 0; t < TERMS; t++) {
         if (!support.has(t) || !keys.support().has(LAST ^ t)) continue;
@@ -154,13 +160,13 @@ class KeySums {
         padded_dim_(round_up(dim, LANES)),
         scratch_(most_keys * padded_dim_) {}
 
-  NEVER_INLINE void start_unit() {
+  NEVER_INLINE void start_unit(Range part) {
     if (!gradient_) return;
-    const Index keys = unit_.k_tokens.size();
+    part_ = part;
     is_in_place_ = TERMS == 1 && gradient_.is_whole_vectors(dim_);
     sums_ = {scratch_.data(), padded_dim_};
     if (is_in_place_) sums_ = gradient_.rows(unit_.k_tokens, unit_.kv_head);
-    started_ = is_in_place_ && gradient_.is_summed ? keys : 0;
+    started_ = is_in_place_ && gradient_.is_summed ? part.end : part.begin;
   }
 
   NEVER_INLINE void add(const Block& block, const JetMatrix& pairs, Support support,
@@ -171,7 +177,7 @@ class KeySums {
     Product product = {};
     product.columns = padded_dim_;
     product.depth = block.rows();
-    for (const Run tile : block.tiles()) {
+    for (const Run tile : block.tiles(part_)) {
       prefetch_from(tile.keys.end);
       product.rows = tile.keys.size();
       product.c = {sums_[tile.keys.begin], sums_.stride};
@@ -197,8 +203,10 @@ class KeySums {
 
   NEVER_INLINE void finish_unit() {
     if (!gradient_) return;
-    start_up_to(unit_.k_tokens.size());
-    if (!is_in_place_) gradient_.write_rows(unit_.k_tokens, unit_.kv_head, dim_, sums_);
+    start_up_to(part_.end);
+    if (is_in_place_) return;
+    const Rows sums = {sums_[part_.begin], sums_.stride};
+    gradient_.write_rows(part_.shifted(unit_.k_tokens.begin), unit_.kv_head, dim_, sums);
   }
 
  private:
@@ -219,6 +227,7 @@ class KeySums {
   Prefetcher& prefetcher_;
   const Index dim_, padded_dim_;
   Buffer<Real> scratch_;
+  Range part_ = {};
   Rows sums_ = {};
   bool is_in_place_ = false;
   Index started_ = 0;  // the sums of later keys hold nothing yet, not even zeros

@@ -22,10 +22,11 @@ class ShapeCheck {
     bool ok = heads % kv_heads == 0;
     for (int s = 0; s < MOST_TERMS; s++) {
       const Inputs<const Operand*>& term = call_.inputs[s];
-      ok = ok && floats(term.q, {queries, heads, dim}) && floats(term.k, {keys, kv_heads, dim}) &&
-           floats(term.v, {keys, kv_heads, value_dim}) && floats(term.slopes, {sequences, heads}) &&
-           floats(term.mask, {heads, queries, keys}) && (x.mask || !term.mask) &&
-           floats(call_.cotangents[s].out, {queries, heads, value_dim}) &&
+      ok = ok && floats(term.q, {queries, heads, dim}) &&
+           holds_keys(term.k, {keys, kv_heads, dim}) &&
+           holds_keys(term.v, {keys, kv_heads, value_dim}) &&
+           floats(term.slopes, {sequences, heads}) && floats(term.mask, {heads, queries, keys}) &&
+           (x.mask || !term.mask) && floats(call_.cotangents[s].out, {queries, heads, value_dim}) &&
            floats(call_.cotangents[s].lse, {heads, queries});
     }
     const Layout<const Operand*>& layout = call_.layout;
@@ -36,25 +37,41 @@ class ShapeCheck {
            integers(layout.q_segments, {queries}) && integers(layout.kv_segments, {keys}) &&
            integers(layout.q_offsets, {sequences}) &&
            integers(layout.cu_seqlens_q, {sequences + 1}) &&
-           integers(layout.cu_seqlens_k, {sequences + 1});
+           integers(layout.cu_seqlens_k, {sequences + 1}) && (!layout.block_table || pages_fit());
   }
 
  private:
   using Shape = std::initializer_list<Index>;
 
-  bool floats(const Operand* x, Shape shape) const {
-    return !x || (x->dtype < Dtype::INT32 && broadcasts(*x, shape));
-  }
-  bool integers(const Operand* x, Shape shape) const {
-    return !x || (x->dtype >= Dtype::INT32 && broadcasts(*x, shape));
+  bool pages_fit() const {
+    const Layout<const Operand*>& layout = call_.layout;
+    const Operand* table = layout.block_table;
+    if (table->rank != axes_ + 2 || !layout.cu_seqlens_k) return false;
+    const Index sequences = call_.schedule.unit_sizes[axes_], pages = table->size(axes_ + 1);
+    return integers(table, {sequences, pages}) && call_.schedule.unit_sizes[axes_ - 1] == 1 &&
+           call_.options.longest_k <= pages * call_.inputs[0].k->size(axes_) &&
+           !call_.inputs[0].mask && !layout.kv_segments && !call_.gradients.k && !call_.gradients.v;
   }
 
-  bool broadcasts(const Operand& x, Shape shape) const {
+  bool holds_keys(const Operand* x, Shape shape) const {
+    if (!x || !call_.layout.block_table) return floats(x, shape);
+    return x->dtype < Dtype::INT32 && broadcasts(*x, shape, axes_ - 1) &&
+           x->size(axes_ - 1) == call_.inputs[0].k->size(axes_ - 1);
+  }
+
+  bool floats(const Operand* x, Shape shape) const {
+    return !x || (x->dtype < Dtype::INT32 && broadcasts(*x, shape, axes_));
+  }
+  bool integers(const Operand* x, Shape shape) const {
+    return !x || (x->dtype >= Dtype::INT32 && broadcasts(*x, shape, axes_));
+  }
+
+  bool broadcasts(const Operand& x, Shape shape, Index batch_axes) const {
     if (x.rank != axes_ + Index(shape.size())) return false;
-    Index axis = 0;
-    for (; axis < axes_; axis++) {
+    for (Index axis = 0; axis < batch_axes; axis++) {
       if (x.size(axis) == 0 || call_.schedule.unit_sizes[axis] % x.size(axis)) return false;
     }
+    Index axis = axes_;
     for (const Index size : shape) {
       if (x.size(axis) != size && x.size(axis) != 1) return false;
       axis++;

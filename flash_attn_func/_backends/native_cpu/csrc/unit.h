@@ -25,6 +25,7 @@ class Unit {
     group = x.q->size(axes + 1) / x.k->size(axes + 1);
     dim = x.q->size(axes + 2);
     value_dim = x.v->size(axes + 2);
+    if (call.layout.block_table) blocks_ = x.k->size(axes - 1), page_size_ = x.k->size(axes);
   }
 
   // `place` has an index for each batch axis, then the sequence and the kv head.
@@ -36,8 +37,8 @@ class Unit {
     for (int s = 0; s < TERMS; s++) {
       const Inputs<const Operand*>& x = call_.inputs[s];
       point(inputs.q[s], x.q);
-      point(inputs.k[s], x.k);
-      point(inputs.v[s], x.v);
+      point(inputs.k[s], x.k, is_paged());
+      point(inputs.v[s], x.v, is_paged());
       point(inputs.mask[s], x.mask);
       point(inputs.slopes[s], x.slopes);
       point(cotangents.out[s], call_.cotangents[s].out);
@@ -56,12 +57,15 @@ class Unit {
     point(layout.cu_seqlens_q, call_.layout.cu_seqlens_q);
     point(layout.cu_seqlens_k, call_.layout.cu_seqlens_k);
     point(layout.seeds, call_.layout.seeds);
+    point(layout.block_table, call_.layout.block_table);
     find_sequence();
   }
 
   // Rows are ordered by query, then by head, so a block of them spans few queries.
   Index rows() const { return q_tokens.size() * group; }
   Index token(Row row) const { return q_tokens.begin + row.query; }
+
+  bool is_paged() const { return page_size_ != 0; }
 
   // Whether the units that a thread takes in turn have the same keys.
   bool shares_keys() const { return call_.schedule.inner_axis < call_.schedule.batch_axes; }
@@ -76,6 +80,31 @@ class Unit {
     return view;
   }
 
+  // Consecutive tokens of k or v.
+  struct Stretch {
+    View view;
+    Range tokens;
+  };
+
+  // Where some of the sequence's keys are in k or v: the first, and those on the same page.
+  ALWAYS_INLINE Stretch find_keys(View view, Range keys) const {
+    if (!is_paged()) return {view, keys.shifted(k_tokens.begin)};
+    const auto [page, slot] = divide(keys.begin, page_size_);
+    const Index block = clamp<Index>(layout.block_table.integer(sequence, page), 0, blocks_ - 1);
+    view.data += block * view.block_stride * view.item_size;
+    return {view, {slot, min(slot + keys.size(), page_size_)}};
+  }
+
+  // Calls visit(a stretch, how many of the keys come before it).
+  template <class Visit>
+  ALWAYS_INLINE void for_each_stretch(const View& view, Range keys, Visit visit) const {
+    for (Index done = 0; done < keys.size();) {
+      const Stretch stretch = find_keys(view, {keys.begin + done, keys.end});
+      visit(stretch, done);
+      done += stretch.tokens.size();
+    }
+  }
+
   // The keys that the window leaves to a query.
   Range band(Index query) const {
     return Range{query + band_.begin, query + band_.end}.within({0, k_tokens.size()});
@@ -88,18 +117,19 @@ class Unit {
   Layout<View> layout;
   Index group, dim, value_dim;
   Index sequence = 0, kv_head = 0;
-  Range q_tokens = {}, k_tokens = {};  // within the batch row
+  Range q_tokens = {}, k_tokens = {};  // within the batch row, as if no keys were paged
   Index offset = 0;                    // the key that is level with query 0
 
  private:
-  ALWAYS_INLINE void point(View& view, const Operand* operand) const {
-    if (operand && operand->data) view = batch_row(*operand);
+  ALWAYS_INLINE void point(View& view, const Operand* operand, bool is_pool = false) const {
+    if (operand && operand->data) view = batch_row(*operand, is_pool);
   }
 
-  NEVER_INLINE View batch_row(const Operand& operand) const {
+  // A pool has its blocks in place of the last batch axis.
+  NEVER_INLINE View batch_row(const Operand& operand, bool is_pool) const {
     const Index axes = call_.schedule.batch_axes;
     Index start = part_ * operand.copy_stride;
-    for (Index axis = 0; axis < axes; axis++) {
+    for (Index axis = 0; axis < axes - is_pool; axis++) {
       const Index size = operand.size(axis), full = call_.schedule.unit_sizes[axis];
       if (size == 1) continue;
       start += (size == full ? place_[axis] : place_[axis] / (full / size)) * operand.stride(axis);
@@ -110,13 +140,14 @@ class Unit {
     }
     const Index inner = call_.schedule.inner_axis;
     if (shares_keys() && operand.size(inner) > 1) view.inner_stride = operand.stride(inner);
+    if (is_pool) view.block_stride = operand.stride(axes - 1);
     view.is_summed = operand.is_summed;
     return view;
   }
 
-  // The caller checks the offsets. Clamping them keeps memory safe if they have changed since.
-  Range tokens(const View& cu_seqlens, const Operand& tensor, Index longest) const {
-    const Index total = tensor.size(call_.schedule.batch_axes);
+  // The caller checks the offsets and the table. Clamping them keeps memory safe if they have
+  // changed since.
+  Range tokens(const View& cu_seqlens, Index total, Index longest) const {
     if (!cu_seqlens) return {0, total};
     const Index begin = clamp<Index>(cu_seqlens.integer(sequence), 0, total);
     return {begin, clamp(cu_seqlens.integer(sequence + 1), begin, min(total, begin + longest))};
@@ -124,8 +155,10 @@ class Unit {
 
   void find_sequence() {
     const Options& options = call_.options;
-    q_tokens = tokens(layout.cu_seqlens_q, *call_.inputs[0].q, options.longest_q);
-    k_tokens = tokens(layout.cu_seqlens_k, *call_.inputs[0].k, options.longest_k);
+    const Index axes = call_.schedule.batch_axes;
+    const Index keys = is_paged() ? INT32_MAX : call_.inputs[0].k->size(axes);
+    q_tokens = tokens(layout.cu_seqlens_q, call_.inputs[0].q->size(axes), options.longest_q);
+    k_tokens = tokens(layout.cu_seqlens_k, keys, options.longest_k);
     offset = options.has_q_offset ? options.q_offset : k_tokens.size() - q_tokens.size();
     if (layout.q_offsets) offset = layout.q_offsets.integer(sequence);
 
@@ -141,5 +174,6 @@ class Unit {
   const Call& call_;
   const Index* place_ = nullptr;
   Index part_ = 0;
+  Index blocks_ = 0, page_size_ = 0;
   Range band_ = {};
 };

@@ -48,6 +48,7 @@ struct View {
   Index item_size = 0;
   Index stride[3] = {};    // of the axes after the batch; 0 where the size is 1
   Index inner_stride = 0;  // along the schedule's inner axis, if that is a batch axis
+  Index block_stride = 0;  // of paged keys, whose tokens count from the start of a block
   bool is_summed = false;
 
   explicit operator bool() const { return data != nullptr; }
@@ -55,8 +56,8 @@ struct View {
   char* address(Index i, Index j = 0, Index k = 0) const {
     return data + (i * stride[0] + j * stride[1] + k * stride[2]) * item_size;
   }
-  Index integer(Index i = 0) const {
-    const char* at = address(i);
+  Index integer(Index i = 0, Index j = 0) const {
+    const char* at = address(i, j);
     if (dtype == Dtype::INT32) return *reinterpret_cast<const int32_t*>(at);
     return *reinterpret_cast<const int64_t*>(at);
   }
