@@ -12,6 +12,7 @@ from torch import func
 
 import flash_attn_func as fa
 from flash_attn_func._backends import registry, selection
+from flash_attn_func._problem import new_results_as_wanted
 
 from . import timing
 
@@ -67,7 +68,7 @@ def _without_kernels():
     """The back end is still chosen, but it only allocates its results."""
     backend = selection.load(registry.AUTOMATIC["cpu"][0])
     with (
-        mock.patch.object(backend, "run", lambda problem: problem.new_results(torch.empty)),
+        mock.patch.object(backend, "run", new_results_as_wanted),
         mock.patch.object(backend, "passes", selection.load("tiled").passes),
     ):
         yield

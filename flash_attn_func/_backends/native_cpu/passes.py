@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from ..._problem import Problem, Results, accumulation_dtype, flatten
+from ..._problem import Problem, Results, accumulation_dtype, flatten, new_results_as_wanted
 from .binding import Call, operands_of
 from .loading import Kernel
 from .schedule import Schedule, plan, useful_threads
@@ -28,7 +28,7 @@ def launch_pass(kernel: Kernel, problem: Problem) -> Results:
     key = None
     if useful_threads(problem) <= 1:
         layouts = [x if x is None else (x.shape, x.stride(), x.dtype) for x in operands]
-        key = problem.options, problem.needs, *layouts
+        key = problem.options, problem.needs, problem.result_layout, *layouts
     call = _small_calls.pop(key, None)
     schedule = plan(problem) if call is None else call.schedule
     results = _new_results(problem, schedule)
@@ -46,17 +46,15 @@ def launch_pass(kernel: Kernel, problem: Problem) -> Results:
 
 
 def _new_results(problem: Problem, schedule: Schedule) -> Results:
-    """The kernel never visits a token that is in no sequence."""
-    if problem.cotangents:
-        return {name: _new_gradient(problem, name, schedule) for name in sorted(problem.needs)}
-    return problem.blank_results() if problem.packed else problem.new_results(torch.empty)
-
-
-def _new_gradient(problem: Problem, name: str, schedule: Schedule) -> Tensor:
-    operand: Tensor = getattr(problem.inputs[0], name)
-    if name in schedule.copies:
+    written = problem
+    if schedule.copies:
+        written = problem._replace(needs=problem.needs.difference(schedule.copies))
+    results = new_results_as_wanted(written)
+    if problem.packed:  # the kernel never visits a token that is in no sequence
+        for name, result in results.items():
+            result.fill_(-torch.inf if name == "lse" and problem.kind == "forward" else 0)
+    for name, copies in schedule.copies.items():
         # A slope's gradient is one long sum, of a number for each row.
         dtype = torch.float64 if name == "slopes" else accumulation_dtype(problem.q.dtype)
-        return operand.new_zeros((schedule.copies[name], *operand.shape), dtype=dtype)
-    allocate = torch.zeros_like if problem.packed else torch.empty_like
-    return allocate(operand, memory_format=torch.contiguous_format)
+        results[name] = problem.q.new_zeros((copies, *getattr(problem, name).shape), dtype=dtype)
+    return results

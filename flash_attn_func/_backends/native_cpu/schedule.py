@@ -66,7 +66,7 @@ def plan(problem: Problem) -> Schedule:
     sizes = (*batch, 1 if offsets is None else offsets.shape[-1] - 1, kv_heads)
     count = threads.claim(useful_threads(problem))
 
-    summed_axes = {name: _summed_axes(problem, name) for name in problem.needs}
+    summed_axes = {name: _summed_axes(problem, name) for name in sorted(problem.needs)}
     is_summed = tuple(
         any(axis in axes for axes in summed_axes.values()) for axis in range(len(sizes))
     )

@@ -9,6 +9,7 @@ from torch import func
 import flash_attn_func as fa
 from flash_attn_func._backends import native_cpu, selection
 from flash_attn_func._interface.arguments import dense_request
+from flash_attn_func._problem import Outputs, new_results_as_wanted
 
 from ...support.compare import tangents
 from ...support.tools import assert_like_reference, qkv, randn, run_python
@@ -165,6 +166,22 @@ def test_small_calls_of_one_shape_share_nothing_but_their_description():
         for tensors in (qkv(), qkv(), [x.mT.contiguous().mT for x in qkv()])
     ]
     assert_like_reference(compute)
+
+
+@pytest.mark.parametrize("dim", [5, 16])
+def test_results_are_stored_as_the_caller_wants(dim):
+    """The calls are small and alike, so each would find the others' descriptions."""
+    tensors = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv(kv_heads=4, dim=dim)]
+    forward = dense_request(*tensors).problem
+    backward = forward._replace(cotangents=(Outputs(out=tensors[0]),), needs=frozenset("qkv"))
+    for problem in (forward, backward):
+        expected = native_cpu.run_native(problem)
+        for layout in ("like_inputs", "kv", "qkv"):
+            wanting = problem._replace(result_layout=layout)
+            results = native_cpu.run_native(wanting)
+            torch.testing.assert_close(results, expected, atol=0, rtol=0)
+            for name, wanted in new_results_as_wanted(wanting).items():
+                assert results[name].stride() == wanted.stride()
 
 
 @pytest.mark.parametrize("dim", [5, 16])
