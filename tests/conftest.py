@@ -13,6 +13,8 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 # Each edit of the CPU kernel makes new builds, which should not pile up in the user's cache.
 os.environ.setdefault("FLASH_ATTN_FUNC_CACHE_DIR", str(Path(__file__).parents[1] / "build/kernels"))
+# A test of a GPU kernel has to meet its faults, which the probe would hide behind a fallback.
+os.environ.setdefault("FLASH_ATTN_FUNC_PROBE", "0")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

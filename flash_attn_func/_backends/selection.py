@@ -9,6 +9,7 @@ from functools import cache
 from typing import NoReturn, get_args
 
 from .._problem import Pass, Problem, Results, features
+from . import probe
 from .folding import run_folded
 from .paging import gathered_stand_in, run_gathered
 from .protocol import Backend, Declined
@@ -42,11 +43,17 @@ def candidates(problem: Problem) -> tuple[str, ...]:
 
 
 def why_not(name: str, problem: Problem) -> str | None:
-    """Pages are gathered for a back end that cannot read them in place."""
-    reason = _why_not_as_given(name, problem)
+    """Launches nothing, so it knows only of the probes that have run. Pages are gathered for a
+    back end that cannot read them in place."""
+    reason = _why_not_as_given(name, problem) or probe.why_failed(name, problem)
     if reason is None or problem.layout.block_table is None:
         return reason
-    return _why_not_as_given(name, gathered_stand_in(problem))
+    return why_not(name, gathered_stand_in(problem))
+
+
+def why_not_after_probe(name: str, problem: Problem) -> str | None:
+    """For the problem as given. Runs the back end's probe if that is due."""
+    return _why_not_as_given(name, problem) or probe.why_unproved(name, problem, _CONTESTANTS)
 
 
 def _why_not_as_given(name: str, problem: Problem) -> str | None:
@@ -64,7 +71,7 @@ def _why_not_as_given(name: str, problem: Problem) -> str | None:
     if lacking := features.used_by(problem) - backend.features:
         return _why_lacking(backend, lacking)
     if options.dropout_p and backend.draws_dropout and not options.kernel_dropout:
-        return backend.declines(problem.with_options(kernel_dropout=True)) or (
+        return why_not(name, problem.with_options(kernel_dropout=True)) or (
             "only its own first backward pass can replay its dropout, which does not suffice under "
             "vmap, forward mode, nested transforms or export, or with return_lse, sinks or "
             "alibi_slopes that require grad"
@@ -80,10 +87,11 @@ def _why_lacking(backend: Backend, lacking: set[str]) -> str:
 
 
 def kernel_dropout_backend(problem: Problem) -> str | None:
-    """The back end that could draw this forward pass's dropout mask itself, if any."""
+    """The back end that could draw this forward pass's dropout mask itself, if any. Only
+    its own backward pass could follow, so its probe covers both passes."""
     drawing = problem.with_options(kernel_dropout=True)
     for name in candidates(problem):
-        if load(name).draws_dropout and why_not(name, drawing) is None:
+        if load(name).draws_dropout and why_not_after_probe(name, drawing) is None:
             return name
     return None
 
@@ -94,8 +102,8 @@ def run_on_best(problem: Problem) -> Results:
     for name in candidates(problem):
         if is_mapped and features.MAPPED_AXES not in load(name).features:
             return (run_gathered if is_paged else run_folded)(problem, run_on_best)
-        reason = _why_not_as_given(name, problem)
-        if reason and is_paged and (reason := why_not(name, problem)) is None:
+        reason = why_not_after_probe(name, problem)
+        if reason and is_paged and (reason := why_not(name, gathered_stand_in(problem))) is None:
             return run_gathered(problem, run_on_best)
         if reason is None:
             if name == "tiled" and reasons and problem.q.device.type in WARN_WHEN_TILED:
@@ -108,13 +116,20 @@ def run_on_best(problem: Problem) -> Results:
     raise RuntimeError(f"cannot run the {problem.kind} pass: {'; '.join(_describe(reasons))}")
 
 
+_CONTESTANTS = probe.Contestants(
+    why_not=_why_not_as_given,
+    run=lambda name, problem: load(name).run(problem),
+    run_tiled=lambda problem: run_on_best(problem.with_options(backend="tiled")),
+)
+
+
 def _describe(reasons: dict[str, str]) -> Iterator[str]:
     return (f"back end {name!r} declines, as {reason}" for name, reason in reasons.items())
 
 
 def _warn_once(problem: Problem, reasons: dict[str, str]) -> None:
     device = problem.q.device.type
-    if device not in _warned:
+    if device not in _warned and not any(probe.has_warned(n, problem.q.device) for n in reasons):
         _warned.add(device)
         warnings.warn(
             f"flash_attn_func runs a {problem.kind} pass on {device} in its slower tiled engine: "

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import platform
+import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
 import torch
+from torch import Tensor
 
 from .. import __version__
 from .._backends import registry, selection
-from .._functions.explain import explain
+from .._backends.probe import verdicts
+from .._functions.explain import explain, passes_of
 from .._settings import use_backend
 from .text import columns, dtype_name
 
@@ -44,7 +47,10 @@ def info(listed: Sequence[torch.device]) -> str:
     ]
     sections = [columns(versions)]
     for device in listed:
-        statuses = [(f"  {name}", _status(name, device)) for name in registry.NAMES]
+        statuses = []
+        for name in registry.NAMES:
+            status, *notes = _status(name, device)
+            statuses += [(f"  {name}", status), *(("", note) for note in notes)]
         sections.append(f"{device}: {_describe(device)}\n{columns(statuses)}")
     return "\n\n".join(sections)
 
@@ -68,16 +74,35 @@ def _describe(device: torch.device) -> str:
     return "an accelerator"
 
 
-def _status(name: str, device: torch.device) -> str:
-    """What the back end makes of a plain call in each dtype."""
+def _status(name: str, device: torch.device) -> list[str]:
+    """What the back end makes of a plain call in each dtype, and how its probe went."""
     reasons = {}
     for dtype in _DTYPES:
         if supports(device, dtype):
-            x = torch.empty((1, 8, 1, 64), dtype=dtype, device=device)
+            x = _plain_input(dtype, device)
             with use_backend(name):
-                reasons[dtype_name(dtype)] = explain(x, x, x).declined.get(name)
+                reasons[dtype] = explain(x, x, x).declined.get(name)
     served = [dtype for dtype, reason in reasons.items() if reason is None]
     if not served:
-        return f"unusable: {reasons['float16']}"
+        return [f"unusable: {reasons[torch.float16]}"]
     forced = "" if name in registry.AUTOMATIC.get(device.type, ("tiled",)) else ", when forced"
-    return f"{', '.join(selection.load(name).passes)} in {', '.join(served)}{forced}"
+    passes, dtypes = ", ".join(selection.load(name).passes), ", ".join(map(dtype_name, served))
+    lines = [f"{passes} in {dtypes}{forced}"]
+    if name != "tiled" and verdicts.applies_to(device):
+        dtype = torch.bfloat16 if torch.bfloat16 in served else served[0]
+        lines.append(_probe_outcome(name, _plain_input(dtype, device)))
+    return lines
+
+
+def _plain_input(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((1, 8, 1, 64), dtype=dtype, device=device)
+
+
+def _probe_outcome(name: str, x: Tensor) -> str:
+    """Of a training step only: Triton's other passes take long to compile."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "flash_attn_func will not use")
+        for problem in passes_of(x, x, x)[:2]:
+            if reason := selection.why_not_after_probe(name, problem):
+                return reason
+    return f"it passed the probe of a plain training step in {dtype_name(x.dtype)}"

@@ -48,7 +48,14 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
 
     The options are those of `flash_attn_func`, or of `flash_attn_varlen_func` if they include
     `cu_seqlens_q`. Derivatives are taken in q, k and v, and in any option that requires grad.
+    On a GPU, a back end that has not had its probe yet is expected to pass it.
     """
+    problems = passes_of(q, k, v, **options)
+    return Explanation({problem.kind: _choose(problem) for problem in problems})
+
+
+def passes_of(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Problem, ...]:
+    """The call's forward, backward, tangent and curvature passes, to be judged but not run."""
     request = (packed_request if "cu_seqlens_q" in options else dense_request)(q, k, v, **options)
     forward = with_dropout_source(request) if request.problem.options.dropout_p else request.problem
 
@@ -59,13 +66,12 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     out, lse = results["out"], results["lse"]
     cotangent = Outputs(out, lse if request.uses_lse else None)
     later = forward._replace(saved=Saved(out, lse), return_dmask=False)
-    problems = (
+    return (
         forward,
         later._replace(cotangents=(cotangent,), needs=needs),
         later._replace(inputs=jet),
         later._replace(inputs=jet, cotangents=(cotangent, cotangent), needs=needs),
     )
-    return Explanation({problem.kind: _choose(problem) for problem in problems})
 
 
 def _choose(problem: Problem) -> Choice:

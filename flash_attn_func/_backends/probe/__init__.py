@@ -1,0 +1,86 @@
+"""No GPU kernel serves a kind of call before it has matched the tiled engine on a small one.
+
+docs/checking.md describes the probe. Back ends need not know of it: `selection` asks for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+from ..._problem import Problem, features, flatten
+from ..._torch_internals import has_values
+from . import verdicts
+from .recipe import recipes, shares_offsets
+from .trial import Contestants, run_trial
+from .verdicts import Subject, applies_to
+
+__all__ = ["Contestants", "has_warned", "why_failed", "why_unproved"]
+
+_REFERENCE = "tiled"
+_MOST_RECENT = 4096
+# The outcomes for whole calls, sizes and all. A look-up costs far less than working out a recipe.
+_recent: dict[Hashable, str | None] = {}
+
+
+def why_failed(name: str, problem: Problem) -> str | None:
+    """What an earlier probe holds against this call. Runs nothing."""
+    if not any(list(verdicts.outcomes.values())) or not _is_probed(name, problem):
+        return None
+    subject = _subject(name, problem)
+    small = recipes(problem) if has_values(problem.q) else None
+    return verdicts.outcomes.get((subject, small), verdicts.failures.get(subject))
+
+
+def why_unproved(name: str, problem: Problem, contestants: Contestants) -> str | None:
+    """Runs the probe if it is due. The back end must accept the problem otherwise."""
+    if not _is_probed(name, problem):
+        return None
+    # A vendor's dropout is chosen while tracing too, when sizes may be symbols.
+    has_sizes = not problem.options.kernel_dropout or has_values(problem.q)
+    signature = _signature(name, problem) if has_sizes else None
+    with suppress(KeyError):
+        return _recent[signature]
+    subject, small = _subject(name, problem), recipes(problem)
+    trial = partial(run_trial, name, small, problem, contestants)
+    reason = verdicts.why_unproved(subject, small, trial)
+    if has_sizes and (subject, small) in verdicts.outcomes:
+        if len(_recent) >= _MOST_RECENT:
+            _recent.clear()
+        _recent[signature] = reason
+    return reason
+
+
+def has_warned(name: str, device: torch.device) -> bool:
+    return (name, device) in verdicts.warned
+
+
+def _is_probed(name: str, problem: Problem) -> bool:
+    """A backward pass that replays a vendor's dropout was proved with its forward pass."""
+    if name == _REFERENCE or not applies_to(problem.q.device):
+        return False
+    return not (problem.options.kernel_dropout and problem.cotangents)
+
+
+def _signature(name: str, problem: Problem) -> Hashable:
+    header, tensors = flatten(problem)
+    return (
+        name,
+        problem.q.device,
+        verdicts.switches(problem.q.dtype),
+        header.slots,
+        header.results,
+        header.options,
+        problem.packed and shares_offsets(problem),
+        *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors],
+    )
+
+
+def _subject(name: str, problem: Problem) -> Subject:
+    q, v = problem.q, problem.v
+    work = "forward and backward pass" if problem.options.kernel_dropout else f"{problem.kind} pass"
+    used = {features.describe(feature) for feature in features.used_by(problem)}
+    return Subject.of(name, work, q, v, used)

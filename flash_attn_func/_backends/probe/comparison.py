@@ -1,0 +1,62 @@
+"""Holds a kernel's results against the tiled engine's.
+
+The limits are several times a sound kernel's rounding error. They catch a wrong formula, mask or
+layout; `python -m flash_attn_func check` measures accuracy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..protocol import Declined
+from ..triton.target import fp32_precision
+
+_TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 1e-2, torch.float32: 2e-4, torch.float64: 1e-9}
+_TF32_TOLERANCE = 1e-2
+_SMALLEST_SIZE = 0.25  # a result that is zero by cancellation still has rounding errors
+
+
+class Fault(Exception):
+    """A kernel raised, or gave a wrong result."""
+
+
+@contextmanager
+def errors_as_faults() -> Iterator[None]:
+    """Around a kernel's launch and the reading of its results, where a device reports errors."""
+    try:
+        yield
+    except (Declined, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise Fault(f"it raised {type(error).__name__}: {first_line}") from None
+
+
+def size_of(expected: Tensor) -> float:
+    return max(_SMALLEST_SIZE, float(expected.nan_to_num(0.0, 0.0, 0.0).abs().max()))
+
+
+def require_close(
+    name: str, actual: Tensor, expected: Tensor, dtype: torch.dtype, size: float | None = None
+) -> None:
+    """`dtype` is that of the kernel's inputs. Errors count as a share of `size`, by default the
+    largest expected value."""
+    if actual.shape != expected.shape:
+        raise Fault(f"{name} has shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
+    uses_tf32 = dtype is torch.float32 and fp32_precision() == "tf32"
+    tolerance = _TF32_TOLERANCE if uses_tf32 else _TOLERANCES[dtype]
+    limit = tolerance * (size_of(expected) if size is None else size)
+    errors = (actual - expected).abs().masked_fill(actual == expected, 0.0)
+    errors = errors.nan_to_num(torch.inf, torch.inf)
+    wrong = int((errors > limit).sum())
+    if wrong:
+        place = torch.unravel_index(errors.argmax(), errors.shape)
+        raise Fault(
+            f"{name}{list(map(int, place))} is {float(actual[place]):.3g} where the tiled engine "
+            f"has {float(expected[place]):.3g}, and {wrong} of {errors.numel()} values are off by "
+            f"more than {limit:.2g}"
+        )

@@ -1,0 +1,90 @@
+"""Fills a recipe with values, on the CPU and from a generator of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ..._problem import ROLES, Header, Problem, Slot, compact, flatten
+from .recipe import Lengths, Operand, Recipe
+
+_HIDDEN_SHARE = 0.25  # of the pairs under a mask
+_STEEPEST_SLOPE = 0.03
+_SEGMENTS = 3
+
+
+def sample(recipe: Recipe, call: Problem) -> Problem:
+    """Its saved results are placeholders, of the right dtype and memory order."""
+    generator = torch.Generator().manual_seed(0)
+    header, tensors = flatten(call)
+    given = dict(zip(header.slots, tensors, strict=True))
+    made: dict[Slot, Tensor] = {}
+    for operand in recipe.operands:
+        if operand.shape is None:
+            made[operand.slot] = _from_the_call(operand.slot, given[operand.slot], call, generator)
+            continue
+        values = _values(operand, recipe.lengths, generator).to(operand.dtype)
+        if operand.heads_first:
+            values = values.transpose(-3, -2).contiguous().transpose(-3, -2)
+        made[operand.slot] = values.expand(operand.shape)
+    problem = Header(tuple(made), recipe.terms, recipe.results, recipe.options).problem(
+        made.values()
+    )
+    if problem.packed and recipe.lengths.queries == recipe.lengths.keys:
+        shared = problem.layout._replace(cu_seqlens_k=problem.layout.cu_seqlens_q)
+        return problem._replace(layout=shared)
+    return problem
+
+
+def converted(problem: Problem, convert: Callable[[Tensor], Tensor]) -> Problem:
+    """What was expanded stays so, and what was one tensor stays one."""
+    header, tensors = flatten(problem)
+    copies = {id(tensor): convert(compact(tensor)).expand(tensor.shape) for tensor in tensors}
+    return header.problem([copies[id(tensor)] for tensor in tensors])
+
+
+def _from_the_call(slot: Slot, tensor: Tensor, call: Problem, generator: torch.Generator) -> Tensor:
+    own = tensor.detach()[(slice(2),) * len(call.batch_shape)].cpu()
+    if not own.is_floating_point():
+        return own
+    if slot.term:
+        return torch.randn(own.shape, generator=generator).to(own.dtype)
+    return own.nan_to_num(0.0, torch.inf, -torch.inf)
+
+
+def _values(operand: Operand, lengths: Lengths, generator: torch.Generator) -> Tensor:
+    shape, (_, term, name) = operand.stored, operand.slot
+    if name in ("cu_seqlens_q", "cu_seqlens_k"):
+        side = lengths.queries if name == "cu_seqlens_q" else lengths.keys
+        return torch.tensor([0, *accumulate(side)]).expand(shape).contiguous()
+    if name in ("q_segments", "kv_segments"):
+        return _segment_ids(shape)
+    if name == "q_offsets":
+        return torch.randint(-20, 60, shape, generator=generator)
+    if name == "seeds":
+        return torch.randint(2**62, shape, generator=generator)
+    if name == "block_table":
+        blocks = torch.randperm(math.prod(shape[-2:]), generator=generator) + 1
+        return blocks.view(shape[-2:]).expand(shape).contiguous()
+    if ROLES[name] == "sequences":
+        return _STEEPEST_SLOPE * torch.rand(shape, generator=generator)
+    values = torch.randn(shape, generator=generator)
+    if ROLES[name] != "scores" or term:
+        return values
+    hidden = torch.rand(shape, generator=generator) < _HIDDEN_SHARE
+    hidden[..., 0, 0] = False
+    hidden[..., 5:6, :] = True  # a query without a key
+    return ~hidden if operand.dtype is torch.bool else values.masked_fill(hidden, -torch.inf)
+
+
+def _segment_ids(shape: tuple[int, ...]) -> Tensor:
+    """Runs whose borders differ between batch rows, then padding."""
+    *batch, length = shape
+    row = torch.arange(math.prod(batch)).view(*batch, 1)
+    ids = (torch.arange(length) + 5 * row) * _SEGMENTS // (length + 5 * row)
+    ids[..., length - length // 16 :] = -1
+    return ids

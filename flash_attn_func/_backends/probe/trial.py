@@ -1,0 +1,125 @@
+"""Runs a small problem on a back end, and on the tiled engine in float64 on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._problem import AUXILIARY, ROLES, Outputs, Problem, Results, Saved, grouped, named
+from ..._torch_internals import plain_tensor_ops
+from ..protocol import Declined
+from . import dropout
+from .comparison import Fault, errors_as_faults, require_close, size_of
+from .isolation import borrowed_generator
+from .recipe import Recipe
+from .sample import converted, sample
+
+# A mask's or a slope's gradient sums the errors of many pairs, and may itself cancel to zero.
+_ALLOWANCE_FOR_SUMS = 4.0
+
+
+class Contestants(NamedTuple):
+    """The first two take a back end's name."""
+
+    why_not: Callable[[str, Problem], str | None]
+    run: Callable[[str, Problem], Results]
+    run_tiled: Callable[[Problem], Results]
+
+
+def run_trial(
+    name: str, recipes: Sequence[Recipe], call: Problem, contestants: Contestants
+) -> None:
+    """Raises Fault, or Declined if nothing could be compared."""
+    trial = _Trial(name, call.q.device, contestants)
+    draws_dropout, reasons = call.options.kernel_dropout, []
+    for recipe in recipes:
+        problem = sample(recipe, call).with_options(backend=name)
+        if reason := contestants.why_not(name, trial.on_device(problem)):
+            reasons.append(reason)
+            continue
+        try:
+            if not draws_dropout:
+                return trial.compare_pass(problem)
+            trial.compare_step_with_dropout(problem)
+        except Fault as fault:
+            queries, keys = ("+".join(map(str, side)) for side in recipe.lengths)
+            raise Fault(f"for {queries} queries and {keys} keys, {fault}") from None
+    if len(reasons) == len(recipes):
+        raise Declined(f"on a small problem {reasons[0]}")
+
+
+class _Trial(NamedTuple):
+    name: str
+    device: torch.device
+    contestants: Contestants
+
+    def on_device(self, problem: Problem) -> Problem:
+        return converted(problem, lambda tensor: tensor.to(self.device, copy=True))
+
+    def actual(self, problem: Problem) -> Results:
+        placed = self.on_device(problem)  # an earlier error on the device surfaces here
+        with errors_as_faults(), plain_tensor_ops(placed.q):
+            if problem.options.kernel_dropout:
+                with borrowed_generator(self.device):
+                    results = self.contestants.run(self.name, placed)
+            else:
+                results = self.contestants.run(self.name, placed)
+            return {name: results[name].cpu() for name in problem.result_names}
+
+    def expected(self, problem: Problem) -> Results:
+        exact = converted(problem, lambda t: t.double() if t.is_floating_point() else t)
+        try:
+            return self.contestants.run_tiled(exact._replace(return_dmask=False))
+        except Exception as error:
+            raise Declined(f"the tiled engine raised {type(error).__name__}: {error}") from None
+
+    def compare_pass(self, problem: Problem) -> None:
+        problem = problem._replace(saved=self._saved(problem))
+        _compare(problem, self.actual(problem), self.expected(problem))
+
+    def _saved(self, problem: Problem) -> Saved:
+        """The tiled engine's, since a derivative may follow any back end's forward pass."""
+        wanted = named(problem.saved)
+        if not wanted:
+            return problem.saved
+        earlier = problem._replace(saved=Saved(), cotangents=(), needs=frozenset())
+        found = self.expected(earlier._replace(inputs=problem.inputs[:1]))
+        if wanted.keys() - found.keys():
+            tangent = earlier._replace(inputs=problem.inputs[:2], saved=grouped(Saved, found))
+            found |= {f"{name}_tangent": tensor for name, tensor in self.expected(tangent).items()}
+        return grouped(Saved, {name: like.copy_(found[name]) for name, like in wanted.items()})
+
+    def compare_step_with_dropout(self, forward: Problem) -> None:
+        """Choosing this forward pass commits the call to the same kernel's backward pass."""
+        results = self.actual(forward)
+        kept = dropout.kept_weights(forward, self.actual)
+        dout = _direction(results["out"])
+        outputs, gradients = dropout.expected_step(forward, kept, dout, self.expected)
+        _compare(forward, results, outputs)
+        backward = forward._replace(
+            saved=Saved(results["out"], results["lse"], rng_state=results["rng_state"]),
+            cotangents=(Outputs(dout),),
+            needs=frozenset(gradients),
+            return_dmask=False,
+        )
+        _compare(backward, self.actual(backward), gradients)
+
+
+def _direction(like: Tensor) -> Tensor:
+    return torch.randn(like.shape, generator=torch.Generator().manual_seed(1)).to(like.dtype)
+
+
+def _compare(problem: Problem, actual: Results, expected: Results) -> None:
+    for name in problem.result_names:
+        if name in AUXILIARY:
+            continue
+        size = size_of(expected[name])
+        if name == "lse" and problem.kind == "forward":
+            size = 1.0  # its error is a relative one in every weight
+        elif ROLES.get(name) not in ("rows", "keys", "statistics"):
+            size = _ALLOWANCE_FOR_SUMS * max(1.0, size)
+        label = f"d{name}" if problem.cotangents else name
+        require_close(label, actual[name], expected[name], problem.q.dtype, size)
