@@ -1,7 +1,4 @@
-"""curvlinops and Opacus under replace_sdpa(), against unfused attention.
-
-Each test runs where its tool is installed; docs/migration.md has the command.
-"""
+"""curvlinops and Opacus under replace_sdpa(), against unfused attention."""
 
 from contextlib import contextmanager
 
@@ -64,7 +61,7 @@ def assert_same_through_our_operators(compute):
 
 @pytest.mark.parametrize("operator", ["HessianLinearOperator", "GGNLinearOperator"])
 def test_curvlinops(operator):
-    curvlinops = pytest.importorskip("curvlinops")
+    import curvlinops
 
     def product():
         model = classifier(lambda: nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=True))
@@ -80,7 +77,7 @@ def test_curvlinops(operator):
     [("hooks", False), ("hooks", True), ("functorch", False), ("ghost", False)],
 )
 def test_opacus(mode, bare_parameter):
-    opacus = pytest.importorskip("opacus")
+    import opacus
 
     def private_step():
         model = classifier(lambda: Block(bare_parameter))
