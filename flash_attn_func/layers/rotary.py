@@ -5,15 +5,19 @@ from __future__ import annotations
 import warnings
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._functions.fused_qkv import split_qkv
 from .._functions.rotation import check_tables, rotate
 from .._interface.arguments import DENSE_AXES, PACKED_AXES
-from .._interface.scalars import LONGEST, as_bool, as_size
+from .._interface.scalars import LONGEST, as_bool, as_float, as_int, as_size, describe
 from .._interface.tensors import as_broadcast, as_integers, check_rank, unpack
 from .._ops.value_checks import checked_indices
+from .._problem import accumulation_dtype, present
+from .._torch_internals import outside_transforms
 
 __all__ = [
+    "RotaryEmbedding",
     "apply_rotary_emb",
     "apply_rotary_emb_func",
     "apply_rotary_emb_kv_",
@@ -69,16 +73,7 @@ def apply_rotary_emb_qkv_(
     qkv is (batch, seqlen, 3, heads, headdim), or (batch, seqlen, num_heads_q + 2 * kv_heads,
     headdim).
     """
-    if isinstance(qkv, Tensor) and qkv.dim() == 4:
-        heads = as_size("num_heads_q", num_heads_q)
-        kv_heads = (qkv.shape[2] - heads) // 2
-        if heads + 2 * kv_heads != qkv.shape[2] or heads <= 0 or kv_heads <= 0:
-            raise ValueError(
-                f"num_heads_q must leave k and v equal shares of {qkv.shape[2]} heads, got {heads}"
-            )
-        q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
-    else:
-        q, k, v = unpack("qkv", qkv, DENSE_AXES)
+    q, k, v = split_qkv(qkv, num_heads_q)
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
     q = _rotated(q, cos, sin, interleaved, seqlen_offsets)
     k = _rotated(k, cos_k, sin_k, interleaved, seqlen_offsets)
@@ -95,6 +90,141 @@ def apply_rotary_emb_kv_(
     """`apply_rotary_emb` in place on the k of kv, (batch, seqlen, 2, heads, headdim)."""
     k, v = unpack("kv", kv, DENSE_AXES)
     return _overwritten(kv, torch.stack([_rotated(k, cos, sin, interleaved, seqlen_offsets), v], 2))
+
+
+class RotaryEmbedding(nn.Module):
+    """Rotates q and k in place, and keeps its tables of cos and sin between calls.
+
+    Subclasses of flash-attn's use the private names here too. A module that was built on the meta
+    device, or cast from float32, disregards `inv_freq` and computes the frequencies afresh.
+
+    Args:
+        dim: How many features of each head to rotate.
+        base: Pair i turns by base ** (-2i / dim) for each position.
+        interleaved: As in `apply_rotary_emb`.
+        scale_base: The decay length of xPos, or None for no decay.
+        device: That of the buffers.
+        pos_idx_in_fp32: An option of flash-attn 2.7. It must be true.
+
+    Example:
+        >>> rotary = RotaryEmbedding(8)
+        >>> qkv = rotary(torch.randn(2, 16, 3, 4, 8))
+    """
+
+    inv_freq: Tensor
+    scale: Tensor | None
+
+    def __init__(
+        self,
+        dim: int,
+        base: float = 10000.0,
+        interleaved: bool = False,
+        scale_base: float | None = None,
+        device: torch.device | str | None = None,
+        *,
+        pos_idx_in_fp32: bool = True,
+    ) -> None:
+        super().__init__()
+        self.dim, self.base = as_int("dim", dim), as_float("base", base)
+        self.interleaved = as_bool("interleaved", interleaved)
+        self.scale_base = None if scale_base is None else as_float("scale_base", scale_base)
+        self.pos_idx_in_fp32 = as_bool("pos_idx_in_fp32", pos_idx_in_fp32)
+        if self.dim < 0 or self.dim % 2:
+            raise ValueError(f"dim must be even and not negative, got {dim}")
+        if not self.pos_idx_in_fp32:
+            raise NotImplementedError("pos_idx_in_fp32=False, which rounds positions, is not taken")
+        self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
+        scale = None if scale_base is None else self._compute_scale(device)
+        self.register_buffer("scale", scale, persistent=False)
+        # No checkpoint holds the buffers, so loading one into a meta module leaves them as garbage.
+        self._built_on_meta = self.inv_freq.is_meta
+        self._seq_len_cached = 0
+        self._cos_cached: Tensor | None = None
+        self._sin_cached: Tensor | None = None
+        self._cos_k_cached: Tensor | None = None
+        self._sin_k_cached: Tensor | None = None
+
+    def forward(
+        self,
+        qkv: Tensor,
+        kv: Tensor | None = None,
+        seqlen_offset: int | Tensor = 0,
+        max_seqlen: int | None = None,
+        num_heads_q: int | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Return qkv, or (q, kv) if `kv` is given.
+
+        Args:
+            qkv: As in `apply_rotary_emb_qkv_`. With `kv` it is q, (batch, seqlen, heads, headdim).
+            kv: (batch, seqlen, 2, kv_heads, headdim).
+            seqlen_offset: The position of each sequence's first token: an int, or (batch,).
+            max_seqlen: How many positions the tables must hold. A tensor offset needs it once.
+            num_heads_q: For a qkv of four axes.
+        """
+        if not isinstance(qkv, Tensor) or qkv.dim() not in (4, 5):
+            raise ValueError(f"qkv must be a tensor of 4 or 5 axes, got {describe(qkv)}")
+        if max_seqlen is not None:
+            positions = as_size("max_seqlen", max_seqlen)
+        elif isinstance(seqlen_offset, (Tensor, list, tuple)):
+            positions = self._seq_len_cached
+            if not positions:
+                raise ValueError("a seqlen_offset for each sequence needs max_seqlen, got None")
+        else:
+            seqlen_offset = as_int("seqlen_offset", seqlen_offset)
+            longest = qkv.shape[1] if kv is None else max(qkv.shape[1], kv.shape[1])
+            positions = longest + max(seqlen_offset, 0)
+        self._update_cos_sin_cache(positions, device=qkv.device, dtype=qkv.dtype)
+        cos_k, sin_k = cos, sin = present(self._cos_cached), present(self._sin_cached)
+        if self.scale is not None:
+            cos_k, sin_k = present(self._cos_k_cached), present(self._sin_k_cached)
+        if kv is None:
+            return apply_rotary_emb_qkv_(
+                qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q
+            )
+        return (
+            apply_rotary_emb(qkv, cos, sin, self.interleaved, True, seqlen_offset),
+            apply_rotary_emb_kv_(kv, cos_k, sin_k, self.interleaved, seqlen_offset),
+        )
+
+    def _pair_fractions(self, device: torch.device | str | None) -> Tensor:
+        return torch.arange(0, self.dim, 2, device=device, dtype=torch.float32) / self.dim
+
+    def _compute_inv_freq(self, device: torch.device | str | None = None) -> Tensor:
+        return (self.base ** self._pair_fractions(device)).reciprocal()
+
+    def _compute_scale(self, device: torch.device | str | None) -> Tensor:
+        return (self._pair_fractions(device) + 0.4) / 1.4
+
+    def _update_cos_sin_cache(
+        self, seqlen: int, device: torch.device | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        device = self.inv_freq.device if device is None else device
+        dtype = torch.float32 if dtype is None else dtype
+        kept = self._cos_cached
+        fits = kept is not None and (kept.device, kept.dtype) == (device, dtype)
+        if fits and seqlen <= self._seq_len_cached:
+            return None
+        if torch.compiler.is_compiling():
+            return self._build_tables(seqlen, device, dtype)
+        with outside_transforms(), torch.inference_mode(False):  # the tables outlive both
+            return self._build_tables(seqlen, device, dtype)
+
+    def _build_tables(self, seqlen: int, device: torch.device, dtype: torch.dtype) -> None:
+        trusted = self.inv_freq.dtype is torch.float32 and not self._built_on_meta
+        frequencies = self.inv_freq.to(device) if trusted else self._compute_inv_freq(device)
+        positions = torch.arange(seqlen, device=device, dtype=accumulation_dtype(dtype))[:, None]
+        angles = positions * frequencies
+        cos, sin = angles.cos(), angles.sin()
+        if self.scale is not None and self.scale_base is not None:
+            scale = self.scale.to(device) if trusted else self._compute_scale(device)
+            decay = scale ** ((positions - seqlen // 2) / self.scale_base)
+            self._cos_k_cached, self._sin_k_cached = (
+                (cos / decay).to(dtype),
+                (sin / decay).to(dtype),
+            )
+            cos, sin = cos * decay, sin * decay
+        self._cos_cached, self._sin_cached = cos.to(dtype), sin.to(dtype)
+        self._seq_len_cached = seqlen
 
 
 def _rotated(

@@ -131,6 +131,7 @@ def test_signatures_and_conventions_are_flash_attns():
         ours, own = (
             inspect.signature(getattr(m, name)).parameters.values() for m in (rotary, theirs)
         )
+        ours = [p for p in ours if p.name != "pos_idx_in_fp32"]  # flash-attn 2.7 has it
         assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in own]
     x = randn(2, 12, 2, 8)
     for interleaved in (False, True):

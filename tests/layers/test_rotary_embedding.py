@@ -1,0 +1,94 @@
+"""`RotaryEmbedding`, against flash-attn's own class."""
+
+import copy
+import importlib
+import inspect
+
+import pytest
+import torch
+from torch import func
+
+import flash_attn_func as fa
+from flash_attn_func.layers.rotary import RotaryEmbedding
+
+from ..simulators import simulated_gpu
+
+
+@pytest.fixture
+def their_class():
+    """With the patch, it builds its own tables and rotates with our functions."""
+    pytest.importorskip("triton")
+    with simulated_gpu("flash_attn_2"), fa.patch_flash_attn():
+        yield importlib.import_module("flash_attn.layers.rotary").RotaryEmbedding
+
+
+def test_signatures(their_class):
+    for method in ("__init__", "forward", "_update_cos_sin_cache"):
+        actual, expected = (
+            inspect.getfullargspec(getattr(c, method)) for c in (RotaryEmbedding, their_class)
+        )
+        assert (actual.args, actual.defaults) == (expected.args, expected.defaults)
+
+
+@pytest.mark.parametrize("options", [{}, {"base": 50, "interleaved": True, "scale_base": 16}])
+def test_a_series_of_calls(their_class, options):
+    ours, theirs = RotaryEmbedding(6, **options), their_class(6, **options)
+    assert type(theirs) is not RotaryEmbedding
+    qkv, offsets = torch.randn(2, 5, 3, 4, 8), torch.tensor([3, 1])
+    for tensors, keywords in [
+        ((qkv,), {}),
+        ((qkv,), {"seqlen_offset": 2}),
+        ((qkv.flatten(2, 3),), {"num_heads_q": 8}),
+        ((qkv[:, :, 0], qkv[:, :, 1:]), {"seqlen_offset": offsets, "max_seqlen": 12}),
+        ((qkv,), {"seqlen_offset": offsets}),
+        ((qkv.half(),), {}),
+    ]:
+        copies = [x.clone() for x in tensors]
+        actual = ours(*copies, **keywords)
+        torch.testing.assert_close(actual, theirs(*(x.clone() for x in tensors), **keywords))
+        assert (actual if len(copies) == 1 else actual[0]) is copies[0]
+    assert not ours.state_dict()
+
+
+def test_frequencies_survive_a_cast_and_the_meta_device():
+    qkv = torch.randn(1, 300, 3, 1, 8)
+    expected = RotaryEmbedding(8, scale_base=512)(qkv.clone())
+    with torch.device("meta"):
+        loaded = RotaryEmbedding(8, scale_base=512)
+    for buffer in loaded.to_empty(device="cpu").buffers():
+        buffer.fill_(torch.nan)
+    for module in (loaded, RotaryEmbedding(8, scale_base=512).bfloat16()):
+        torch.testing.assert_close(module(qkv.clone()), expected)
+    edited = RotaryEmbedding(8)
+    edited.inv_freq.zero_()
+    torch.testing.assert_close(edited(qkv.clone()), qkv)
+
+
+@pytest.mark.parametrize("first_call", ["inference_mode", "vmap(grad)", "compile"])
+def test_tables_outlive_the_first_call(first_call):
+    module, qkv = RotaryEmbedding(8), torch.randn(2, 5, 3, 2, 8)
+
+    def loss(x, module=module):
+        return module(x * 1).sin().sum()
+
+    {
+        "inference_mode": torch.inference_mode()(loss),
+        "vmap(grad)": lambda x: func.vmap(func.grad(loss))(x[None]),
+        "compile": torch.compile(loss, backend="aot_eager", fullgraph=True),
+    }[first_call](qkv)
+    expected = func.grad(loss)(qkv, RotaryEmbedding(8))
+    for later in (module, copy.deepcopy(module)):
+        leaf = qkv.clone().requires_grad_()
+        torch.testing.assert_close(torch.autograd.grad(loss(leaf, later), leaf)[0], expected)
+
+
+def test_bad_arguments():
+    qkv = torch.randn(2, 5, 3, 2, 8)
+    with pytest.raises(ValueError, match="needs max_seqlen"):
+        RotaryEmbedding(8)(qkv, seqlen_offset=torch.tensor([0, 1]))
+    with pytest.raises(ValueError, match="seqlen_offsets"):
+        RotaryEmbedding(8)(qkv, seqlen_offset=torch.tensor([0, 2]), max_seqlen=6)
+    with pytest.raises(ValueError, match="dim must be even"):
+        RotaryEmbedding(7)
+    with pytest.raises(NotImplementedError, match="pos_idx_in_fp32"):
+        RotaryEmbedding(8, pos_idx_in_fp32=False)
