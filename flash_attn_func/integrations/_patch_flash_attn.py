@@ -1,78 +1,177 @@
-"""`patch_flash_attn`: points an installed flash-attn's functions at ours."""
+"""`patch_flash_attn`: points flash-attn's functions at ours, or stands in for the package."""
 
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 import threading
+import warnings
+from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
-from .._backends.vendor.flash_attn_2 import patched_functions
+from .. import bert_padding, flash_attn_3_interface, flash_attn_interface
+from .._backends.vendor import flash_attn_2
+from .._interface.scalars import as_bool
+from ..layers import rotary
+from ._stand_ins import StandIns
 
-# Modules of the same name in both packages.
-_MODULES = ("flash_attn_interface", "bert_padding", "layers.rotary")
+Undo = Callable[[], None]
+Pairs = list[tuple[Any, Any]]
+
+_VERSION = "2.8.3"  # the flash-attn whose signatures ours have
+_OUR_MODULES = {
+    "flash_attn.flash_attn_interface": flash_attn_interface,
+    "flash_attn.bert_padding": bert_padding,
+    "flash_attn.layers.rotary": rotary,
+}
+_FA3_PACKAGES = ("flash_attn_interface", "flash_attn_3")
+# The others are for inference, where a FlashAttention-3 that works has nothing to gain from us.
+_FA3_DIFFERENTIABLE = ("flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func")
 
 _lock = threading.Lock()
+_in_place: dict[Callable[[], Undo], Undo] = {}  # each patch, and what takes it back
 
 
 class FlashAttnPatch:
     """What `patch_flash_attn` returns. A `with` block restores the state from before that call."""
 
-    def __init__(self, was_patched: bool) -> None:
-        self._was_patched = was_patched
+    def __init__(self, added: list[Callable[[], Undo]]) -> None:
+        self._added = added
 
     def remove(self) -> None:
-        """Give flash-attn its own functions back. Does nothing if it has them."""
-        with _lock:
-            _rebind([(ours, theirs) for theirs, ours in patched_functions])
-            patched_functions.clear()
+        """Give flash-attn its own functions back, and drop any stand-in. Safe to repeat."""
+        _take_back((_patch_fa2, _patch_fa3))
 
     def __enter__(self) -> FlashAttnPatch:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self._was_patched:
-            self.remove()
+        _take_back(self._added)
 
 
-def patch_flash_attn() -> FlashAttnPatch:
+def patch_flash_attn(*, flash_attn_3: bool = True) -> FlashAttnPatch:
     """Replace flash-attn's attention, padding and rotary functions with ours, process-wide.
 
-    Call it before importing code that says `from flash_attn import ...`, since that code keeps
+    Where flash-attn is absent or its binary will not load, `import flash_attn` gives a stand-in.
+    Call this before importing code that says `from flash_attn import ...`, since that code keeps
     whatever it got. Calling it again changes nothing.
+
+    Args:
+        flash_attn_3: Do the same for FlashAttention-3's `flash_attn_interface`. Pass False for code
+            that prefers that module, but expects the (out, lse) of its early releases.
+
+    Example:
+        >>> with patch_flash_attn():
+        ...     from flash_attn import flash_attn_qkvpacked_func
+        >>> out = flash_attn_qkvpacked_func(torch.randn(2, 16, 3, 4, 8), causal=True)
     """
+    wanted = (_patch_fa2, _patch_fa3) if as_bool("flash_attn_3", flash_attn_3) else (_patch_fa2,)
     with _lock:
-        was_patched = bool(patched_functions)
-        if not was_patched:
-            patched_functions.extend(_pairs())
-            _rebind(patched_functions)
-    return FlashAttnPatch(was_patched)
+        added: list[Callable[[], Undo]] = [patch for patch in wanted if patch not in _in_place]
+        for patch in added:
+            _in_place[patch] = patch()
+    return FlashAttnPatch(added)
 
 
-def _pairs() -> list[tuple[Any, Any]]:
+def _take_back(patches: Iterable[Callable[[], Undo]]) -> None:
+    with _lock:
+        for patch in patches:
+            if patch in _in_place:
+                _in_place.pop(patch)()
+
+
+def _patch_fa2() -> Undo:
+    flash_attn_2.unavailable()  # the back end keeps this verdict, which is on the real package
+    if _imported("flash_attn.flash_attn_interface") is None:
+        return _stand_in_for_fa2().remove
     pairs = []
-    for name in _MODULES:
-        try:
-            theirs = importlib.import_module(f"flash_attn.{name}")
-        except (ImportError, OSError) as error:
-            if name != _MODULES[0]:
-                continue  # it lacks Triton or einops, so no other code can import it either
-            raise ImportError(
-                f"patch_flash_attn needs a flash-attn that can be imported, got {error!r}; "
-                "without one, import from flash_attn_func in place of flash_attn"
-            ) from error
-        ours = importlib.import_module(f"flash_attn_func.{name}")
-        pairs += [
-            (getattr(theirs, f), getattr(ours, f)) for f in ours.__all__ if hasattr(theirs, f)
-        ]
-    return pairs
+    for name, ours in _OUR_MODULES.items():
+        # None if it lacks Triton or einops, and then no other code can import it either.
+        theirs = _imported(name)
+        # Its RotaryEmbedding stays, and calls these functions.
+        functions = [f for f in ours.__all__ if inspect.isfunction(getattr(ours, f))]
+        pairs += [(getattr(theirs, f), getattr(ours, f)) for f in functions if hasattr(theirs, f)]
+    flash_attn_2.patched_functions.extend(pairs)
+    restore = _replace(pairs, ("flash_attn",))
+
+    def undo() -> None:
+        restore()
+        flash_attn_2.patched_functions.clear()
+
+    return undo
 
 
-def _rebind(pairs: list[tuple[Any, Any]]) -> None:
-    """flash-attn's modules import these functions from each other, so look in all of them."""
+def _stand_in_for_fa2() -> StandIns:
+    contents = {
+        "flash_attn": _exports(flash_attn_interface) | {"__version__": _VERSION},
+        "flash_attn.layers": {},
+    }
+    contents |= {name: _exports(ours) for name, ours in _OUR_MODULES.items()}
+    passes = {name: f for name, f in vars(flash_attn_interface).items() if "_flash_attn_" in name}
+    contents["flash_attn.flash_attn_interface"] |= passes
+    return StandIns(contents)
+
+
+def _patch_fa3() -> Undo:
+    theirs, ours = _imported("flash_attn_interface"), flash_attn_3_interface
+    if theirs is None:
+        contents = {
+            "flash_attn_interface": _exports(ours),
+            "flash_attn_3": {},
+            "flash_attn_3.flash_attn_interface": _exports(ours),
+        }
+        return StandIns(contents).remove
+    pairs = [(getattr(theirs, name, None), getattr(ours, name)) for name in _FA3_DIFFERENTIABLE]
+    if not all(_can_replace(old, new) for old, new in pairs) or _may_always_return_lse(theirs):
+        warnings.warn(
+            "patch_flash_attn() leaves flash_attn_interface as it is: its functions differ from "
+            "those of flash-attention 2.8.2 and later. Pass flash_attn_3=False to silence this.",
+            stacklevel=3,
+        )
+        pairs = []
+    return _replace(pairs, _FA3_PACKAGES)
+
+
+def _imported(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except Exception:  # a binary built for another torch fails in many ways
+        return None
+
+
+def _exports(module: ModuleType) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in module.__all__}
+
+
+def _can_replace(theirs: Any, ours: Any) -> bool:
+    if not inspect.isfunction(theirs):
+        return False
+    old, new = (list(inspect.signature(function).parameters) for function in (theirs, ours))
+    return old == new[: len(old)]
+
+
+def _may_always_return_lse(interface: ModuleType) -> bool:
+    """FlashAttention-3 stopped returning (out, lse) with no change of signature or version."""
+    if "return_attn_probs" in inspect.signature(interface.flash_attn_func).parameters:
+        return False
+    try:
+        return "return out, softmax_lse" in inspect.getsource(interface.FlashAttnFunc.forward)
+    except (AttributeError, OSError, TypeError):
+        return True
+
+
+def _replace(pairs: Pairs, packages: tuple[str, ...]) -> Undo:
+    _rebind(pairs, packages)
+    return lambda: _rebind([(ours, theirs) for theirs, ours in pairs], packages)
+
+
+def _rebind(pairs: Pairs, packages: tuple[str, ...]) -> None:
+    """A package's modules import these functions from each other, so look in all of them."""
     replacements = {id(old): new for old, new in pairs}
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == "flash_attn" and module is not None:
+        if name.partition(".")[0] in packages and module is not None:
             for attribute, value in list(vars(module).items()):
                 if id(value) in replacements:
                     setattr(module, attribute, replacements[id(value)])

@@ -2,15 +2,17 @@
 
 import importlib
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import func
 
 import flash_attn_func as fa
-from flash_attn_func import bert_padding, flash_attn_interface
+from flash_attn_func import bert_padding, flash_attn_3_interface, flash_attn_interface
 
 from ..simulators import simulated_gpu
+from ..support.hopper import hopper_module
 from ..support.rotation import rotated, tables
 
 MASK = torch.tensor([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])
@@ -113,7 +115,39 @@ def test_patched_kvcache_still_reaches_flash_attns_kernel(launches):
     assert launches == ["fwd_kvcache"] * 2
 
 
-def test_without_flash_attn(monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", None)
-    with pytest.raises(ImportError, match="import from flash_attn_func in place of flash_attn"):
-        fa.patch_flash_attn()
+def test_its_separate_passes_stay(launches):
+    interface = importlib.import_module("flash_attn.flash_attn_interface")
+    own = interface._flash_attn_backward
+    with fa.patch_flash_attn():
+        assert interface._flash_attn_backward is own
+
+
+def test_a_flash_attn_3_that_works(monkeypatch):
+    theirs = hopper_module("flash_attn_interface")
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", theirs)
+    before = dict(vars(theirs))
+    with fa.patch_flash_attn():
+        assert theirs.flash_attn_func is flash_attn_3_interface.flash_attn_func
+        assert theirs.flash_attn_varlen_func is flash_attn_3_interface.flash_attn_varlen_func
+        assert theirs.flash_attn_with_kvcache is before["flash_attn_with_kvcache"]
+    assert vars(theirs) == before
+
+
+def forward_that_returns_a_pair(out, softmax_lse):
+    return out, softmax_lse
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("FlashAttnFunc", SimpleNamespace(forward=forward_that_returns_a_pair)),
+        ("flash_attn_varlen_func", lambda q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q: None),
+    ],
+)
+def test_an_early_flash_attn_3_is_left_alone(monkeypatch, name, value):
+    theirs = hopper_module("flash_attn_interface")
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", theirs)
+    monkeypatch.setattr(theirs, name, value)
+    before = dict(vars(theirs))
+    with pytest.warns(UserWarning, match="leaves flash_attn_interface"), fa.patch_flash_attn():
+        assert vars(theirs) == before

@@ -1,0 +1,82 @@
+"""Modules that answer to the names of a package that cannot be imported."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Any, NoReturn
+
+
+class StandIns:
+    """Puts modules with the given contents in `sys.modules`, until `remove`.
+
+    Other modules of an installed package still load from its folder, and import the stand-ins.
+    """
+
+    def __init__(self, contents: Mapping[str, Mapping[str, Any]]) -> None:
+        """`contents` has the attributes of each module, a package before its modules."""
+        self._roots = {name.partition(".")[0] for name in contents}
+        self._before = self._imported()
+        for name, attributes in contents.items():
+            _register(name, _stand_in(name, attributes))
+        for name, module in self._before.items():
+            if name not in contents and name.rpartition(".")[0] in contents and module is not None:
+                _register(name, module)
+        sys.meta_path.append(self)
+
+    def remove(self) -> None:
+        """Also forgets the package's modules that were imported meanwhile, as they hold ours."""
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        for name, module in self._imported().items():
+            del sys.modules[name]
+            parent, _, child = name.rpartition(".")
+            siblings = getattr(self._before.get(parent), "__dict__", {})
+            if module is not self._before.get(name) and siblings.get(child, self) is module:
+                del siblings[child]
+        sys.modules.update(self._before)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """As the last finder, this is asked only for what no other has."""
+        if name.partition(".")[0] in self._roots:
+            # Given a `name`, `from module import x` would swap this for a message of Python's.
+            raise ModuleNotFoundError(_lacks(name))
+
+    def _imported(self) -> dict[str, ModuleType]:
+        modules = sys.modules.copy()
+        return {name: m for name, m in modules.items() if name.partition(".")[0] in self._roots}
+
+
+def _stand_in(name: str, attributes: Mapping[str, Any]) -> ModuleType:
+    # Each is a package, so that importing a missing attribute from it reaches `find_spec`.
+    spec = ModuleSpec(name, None, origin="a stand-in from flash_attn_func", is_package=True)
+    parent = name.rpartition(".")[0]
+    installed = PathFinder.find_spec(name, sys.modules[parent].__path__ if parent else None)
+    if installed is not None:
+        spec.submodule_search_locations = list(installed.submodule_search_locations or ())
+    module = module_from_spec(spec)
+    vars(module).update(attributes, __getattr__=partial(_missing_attribute, name))
+    return module
+
+
+def _register(name: str, module: ModuleType) -> None:
+    sys.modules[name] = module
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(sys.modules[parent], child, module)
+
+
+def _missing_attribute(module: str, name: str) -> NoReturn:
+    raise AttributeError(_lacks(f"{module}.{name}"))
+
+
+def _lacks(name: str) -> str:
+    return (
+        f"flash_attn_func does not provide {name}. patch_flash_attn() stands in for "
+        f"{name.partition('.')[0]}, which cannot be imported here, with its attention, padding and "
+        "rotary functions only"
+    )

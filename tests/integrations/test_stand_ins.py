@@ -1,0 +1,130 @@
+"""`patch_flash_attn` where flash-attn is absent or its binary will not load."""
+
+import importlib
+import importlib.util
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+import flash_attn_func as fa
+from flash_attn_func import bert_padding, flash_attn_3_interface, flash_attn_interface
+from flash_attn_func._backends.vendor import flash_attn_2
+from flash_attn_func.layers import rotary
+
+from ..simulators import simulated_gpu
+from ..support.tools import run_python
+
+HERE = Path(__file__).parent
+PACKAGES = ("flash_attn", "flash_attn_3", "flash_attn_interface")
+
+
+def imported():
+    return {n: module for n, module in sys.modules.items() if n.partition(".")[0] in PACKAGES}
+
+
+@pytest.fixture
+def broken(monkeypatch, tmp_path):
+    """The real flash-attn, with a binary that was built for another torch."""
+    (tmp_path / "flash_attn_2_cuda.py").write_text("raise ImportError('undefined symbol')")
+    (tmp_path / "flash_attn_interface.py").write_text("raise OSError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in (*imported(), "flash_attn_2_cuda"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    flash_attn_2.unavailable.cache_clear()
+    yield
+    flash_attn_2.unavailable.cache_clear()
+
+
+def test_a_model_file_loads_and_runs_without_flash_attn(tmp_path, monkeypatch):
+    site = tmp_path / "site"
+    site.mkdir()
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith("flash_attn"):
+            (site / entry.name).symlink_to(entry)
+    model = shutil.copytree(HERE / "remote_model", tmp_path / "model")
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    script = (
+        f"import sys; sys.path.append({str(site)!r}); import tests.integrations.without_flash_attn"
+    )
+    run_python("-S", "-c", script, model)
+
+
+@pytest.mark.usefixtures("broken")
+def test_names_resolve_to_ours():
+    with fa.patch_flash_attn():
+        import flash_attn.layers.rotary
+        import flash_attn_interface as hopper
+        from flash_attn.flash_attn_interface import _flash_attn_varlen_backward
+        from flash_attn_3 import flash_attn_interface as in_package
+
+        assert importlib.util.find_spec("flash_attn") is not None
+    assert _flash_attn_varlen_backward is flash_attn_interface._flash_attn_varlen_backward
+    for stand_in, ours in (
+        (flash_attn, flash_attn_interface),
+        (flash_attn.flash_attn_interface, flash_attn_interface),
+        (flash_attn.bert_padding, bert_padding),
+        (flash_attn.layers.rotary, rotary),
+        (hopper, flash_attn_3_interface),
+        (in_package, flash_attn_3_interface),
+    ):
+        assert all(getattr(stand_in, name) is getattr(ours, name) for name in ours.__all__)
+
+
+@pytest.mark.usefixtures("broken")
+@pytest.mark.parametrize(
+    ("statement", "error", "name"),
+    [
+        ("from flash_attn import older", ImportError, "flash_attn.older"),
+        ("from flash_attn.bert_padding import X", ImportError, "flash_attn.bert_padding.X"),
+        ("import flash_attn.newer.norm", ModuleNotFoundError, "flash_attn.newer"),
+        ("import flash_attn; flash_attn.older", AttributeError, "flash_attn.older"),
+        ("from flash_attn_interface import X", ImportError, "flash_attn_interface.X"),
+    ],
+)
+def test_a_name_that_we_lack(statement, error, name):
+    with fa.patch_flash_attn(), pytest.raises(error, match=f"does not provide {name}\\. "):
+        exec(statement, {})
+
+
+@pytest.mark.usefixtures("broken")
+def test_the_rest_of_the_package_runs_on_ours_and_leaves_no_trace():
+    fa.patch_flash_attn().remove()
+    before = imported(), list(sys.meta_path)
+    assert "flash_attn" not in before[0]
+    with fa.patch_flash_attn():
+        from flash_attn.modules.mha import MHA
+
+        with fa.patch_flash_attn():
+            assert "flash_attn" in sys.modules
+        assert "flash_attn" in sys.modules
+    assert (imported(), sys.meta_path) == before
+    with pytest.raises(ImportError, match="undefined symbol"):
+        importlib.import_module("flash_attn")
+
+    layer, x = MHA(16, 2, causal=True, rotary_emb_dim=8), torch.randn(2, 5, 16)
+    qkv = rotary.RotaryEmbedding(8)(layer.Wqkv(x).unflatten(-1, (3, 2, 8)))
+    attended = fa.reference.flash_attn_qkvpacked_func(qkv, causal=True)
+    torch.testing.assert_close(layer(x), layer.out_proj(attended.flatten(2)))
+
+
+@pytest.mark.usefixtures("broken")
+def test_flash_attn_3_can_be_left_out():
+    with fa.patch_flash_attn(flash_attn_3=False):
+        assert "flash_attn_interface" not in sys.modules
+        with fa.patch_flash_attn():
+            assert "flash_attn_interface" in sys.modules
+        assert "flash_attn" in sys.modules
+        assert "flash_attn_interface" not in sys.modules
+
+
+def test_the_back_end_does_not_take_the_stand_in_for_flash_attn(request):
+    with simulated_gpu("flash_attn_2"):
+        pass  # flash-attn's operators stay registered, and so prove nothing
+    request.getfixturevalue("broken")
+    with fa.patch_flash_attn():
+        assert "undefined symbol" in flash_attn_2.unavailable()
