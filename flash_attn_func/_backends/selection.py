@@ -96,15 +96,18 @@ def kernel_dropout_backend(problem: Problem) -> str | None:
     return None
 
 
+def reads_pages_in_place(name: str, problem: Problem) -> bool:
+    return _why_not_as_given(name, problem) is None and probe.why_failed(name, problem) is None
+
+
 def run_on_best(problem: Problem) -> Results:
+    """Paged keys go to the first back end that reads them in place, or else are gathered."""
     reasons: dict[str, str] = {}
     is_mapped, is_paged = len(problem.batch_shape) > 1, problem.layout.block_table is not None
     for name in candidates(problem):
         if is_mapped and features.MAPPED_AXES not in load(name).features:
             return (run_gathered if is_paged else run_folded)(problem, run_on_best)
         reason = why_not_after_probe(name, problem)
-        if reason and is_paged and (reason := why_not(name, gathered_stand_in(problem))) is None:
-            return run_gathered(problem, run_on_best)
         if reason is None:
             if name == "tiled" and reasons and problem.q.device.type in WARN_WHEN_TILED:
                 _warn_once(problem, reasons)
@@ -113,6 +116,8 @@ def run_on_best(problem: Problem) -> Results:
             except Declined as declined:
                 reason = str(declined)
         reasons[name] = reason
+    if is_paged:
+        return run_gathered(problem, run_on_best)
     raise RuntimeError(f"cannot run the {problem.kind} pass: {'; '.join(_describe(reasons))}")
 
 

@@ -77,7 +77,10 @@ def passes_of(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Problem,
 def _choose(problem: Problem) -> Choice:
     candidates = selection.candidates(problem)
     reasons = {name: selection.why_not(name, problem) for name in registry.NAMES}
-    chosen = next((name for name in candidates if reasons[name] is None), None)
+    willing = [name for name in candidates if reasons[name] is None]
+    if problem.layout.block_table is not None:
+        willing.sort(key=lambda name: not selection.reads_pages_in_place(name, problem))
+    chosen = willing[0] if willing else None
 
     def passed_over(name: str) -> str:
         if name in candidates:
