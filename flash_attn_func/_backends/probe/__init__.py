@@ -74,6 +74,7 @@ def _signature(name: str, problem: Problem) -> Hashable:
         header.slots,
         header.results,
         header.options,
+        header.result_layout,
         problem.packed and shares_offsets(problem),
         *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors],
     )

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._problem import ROLES, UNBOUNDED, Options, Problem, Slot, flatten, present
+from ..._problem import ROLES, UNBOUNDED, Options, Problem, ResultLayout, Slot, flatten, present
 
 _SHORT, _LONG = 139, 203  # each spans several tiles, and ends inside one
 _LEFT, _RIGHT, _FAR = 37, 11, 4096  # window sides; the last hides nothing
 _OFFSET_STEP = 23
 _TRAILING = 3  # packed tokens that belong to no sequence
-_LARGEST_PAGE_CROSSED = 1024
+_PAGE = 256  # kernels that read pages ask whether this divides their size
 _DROPOUT, _SOFTCAP = 0.25, 2.0
 
 
@@ -53,7 +53,7 @@ _AXES: dict[str, tuple[str | None, ...]] = {
     "seeds": (),
     "block_table": ("sequences", "pages"),
 }
-_POOL_AXES = "blocks", None, "kv_heads", None
+_POOL_AXES = "blocks", "page", "kv_heads", None
 
 
 class Operand(NamedTuple):
@@ -69,6 +69,7 @@ class Recipe(NamedTuple):
     terms: int
     results: tuple[str, ...]
     options: Options
+    result_layout: ResultLayout
     lengths: Lengths
 
 
@@ -84,7 +85,8 @@ def recipes(problem: Problem) -> tuple[Recipe, ...]:
     graph keeps the choice of that kernel when sizes change.
     """
     if problem.options.kernel_dropout:
-        problem = problem._replace(layout=problem.layout._replace(seeds=None))
+        unseeded = problem.layout._replace(seeds=None)
+        problem = problem._replace(layout=unseeded, result_layout="contiguous")
         dense, packed = (_FEWER_QUERIES, _MORE_QUERIES, _EQUAL), (_PACKED_UNEVEN, _PACKED_EQUAL)
         choices: tuple[Lengths, ...] = packed if problem.packed else dense
     elif problem.packed:
@@ -109,15 +111,26 @@ def _like_packed(problem: Problem) -> Lengths:
 
 def _recipe(problem: Problem, lengths: Lengths) -> Recipe:
     header, tensors = flatten(problem)
-    page = problem.k.shape[-3] if problem.layout.block_table is not None else 0
-    if 0 < page <= _LARGEST_PAGE_CROSSED:
+    page, table = _page_size(problem), problem.layout.block_table
+    if table is not None and table.shape[-1] > 1:  # so that a sequence crosses a page's end
         lengths = lengths._replace(keys=(lengths.keys[0] + page, *lengths.keys[1:]))
     if any(ROLES.get(slot.name, slot.name) not in _AXES for slot in header.slots):
         lengths = _within_the_call(problem, lengths)
     sizes = _sizes(problem, lengths, page)
     pairs = zip(header.slots, tensors, strict=True)
     operands = tuple([_operand(problem, slot, tensor, sizes) for slot, tensor in pairs])
-    return Recipe(operands, header.terms, header.results, _options(problem, lengths), lengths)
+    options = _options(problem, lengths)
+    return Recipe(operands, header.terms, header.results, options, header.result_layout, lengths)
+
+
+def _page_size(problem: Problem) -> int:
+    """A table with one page for each sequence keeps that form. 0 without a table."""
+    table, size = problem.layout.block_table, problem.k.shape[-3]
+    if table is None:
+        return 0
+    if table.shape[-1] == 1:
+        return _LONG if size % _PAGE else _PAGE
+    return min(size, _PAGE + size % _PAGE)
 
 
 def _within_the_call(problem: Problem, lengths: Lengths) -> Lengths:
@@ -148,6 +161,7 @@ def _sizes(problem: Problem, lengths: Lengths, page: int) -> dict[str, int]:
         "kv_heads": _few(kv_heads),
         "sequences": sequences,
         "offsets": sequences + 1,
+        "page": page,
         "pages": pages,
         "blocks": sequences * pages + 1,
     }

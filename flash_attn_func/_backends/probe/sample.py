@@ -31,9 +31,14 @@ def sample(recipe: Recipe, call: Problem) -> Problem:
         if operand.heads_first:
             values = values.transpose(-3, -2).contiguous().transpose(-3, -2)
         made[operand.slot] = values.expand(operand.shape)
-    problem = Header(tuple(made), recipe.terms, recipe.results, recipe.options).problem(
-        made.values()
+    header = Header(
+        tuple(made),
+        recipe.terms,
+        recipe.results,
+        recipe.options,
+        result_layout=recipe.result_layout,
     )
+    problem = header.problem(made.values())
     if problem.packed and recipe.lengths.queries == recipe.lengths.keys:
         shared = problem.layout._replace(cu_seqlens_k=problem.layout.cu_seqlens_q)
         return problem._replace(layout=shared)
@@ -75,10 +80,17 @@ def _values(operand: Operand, lengths: Lengths, generator: torch.Generator) -> T
     values = torch.randn(shape, generator=generator)
     if ROLES[name] != "scores" or term:
         return values
-    hidden = torch.rand(shape, generator=generator) < _HIDDEN_SHARE
-    hidden[..., 0, 0] = False
-    hidden[..., 5:6, :] = True  # a query without a key
+    hidden = _hidden_pairs(shape, generator)
     return ~hidden if operand.dtype is torch.bool else values.masked_fill(hidden, -torch.inf)
+
+
+def _hidden_pairs(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Holes, padding on both sides, and a query without a key."""
+    hidden, margin = torch.rand(shape, generator=generator) < _HIDDEN_SHARE, shape[-1] // 20
+    hidden[..., 0, margin] = False
+    hidden[..., :margin] = hidden[..., shape[-1] - margin :] = True
+    hidden[..., 5:6, :] = True
+    return hidden
 
 
 def _segment_ids(shape: tuple[int, ...]) -> Tensor:

@@ -88,7 +88,7 @@ def test_a_paged_probe_crosses_a_page(stand_in):
     layout = Layout(
         cu_seqlens_q=offsets_of([2, 3])[None],
         cu_seqlens_k=offsets_of([9, 4])[None],
-        block_table=torch.tensor([[[2], [0]]], dtype=torch.int32),
+        block_table=torch.tensor([[[2, 1], [0, 1]]], dtype=torch.int32),
     )
     selection.run_on_best(Problem((Inputs(q, k, v),), layout, Options(3, 9)))
     probed, _ = stand_in
