@@ -3,8 +3,7 @@ PYTHON ?= python3
 VENV := .venv/torch-$(TORCH)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-# The GPU tests spend most of their time compiling kernels, which pytest-xdist spreads over cores.
-GPU_WORKERS ?= $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses auto --maxprocesses 12)
+OUT ?= results/gpu-check
 CSRC := flash_attn_func/_backends/native_cpu/csrc
 CXX_WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion -Wno-psabi -Werror
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
@@ -38,12 +37,9 @@ demo: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Runs in the current environment, and downloads nothing. Needs pytest, hypothesis and numpy.
+# Runs in the current environment, and downloads nothing. Its tests need pytest, hypothesis and numpy.
 gpu-check:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'gpu-check needs a CUDA device'"
-	$(PYTHON) -m flash_attn_func info
-	$(PYTHON) -m benchmarks --device cuda --parts targets kernels --match ", dim "; timed=$$?; \
-		HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu $(GPU_WORKERS) $(ARGS) && exit $$timed
+	$(PYTHON) -m benchmarks.gpu_check --output "$(OUT)" --pytest='$(subst ','\'',$(ARGS))' $(CHECK_ARGS)
 
 env: $(READY)
 

@@ -3,12 +3,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # Repeatable by default. HYPOTHESIS_PROFILE=explore draws new and more examples.
 _COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
 settings.register_profile("seeded", derandomize=True, database=None, **_COMMON)
 settings.register_profile("explore", max_examples=1500, derandomize=False, **_COMMON)
+# For `make gpu-check`, where shrinking a failure would compile kernel after kernel.
+settings.register_profile(
+    "evidence", settings.get_profile("seeded"), phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 # Each edit of the CPU kernel makes new builds, which should not pile up in the user's cache.
@@ -23,6 +27,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item):
+    """A fault on the device would fail every later test, so have xdist start a new worker."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 @pytest.fixture(autouse=True)

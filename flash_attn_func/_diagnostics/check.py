@@ -10,11 +10,9 @@ import torch
 
 from .._backends.registry import NAMES
 from .._backends.triton import target
-from .._functions.explain import explain
-from .._settings import use_backend
 from .calls import Call, calls
 from .info import supports
-from .measure import DERIVATIVES, error_ratio
+from .measure import DERIVATIVES, error_ratio, explained
 from .text import columns, dtype_name, with_progress
 
 
@@ -45,9 +43,7 @@ def _comparisons(device: torch.device, backends: Sequence[str | None]) -> Iterat
     usable = [c.to(device) for c in calls(_half_dtype(device)) if supports(device, c.dtype)]
     for backend in backends:
         for call in usable:
-            variables = {name: x.detach().requires_grad_() for name, x in call.variables.items()}
-            with use_backend(backend):
-                passes = explain(**variables, **call.options).passes
+            passes = explained(call, backend).passes
             for kind in DERIVATIVES:
                 if backend is None or backend == passes["forward"].backend == passes[kind].backend:
                     yield _Comparison(call, backend, kind)

@@ -12,6 +12,7 @@ from torch import Tensor, func
 import flash_attn_func as package
 
 from .._backends.triton.target import fp32_precision
+from .._functions.explain import Explanation, explain
 from .calls import Call
 
 Function = Callable[..., tuple[Tensor, ...]]
@@ -51,12 +52,23 @@ def _curvature(function: Function, values: Values) -> Values:
     return _tangent(gradients, values)
 
 
+def _higher(function: Function, values: Values) -> Values:
+    return _tangent(lambda *values: _curvature(function, values), values)
+
+
 DERIVATIVES = {
     "forward": _forward,
     "backward": _backward,
     "tangent": _tangent,
     "curvature": _curvature,
 }
+PASSES = DERIVATIVES | {"higher": _higher}
+
+
+def explained(call: Call, backend: str | None) -> Explanation:
+    variables = {name: x.detach().requires_grad_() for name, x in call.variables.items()}
+    with package.use_backend(backend):
+        return explain(**variables, **call.options)
 
 
 def _kept_weights(call: Call, backend: str | None) -> Tensor:
@@ -69,28 +81,32 @@ def _kept_weights(call: Call, backend: str | None) -> Tensor:
             call.function(package)(q * 0, k, block[:, None].expand_as(v).contiguous())[0]
             for block in one_hot.split(dim, 1)
         ]
-    return torch.cat(blocks, 3).transpose(1, 2).cpu() != 0
+    return torch.cat(blocks, 3).transpose(1, 2) != 0
 
 
 def _largest(tensor: Tensor) -> float:
     return float(tensor.detach().abs().nan_to_num(math.inf, math.inf).max())
 
 
-def error_ratio(call: Call, backend: str | None, kind: str) -> float:
+def error_ratio(
+    call: Call, backend: str | None, kind: str, reference_device: torch.device = _CPU
+) -> float:
     """The worst error of the pass's results as a share of what is allowed: above 1 is a mismatch.
-    The reference runs on the CPU, so a fault of the device cannot hide in both."""
-    derivative, values = DERIVATIVES[kind], tuple(call.variables.values())
+    By default the reference runs on the CPU, so a fault of the device cannot hide in both."""
+    derivative, values = PASSES[kind], tuple(call.variables.values())
     with package.use_backend(backend):
         results = derivative(call.function(package), values)
 
     kept = None
     if "dropout_p" in call.options:  # forward mode always uses our own mask
         kept = _kept_weights(call, backend if kind in ("forward", "backward") else "tiled")
-    plain = partial(derivative, call.to(_CPU).function(package.reference, dropout_mask=kept))
-    exact = plain(tuple(x.cpu().double() for x in values))
+        kept = kept.to(reference_device)
+    moved = call.to(reference_device)
+    plain = partial(derivative, moved.function(package.reference, dropout_mask=kept))
+    exact = plain(tuple(x.double() for x in moved.variables.values()))
     sizes = [max(1.0, _largest(x)) for x in exact]
     if call.dtype.itemsize == 2:
-        rounding, rounded = torch.finfo(call.dtype).eps / 2, plain(tuple(x.cpu() for x in values))
+        rounding, rounded = torch.finfo(call.dtype).eps / 2, plain(tuple(moved.variables.values()))
         allowed = [
             _HALF_ALLOWANCE * max(_largest(x - truth), rounding * size)
             for x, truth, size in zip(rounded, exact, sizes, strict=True)
@@ -100,6 +116,6 @@ def error_ratio(call: Call, backend: str | None, kind: str) -> float:
     else:
         allowed = [_RELATIVE_TOLERANCE[call.dtype] * size for size in sizes]
     return max(
-        _largest(x.cpu() - truth) / limit
+        _largest(x.to(reference_device) - truth) / limit
         for x, truth, limit in zip(results, exact, allowed, strict=True)
     )

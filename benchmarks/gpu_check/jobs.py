@@ -1,0 +1,86 @@
+"""What a worker does. Each function returns the fields of one result."""
+
+import os
+import time
+import warnings
+
+import torch
+
+import flash_attn_func as fa
+from flash_attn_func._backends import selection
+from flash_attn_func._backends.probe import verdicts
+from flash_attn_func._diagnostics import measure
+from flash_attn_func._diagnostics.info import info
+
+from .. import gpu_targets, timing
+from .cases import calls
+
+AUTOMATIC = "automatic"
+ROUNDS = 9
+
+
+def _set_probe(is_on):
+    os.environ[verdicts.VARIABLE] = str(int(is_on))
+
+
+def use_device(device):
+    return {"status": "ok", "device": str(torch.ones((), device=device).add(1).device)}
+
+
+def describe(device):
+    _set_probe(False)
+    return {"status": "ok", "text": info([torch.zeros((), device=device).device])}
+
+
+def compare(device, backend, case, kind):
+    """One pass against the float64 reference. A forced back end is measured without the probe,
+    which would hide its faults, and then the probe gives its own verdict."""
+    call, forced = calls()[case].to(torch.device(device)), None if backend == AUTOMATIC else backend
+    _set_probe(forced is None)
+    if forced is not None and (reason := _why_not_served(call, forced, kind)):
+        return {"status": "declined", "detail": reason}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ratio = measure.error_ratio(call, forced, kind, reference_device=torch.device(device))
+    result = {"status": "ok" if ratio <= 1 else "MISMATCH", "error": min(ratio, 1e30)}
+    result["warnings"] = sorted({str(warning.message) for warning in caught})
+    if forced is None:
+        explained = measure.explained(call, None).passes
+        return result | ({"served_by": explained[kind].backend} if kind in explained else {})
+    if forced == "tiled":
+        return result
+    result |= _probed(call, forced, kind)
+    is_false_alarm = result["status"] == "ok" and "detail" in result
+    return result | {"status": "PROBE FAILED"} if is_false_alarm else result
+
+
+def _why_not_served(call, backend, kind):
+    passes = measure.explained(call, backend).passes
+    if kind not in selection.load(backend).passes:
+        return f"it has no {kind} kernel"
+    choices = (passes[name] for name in ("forward", kind) if name in passes)
+    return next((c.declined[backend] for c in choices if c.backend != backend), None)
+
+
+def _probed(call, backend, kind):
+    """The kernels are compiled by now, so the time is about that of any probe which was due."""
+    _set_probe(True)
+    start = time.perf_counter()
+    try:
+        with fa.use_backend(backend):
+            measure.PASSES[kind](call.function(fa), tuple(call.variables.values()))
+    except RuntimeError as error:
+        if "probe" not in str(error):
+            raise
+        return {"detail": str(error)}
+    return {"probe_seconds": time.perf_counter() - start}
+
+
+def time_target(device, name):
+    _set_probe(True)
+    row = next(row for row in gpu_targets.rows(more_peers=False) if row.name == name)
+    try:
+        timed = timing.run_row(row, torch.device(device).type, torch.bfloat16, ROUNDS)
+    except SystemExit as disagreement:
+        return {"status": "MISMATCH", "detail": str(disagreement)}
+    return {"status": "ok", "timing": timed, "warnings": list(verdicts.failures.values())}
