@@ -169,8 +169,12 @@ def attend_cache(
     readable = cu_k.is_cpu and is_readable(cu_k)
     tokens = int(cu_k[-1]) if readable else batch * step.capacity
     places = token_places(table, cu_k, k_cache.shape[1], tokens)
+
+    def in_use(cache: Tensor) -> Tensor:  # torch 2.6 cannot index fp8 on the CPU
+        return cache.view(torch.uint8)[places].view(FP8) if cache.dtype is FP8 else cache[places]
+
     return attend_varlen(
-        q, k_cache[places], v_cache[places], cu_q, cu_k, longest_q, step.capacity, extras,
+        q, in_use(k_cache), in_use(v_cache), cu_q, cu_k, longest_q, step.capacity, extras,
         leftpad_k=step.leftpad, return_lse=True, **options,
     )  # fmt: skip
 

@@ -43,7 +43,7 @@ def operands(packed, **options):
 def forward(module, q, k, v, return_softmax=False, **options):
     function = module._flash_attn_forward if q.dim() == 4 else module._flash_attn_varlen_forward
     lengths = {} if q.dim() == 4 else PACKED
-    return function(q, k, v, return_softmax=return_softmax, **PLAIN | lengths | options)
+    return function(q, k, v, return_softmax=return_softmax, **{**PLAIN, **lengths, **options})
 
 
 def backward(module, dout, q, k, v, out, lse, **options):
@@ -51,7 +51,9 @@ def backward(module, dout, q, k, v, out, lse, **options):
     lengths = {} if q.dim() == 4 else PACKED
     # Slices of larger buffers, as a ring passes.
     buffers = [x.new_full((len(x) + 1, *x.shape[1:]), torch.nan)[1:] for x in (q, k, v)]
-    function(dout, q, k, v, out, lse, *buffers, deterministic=True, **PLAIN | lengths | options)
+    function(
+        dout, q, k, v, out, lse, *buffers, deterministic=True, **{**PLAIN, **lengths, **options}
+    )
     return buffers
 
 

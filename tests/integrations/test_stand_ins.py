@@ -6,6 +6,7 @@ import shutil
 import sys
 import sysconfig
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -120,6 +121,20 @@ def test_flash_attn_3_can_be_left_out():
             assert "flash_attn_interface" in sys.modules
         assert "flash_attn" in sys.modules
         assert "flash_attn_interface" not in sys.modules
+
+
+@pytest.mark.usefixtures("broken")
+def test_modules_that_were_imported_before_stay(monkeypatch):
+    """FlashAttention-4 installs only flash_attn.cute, so `import flash_attn` works without ours."""
+    package, cute = ModuleType("flash_attn"), ModuleType("flash_attn.cute")
+    package.__path__, package.cute = [], cute
+    for module in (package, cute):
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    with fa.patch_flash_attn():
+        import flash_attn.cute
+
+        assert (flash_attn.cute, flash_attn.flash_attn_func) == (cute, fa.flash_attn_func)
+    assert (sys.modules["flash_attn"], sys.modules["flash_attn.cute"]) == (package, cute)
 
 
 def test_the_back_end_does_not_take_the_stand_in_for_flash_attn(request):
