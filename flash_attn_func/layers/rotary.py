@@ -14,7 +14,7 @@ from .._interface.scalars import LONGEST, as_bool, as_float, as_int, as_size, de
 from .._interface.tensors import as_broadcast, as_integers, check_rank, unpack
 from .._ops.value_checks import checked_indices
 from .._problem import accumulation_dtype, present
-from .._torch_internals import outside_transforms
+from .._torch_internals import is_vmapped, may_carry_derivative, outside_transforms
 
 __all__ = [
     "RotaryEmbedding",
@@ -95,8 +95,9 @@ def apply_rotary_emb_kv_(
 class RotaryEmbedding(nn.Module):
     """Rotates q and k in place, and keeps its tables of cos and sin between calls.
 
-    Subclasses of flash-attn's use the private names here too. A module that was built on the meta
-    device, or cast from float32, disregards `inv_freq` and computes the frequencies afresh.
+    Subclasses of flash-attn's use the private names here too. The buffer `inv_freq` is disregarded,
+    and the frequencies computed afresh, after a cast from float32, or if it was made on the meta
+    device and no checkpoint holds it.
 
     Args:
         dim: How many features of each head to rotate.
@@ -138,11 +139,16 @@ class RotaryEmbedding(nn.Module):
         self.register_buffer("scale", scale, persistent=False)
         # No checkpoint holds the buffers, so loading one into a meta module leaves them as garbage.
         self._built_on_meta = self.inv_freq.is_meta
-        self._seq_len_cached = 0
+        self._seq_len_cached, self._tables_are_constant = 0, False
         self._cos_cached: Tensor | None = None
         self._sin_cached: Tensor | None = None
         self._cos_k_cached: Tensor | None = None
         self._sin_k_cached: Tensor | None = None
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if name == "inv_freq" and persistent:
+            self._built_on_meta = False  # a subclass keeps it in checkpoints
+        super().register_buffer(name, tensor, persistent)
 
     def forward(
         self,
@@ -202,21 +208,28 @@ class RotaryEmbedding(nn.Module):
         dtype = torch.float32 if dtype is None else dtype
         kept = self._cos_cached
         fits = kept is not None and (kept.device, kept.dtype) == (device, dtype)
-        if fits and seqlen <= self._seq_len_cached:
+        compiling, inv_freq = torch.compiler.is_compiling(), self.inv_freq
+        # Frequencies may be learned, or mapped over an ensemble. Their tables serve one call.
+        varies = inv_freq.requires_grad or (
+            not compiling and (is_vmapped(inv_freq) or may_carry_derivative(inv_freq))
+        )
+        if fits and seqlen <= self._seq_len_cached and self._tables_are_constant and not varies:
             return None
-        if torch.compiler.is_compiling():
+        self._tables_are_constant = not varies
+        if compiling or varies:
             return self._build_tables(seqlen, device, dtype)
         with outside_transforms(), torch.inference_mode(False):  # the tables outlive both
             return self._build_tables(seqlen, device, dtype)
 
     def _build_tables(self, seqlen: int, device: torch.device, dtype: torch.dtype) -> None:
-        trusted = self.inv_freq.dtype is torch.float32 and not self._built_on_meta
+        intact = self.inv_freq.dtype is torch.float32 and not self._built_on_meta
+        trusted = intact or isinstance(self.inv_freq, nn.Parameter) or not self._tables_are_constant
         frequencies = self.inv_freq.to(device) if trusted else self._compute_inv_freq(device)
         positions = torch.arange(seqlen, device=device, dtype=accumulation_dtype(dtype))[:, None]
         angles = positions * frequencies
         cos, sin = angles.cos(), angles.sin()
         if self.scale is not None and self.scale_base is not None:
-            scale = self.scale.to(device) if trusted else self._compute_scale(device)
+            scale = self.scale.to(device) if intact else self._compute_scale(device)
             decay = scale ** ((positions - seqlen // 2) / self.scale_base)
             self._cos_k_cached, self._sin_k_cached = (
                 (cos / decay).to(dtype),

@@ -9,7 +9,7 @@ import torch
 from torch import func
 
 import flash_attn_func as fa
-from flash_attn_func.layers.rotary import RotaryEmbedding
+from flash_attn_func.layers.rotary import RotaryEmbedding, apply_rotary_emb_qkv_
 
 from ..simulators import simulated_gpu
 
@@ -80,6 +80,28 @@ def test_tables_outlive_the_first_call(first_call):
     for later in (module, copy.deepcopy(module)):
         leaf = qkv.clone().requires_grad_()
         torch.testing.assert_close(torch.autograd.grad(loss(leaf, later), leaf)[0], expected)
+
+
+def test_frequencies_that_are_learned_mapped_or_saved():
+    module, qkv = RotaryEmbedding(8), torch.randn(2, 5, 3, 2, 8)
+    plain, frequencies = module(qkv.clone()), torch.rand(2, 4)
+
+    def ours(inv_freq):
+        return func.functional_call(module, {"inv_freq": inv_freq}, (qkv + 0 * inv_freq[0],))
+
+    def expected(inv_freq):
+        angles = torch.arange(5)[:, None] * inv_freq
+        return apply_rotary_emb_qkv_(qkv + 0 * inv_freq[0], angles.cos(), angles.sin())
+
+    for transform in (func.vmap, lambda f: func.vmap(func.grad(lambda x: f(x).sin().sum()))):
+        torch.testing.assert_close(transform(ours)(frequencies), transform(expected)(frequencies))
+    torch.testing.assert_close(module(qkv.clone()), plain)
+
+    with torch.device("meta"):
+        saved = RotaryEmbedding(8)
+        saved.register_buffer("inv_freq", torch.empty(4))
+    saved.load_state_dict({"inv_freq": frequencies[0]}, assign=True)
+    torch.testing.assert_close(saved(qkv.clone()), expected(frequencies[0]))
 
 
 def test_bad_arguments():
