@@ -178,3 +178,11 @@ def test_more_keys_than_a_thread_keeps(options):
     for derivative in (outputs, gradients):
         expected = derivative(attention(fa.reference, **options), tensors)
         assert_close(derivative(attention(fa, **options), tensors), expected)
+
+
+@pytest.mark.parametrize("keys", [300, 700, 3000])
+def test_key_gradients_summed_in_place_or_in_scratch_memory(keys):
+    """The length decides which. The window leaves keys unseen at both ends."""
+    tensors = qkv(70, keys, batch=1, heads=2, kv_heads=2, dim=32)
+    options = {"window_size": (keys // 2, 9), "q_offset": keys - 150}
+    assert_like_reference(lambda module: gradients(attention(module, **options), tensors))

@@ -19,14 +19,11 @@ class Tasks {
   // What each thread runs.
   void work() noexcept {
     const Index count = free_units_ * parts();
-    const Index batch = max<Index>(1, count / (32 * schedule_.threads));
     try {
       Pass pass(call_);
       Buffer<Index> place(axes());
-      for (Index first; (first = next_.take(batch)) < count;) {
-        for (Index task = first; task < min(first + batch, count); task++) {
-          run(task, pass, place.data());
-        }
+      for (Range tasks; !(tasks = take(count)).empty();) {
+        for (Index task = tasks.begin; task < tasks.end; task++) run(task, pass, place.data());
       }
     } catch (const std::bad_alloc&) {
       fail(Status::OUT_OF_MEMORY);
@@ -37,6 +34,13 @@ class Tasks {
 
  private:
   void fail(Status status) { __atomic_store_n(&status_, int32_t(status), __ATOMIC_RELAXED); }
+
+  // Long runs of neighbours first, which a thread can prefetch; then short ones, to end together.
+  Range take(Index count) {
+    const Index size = max<Index>(1, (count - next_.peek()) / (4 * schedule_.threads));
+    const Index first = next_.take(size);
+    return {first, min(first + size, count)};
+  }
 
   Index axes() const { return schedule_.batch_axes + 2; }
   Index parts() const { return schedule_.unit_parts * schedule_.row_parts; }

@@ -17,9 +17,9 @@ struct KeyPart {
                      prefetcher),
         row_sums(sizes.rows, summed_tiles.dim(), prefetcher),
         dk(unit, unit.gradients.k, unit.dim, call.gradients.k ? call.options.longest_k : 0,
-           prefetcher),
+           sizes.has_room_for_sums, prefetcher),
         dv(unit, unit.gradients.v, unit.value_dim, call.gradients.v ? call.options.longest_k : 0,
-           prefetcher) {}
+           sizes.has_room_for_sums, prefetcher) {}
 
   Range keys = {};  // cut only between tiles
   Prefetcher prefetcher;

@@ -98,7 +98,7 @@ class KeyTiles {
     for (Index first = keys.begin; first < keys.end; first += LANES) {
       const Range some = keys.within({first, first + LANES});
       if (unit_.rows() < ROWS_TO_HIDE_A_FETCH) {
-        prefetcher_.pending = 0;
+        prefetcher_.forget();
         request(view, within_sequence({some.end, some.end + LANES}));
         prefetcher_.fetch_all();
       }

@@ -21,8 +21,8 @@ struct Product {
   bool adds;
 };
 
-constexpr Index STEPS_PER_PREFETCH = 4;
 constexpr int PANEL_VECTORS = VECTOR_REGISTERS / 8;
+constexpr Index STEPS_PER_PREFETCH = 8 / PANEL_VECTORS;  // about 50 vector multiplications
 constexpr Index PANEL_DEPTH = 96;  // keeps a panel of B in the first-level cache
 
 template <int ROWS, int VECTORS>
@@ -30,9 +30,7 @@ ALWAYS_INLINE void multiply_in_registers(const Product& p, Index first_row,
                                          Prefetcher& prefetcher) {
   const Real *a = p.a.data + first_row * p.a.row_stride, *b = p.b.data;
   Vector sums[ROWS][VECTORS] = {};
-  Index remaining = p.depth, pending = prefetcher.pending;
-  do {
-    if (remaining % STEPS_PER_PREFETCH == 0 && pending) prefetcher.fetch(--pending);
+  const auto step = [&]() __attribute__((always_inline)) {
     Vector b_row[VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; v++) b_row[v] = load(b + v * LANES);
     UNROLLED for (int r = 0; r < ROWS; r++) {
@@ -41,17 +39,24 @@ ALWAYS_INLINE void multiply_in_registers(const Product& p, Index first_row,
     }
     a += p.a.depth_stride;
     b += p.b.stride;
-  } while (--remaining);
-  prefetcher.pending = pending;
-
-  const Rows c = {p.c[first_row], p.c.stride};
-  if (p.adds) {
-    UNROLLED for (int r = 0; r < ROWS; r++) {
-      UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += load(c[r] + v * LANES);
-    }
+  };
+  Index remaining = p.depth;
+  while (ROWS > 4 && remaining >= STEPS_PER_PREFETCH && prefetcher.has_pending()) {
+    Strip strip = prefetcher.take(remaining / STEPS_PER_PREFETCH);
+    remaining -= strip.pieces * STEPS_PER_PREFETCH;
+    do {
+      strip.fetch_one();
+      UNROLLED for (int i = 0; i < STEPS_PER_PREFETCH; i++) step();
+    } while (--strip.pieces);
   }
-  UNROLLED for (int r = 0; r < ROWS; r++) {
-    UNROLLED for (int v = 0; v < VECTORS; v++) store(c[r] + v * LANES, sums[r][v]);
+  for (; remaining; remaining--) step();
+
+  Real* c = p.c[first_row];
+  const Index c_stride = p.c.stride;
+  const bool adds = p.adds;
+  UNROLLED for (int r = 0; r < ROWS; r++, c += c_stride) {
+    UNROLLED for (int v = 0; adds && v < VECTORS; v++) sums[r][v] += load(c + v * LANES);
+    UNROLLED for (int v = 0; v < VECTORS; v++) store(c + v * LANES, sums[r][v]);
   }
 }
 

@@ -58,12 +58,13 @@ class Pass {
     }
   }
 
-  template <class Work>
-  void in_each_part(Work work) {
-    if (parts_.size() == 1) return work(parts_[0]);
+  template <class Step>
+  void in_each_part(Step step) {
+    const auto run = [&](Index i) __attribute__((noinline)) { step(parts_[i]); };
+    if (parts_.size() == 1) return run(0);
     Counter next;
     on_threads(call_.pool, parts_.size(), [&] {
-      for (Index i; (i = next.take()) < parts_.size();) work(parts_[i]);
+      for (Index i; (i = next.take()) < parts_.size();) run(i);
     });
   }
 

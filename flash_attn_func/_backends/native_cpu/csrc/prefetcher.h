@@ -5,6 +5,21 @@
 
 #include "view.h"
 
+// Pieces of memory, a fixed distance apart.
+struct Strip {
+  static constexpr Index PIECE = 2 * CACHE_LINE;
+
+  const char* next;
+  Index stride, pieces;
+
+  ALWAYS_INLINE void fetch_one() {
+    constexpr int SECOND_LEVEL = 2;
+    __builtin_prefetch(next, 0, SECOND_LEVEL);
+    __builtin_prefetch(next + CACHE_LINE, 0, SECOND_LEVEL);
+    next += stride;
+  }
+};
+
 class Prefetcher {
  public:
   // Some tokens of one head. The latest request is served first.
@@ -15,39 +30,43 @@ class Prefetcher {
   }
 
   void request(const Real* first, Index count) {
-    request_rows(first, divide_up(count * REAL_BYTES, PIECE), PIECE, PIECE);
+    request_rows(first, divide_up(count * REAL_BYTES, Strip::PIECE), Strip::PIECE, Strip::PIECE);
   }
 
   void request(Rows matrix, Index rows, Index columns) {
     request_rows(matrix.data, rows, matrix.stride * REAL_BYTES, columns * REAL_BYTES);
   }
 
+  void forget() { pending_ = 0; }
+
   void fetch_all() {
-    while (pending) fetch(--pending);
+    while (pending_) {
+      for (Strip strip = strips_[--pending_]; strip.pieces--;) strip.fetch_one();
+    }
   }
 
-  ALWAYS_INLINE void fetch(Index piece) const {
-    __builtin_prefetch(pieces_[piece], 0, SECOND_LEVEL);
-    __builtin_prefetch(pieces_[piece] + CACHE_LINE, 0, SECOND_LEVEL);
-  }
+  bool has_pending() const { return pending_ != 0; }
 
-  Index pending = 0;  // the pieces below this one are yet to be fetched
+  // Some of what is pending, for the caller to fetch.
+  ALWAYS_INLINE Strip take(Index most_pieces) {
+    Strip& rest = strips_[pending_ - 1];
+    const Strip taken = {rest.next, rest.stride, min(most_pieces, rest.pieces)};
+    rest.next += taken.pieces * rest.stride;
+    rest.pieces -= taken.pieces;
+    pending_ -= rest.pieces == 0;
+    return taken;
+  }
 
  private:
-  static constexpr Index PIECE = 2 * CACHE_LINE, CAPACITY = 4096;
-  static constexpr int SECOND_LEVEL = 2;
+  static constexpr Index CAPACITY = 256;
 
   NEVER_INLINE void request_rows(const void* first, Index rows, Index row_stride, Index row_bytes) {
-    const Index count = rows * divide_up(row_bytes, PIECE);
-    if (count > CAPACITY) return;
-    if (pending + count > CAPACITY) pending = 0;  // so far behind that they would come too late
-    const char** piece = pieces_ + pending;
-    for (Index byte = 0; byte < row_bytes; byte += PIECE) {
-      const char* start = static_cast<const char*>(first) + byte;
-      for (Index row = 0; row < rows; row++) *piece++ = start + row * row_stride;
+    for (Index byte = 0; rows > 0 && byte < row_bytes; byte += Strip::PIECE) {
+      if (pending_ == CAPACITY) forget();  // so far behind that they would come too late
+      strips_[pending_++] = {static_cast<const char*>(first) + byte, row_stride, rows};
     }
-    pending += count;
   }
 
-  const char* pieces_[CAPACITY];
+  Index pending_ = 0;
+  Strip strips_[CAPACITY];
 };

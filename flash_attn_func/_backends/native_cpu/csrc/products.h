@@ -5,6 +5,14 @@
 #include "key_tiles.h"
 #include "matmul.h"
 
+// Wide pairs have left the cache by the time that they are next used.
+inline void prefetch_pairs_after(Run tile, const Block& block, const JetMatrix& pairs, int term,
+                                 Prefetcher& prefetcher) {
+  if (block.columns() <= TILES_IN_CACHE * TILE) return;
+  prefetcher.request({pairs.term(term) + tile.column(tile.keys.end), pairs.stride()}, block.rows(),
+                     TILE);
+}
+
 // A block's rows of q or of out's cotangent.
 class QueryRows {
  public:
@@ -63,6 +71,7 @@ NEVER_INLINE void multiply_into_pairs(const Block& block, Range part, const Quer
     for (int s = first_term; s < TERMS; s++) {
       product.c = {pairs.term(s) + tile.column(padded.begin), pairs.stride()};
       product.adds = false;
+      prefetch_pairs_after(tile, block, pairs, s, prefetcher);
       for (int t = 0; t <= s; t++) {
         if (!is_subset(t, s) || !left.has(t) || !right.has(s ^ t)) continue;
         product.a = as_is(rows.term(t));
@@ -119,6 +128,7 @@ class RowSums {
       product.depth = tile.keys.size();
       for (int t = 0; t < TERMS; t++) {
         if (!support.has(t) || !keys.support().has(LAST ^ t)) continue;
+        prefetch_pairs_after(tile, block, pairs, t, prefetcher_);
         product.a = as_is({pairs.term(t) + tile.column(tile.keys.begin), pairs.stride()});
         product.b = {keys.from(LAST ^ t, tile.keys.begin), keys.stride()};
         if (skips_zeros) {
@@ -146,24 +156,26 @@ class RowSums {
   Buffer<Real> sums_;
 };
 
-// The last term of pairs' rows, summed over a unit's blocks: the gradient of k or v. A backward
-// pass sums in the gradient itself if it can, which saves memory. Later passes add to each tile
-// several times, and are faster in scratch memory, whose rows are adjacent.
+// The last term of pairs' rows, summed over a unit's blocks: the gradient of k or v. Scratch memory
+// is faster to add to, as its rows are adjacent. A backward pass sums in the gradient itself where
+// that makes no difference, or where it has no room, since a training step's memory peaks there.
 class KeySums {
  public:
-  KeySums(const Unit& unit, const View& gradient, Index dim, Index most_keys,
+  KeySums(const Unit& unit, const View& gradient, Index dim, Index most_keys, bool has_room,
           Prefetcher& prefetcher)
       : unit_(unit),
         gradient_(gradient),
         prefetcher_(prefetcher),
         dim_(dim),
         padded_dim_(round_up(dim, LANES)),
+        has_room_(has_room),
         scratch_(most_keys * padded_dim_) {}
 
   NEVER_INLINE void start_unit(Range part) {
     if (!gradient_) return;
     part_ = part;
-    is_in_place_ = TERMS == 1 && gradient_.is_whole_vectors(dim_);
+    const bool is_scattered = gradient_.stride[0] != dim_ && !stays_in_cache();
+    is_in_place_ = TERMS == 1 && gradient_.is_whole_vectors(dim_) && !(is_scattered && has_room_);
     sums_ = {scratch_.data(), padded_dim_};
     if (is_in_place_) sums_ = gradient_.rows(unit_.k_tokens, unit_.kv_head);
     started_ = is_in_place_ && gradient_.is_summed ? part.end : part.begin;
@@ -183,10 +195,7 @@ class KeySums {
       product.c = {sums_[tile.keys.begin], sums_.stride};
       for (int t = 0; t < TERMS; t++) {
         if (!support.has(t) || !rows.support().has(LAST ^ t)) continue;
-        if (block.columns() > TILES_IN_CACHE * TILE) {
-          prefetcher_.request({pairs.term(t) + tile.column(tile.keys.end), pairs.stride()},
-                              block.rows(), TILE);
-        }
+        prefetch_pairs_after(tile, block, pairs, t, prefetcher_);
         product.a = transposed({pairs.term(t) + tile.column(tile.keys.begin), pairs.stride()});
         product.b = {rows.term(LAST ^ t).data, rows.term(LAST ^ t).stride};
         product.adds = tile.keys.begin < started_;
@@ -210,12 +219,14 @@ class KeySums {
   }
 
  private:
+  bool stays_in_cache() const { return unit_.k_tokens.size() <= TILES_IN_CACHE * TILE; }
+
   void start_up_to(Index end) {
     for (; started_ < end; started_++) fill(sums_[started_], padded_dim_, 0);
   }
 
   void prefetch_from(Index key) const {
-    if (unit_.k_tokens.size() <= TILES_IN_CACHE * TILE) return;
+    if (stays_in_cache()) return;
     const Index first = unit_.k_tokens.begin + key;
     const Range tokens = unit_.k_tokens.within({first, first + TILE});
     if (is_in_place_) return prefetcher_.request(gradient_, tokens, unit_.kv_head, dim_);
@@ -226,6 +237,7 @@ class KeySums {
   const View& gradient_;
   Prefetcher& prefetcher_;
   const Index dim_, padded_dim_;
+  const bool has_room_;
   Buffer<Real> scratch_;
   Range part_ = {};
   Rows sums_ = {};

@@ -5,10 +5,11 @@
 #include "scores.h"
 
 struct Sizes {
-  Index rows;       // the most in a block
-  Index columns;    // likewise
-  Index slots;      // tiles kept of each term of k and v
-  Index kept_rows;  // of weights that later units share, or 0
+  Index rows;              // the most in a block
+  Index columns;           // likewise
+  Index slots;             // tiles kept of each term of k and v
+  Index kept_rows;         // of weights that later units share, or 0
+  bool has_room_for_sums;  // of dk and dv, in a backward pass
 
   Sizes(const Call& call, const Unit& unit)
       : pair_bytes_((1 + PULLBACK + ScoreStage::has_derivative(call)) * TERMS * REAL_BYTES) {
@@ -35,6 +36,7 @@ struct Sizes {
     const Index dims = (PULLBACK ? 2 : 1) * unit.dim + unit.value_dim;
     const bool is_reused = blocks > schedule.row_parts || unit.shares_keys();
     if (!is_reused || slots * TILE * dims * TERMS * REAL_BYTES > TILE_BYTES) slots = 1;
+    has_room_for_sums = slots > 1 && options.longest_k * dims * REAL_BYTES <= TILE_BYTES;
 
     const bool keeps = schedule.shares_weights && all_rows <= KEPT_BYTES / (columns * REAL_BYTES);
     kept_rows = keeps ? all_rows : 0;

@@ -73,9 +73,13 @@ class Unit {
   // Where a tensor with so many heads for each kv head is likely to be in the thread's next unit.
   // Absent if it does not move, or if that is hard to tell.
   View in_next_unit(View view, Index heads) const {
-    const Index axis = call_.schedule.inner_axis;
-    const Index step = shares_keys() ? view.inner_stride : heads * view.stride[1];
-    if (!view || step == 0 || place_[axis] + 1 == call_.schedule.unit_sizes[axis]) return {};
+    Index step = 0;
+    if (!shares_keys() && has_next_along(call_.schedule.inner_axis)) {
+      step = heads * view.stride[1];
+    } else if (has_next_along(fastest_batch_axis())) {
+      step = view.batch_stride - (shares_keys() ? 0 : kv_head * heads * view.stride[1]);
+    }
+    if (!view || step == 0) return {};
     view.data += step * view.item_size;
     return view;
   }
@@ -121,6 +125,13 @@ class Unit {
   Index offset = 0;                    // the key that is level with query 0
 
  private:
+  Index fastest_batch_axis() const {
+    return shares_keys() ? call_.schedule.inner_axis : call_.schedule.batch_axes - 1;
+  }
+  bool has_next_along(Index axis) const {
+    return place_[axis] + 1 < call_.schedule.unit_sizes[axis];
+  }
+
   ALWAYS_INLINE void point(View& view, const Operand* operand, bool is_pool = false) const {
     if (operand && operand->data) view = batch_row(*operand, is_pool);
   }
@@ -138,8 +149,8 @@ class Unit {
     for (Index axis = axes; axis < operand.rank; axis++) {
       view.stride[axis - axes] = operand.size(axis) == 1 ? 0 : operand.stride(axis);
     }
-    const Index inner = call_.schedule.inner_axis;
-    if (shares_keys() && operand.size(inner) > 1) view.inner_stride = operand.stride(inner);
+    const Index fastest = fastest_batch_axis();
+    if (operand.size(fastest) > 1) view.batch_stride = operand.stride(fastest);
     if (is_pool) view.block_stride = operand.stride(axes - 1);
     view.is_summed = operand.is_summed;
     return view;

@@ -47,7 +47,7 @@ struct View {
   Dtype dtype = REAL_DTYPE;
   Index item_size = 0;
   Index stride[3] = {};    // of the axes after the batch; 0 where the size is 1
-  Index inner_stride = 0;  // along the schedule's inner axis, if that is a batch axis
+  Index batch_stride = 0;  // along the batch axis that a thread's units follow one another on
   Index block_stride = 0;  // of paged keys, whose tokens count from the start of a block
   bool is_summed = false;
 
