@@ -75,6 +75,12 @@ def _decoding(device, dtype, kv_heads=16):
     )
 
 
+def _one_query(device, dtype):
+    q, k, v = Data((1, 65_536, 1, 64), device, dtype).qkv
+    ours, peer = (partial(f, q[:, :1], k, v) for f in (fa.flash_attn_func, peers.sdpa))
+    return Contest(lambda: (ours(),), {"fused SDPA": lambda: (peer(),)})
+
+
 def _in_float64(build, device, dtype):
     return build(device, torch.float64)
 
@@ -123,6 +129,7 @@ NEIGHBOUR_ROWS = [
         None,
         partial(_fused, (1, 1, 4000, 64), causal=True),
     ),
+    Row("one query, one head over 65,536 keys", None, _one_query),
     Row("step (8, 8, 333, 16)", None, partial(_fused, (8, 8, 333, 16))),
     Row("step (8, 4, 150, 128)", None, partial(_fused, (8, 4, 150, 128))),
     Row("step with a learned bias for each head (32, 12, 49, 32)", None, _learned_bias),

@@ -7,7 +7,7 @@ import torch
 
 import flash_attn_func as fa
 
-from . import peers, work
+from . import gpu_targets, peers, work
 from .contest import Contest, Row
 from .work import Data
 
@@ -128,30 +128,4 @@ NEIGHBOUR_ROWS = [
 ]
 
 
-def _gpu(kind, vendor_kind, dim, device, dtype):
-    data = Data((4, 4096, 2048 // dim, dim), device, dtype)
-    flash_attn = peers.flash_attn()
-    vendor = partial(flash_attn, causal=True) if flash_attn else None
-    name = f"{'flash-attn' if vendor else 'flash SDPA'} {vendor_kind.__name__}"
-    rivals = {name: vendor_kind(vendor or partial(peers.flash_sdpa, is_causal=True), data)}
-    if kind is work.step:
-        rivals["fused SDPA"] = kind(causal_sdpa, data)
-        rivals["compiled FlexAttention"] = kind(peers.causal_flex_attention(4096, device), data)
-        return Contest(kind(causal, data), rivals)
-    small = Data((1, 1024, 4, dim), device, dtype)  # the vendor has no such derivative to check
-    checks = [(kind(causal, small), kind(causal_math, small))]
-    if kind is work.jvp and (other := peers.causal_jvp_flash_attention()):
-        rivals["jvp-flash-attention"] = kind(other, data)
-        checks.append((kind(causal, small), kind(other, small)))
-    return Contest(kind(causal, data), rivals, checks)
-
-
-GPU_ROWS = [
-    Row(f"{name}, causal, 4096 tokens, dim {dim}", target, partial(_gpu, kind, vendor_kind, dim))
-    for name, target, kind, vendor_kind in (
-        ("step", 1.03, work.step, work.step),
-        ("jvp", 3.5, work.jvp, work.forward),
-        ("HVP", 5.0, work.hvp, work.step),
-    )
-    for dim in (64, 128)
-] + [Row(row.name, None, row.build) for row in CPU_ROWS]
+GPU_ROWS = gpu_targets.rows(more_peers=True) + [Row(row.name, None, row.build) for row in CPU_ROWS]
