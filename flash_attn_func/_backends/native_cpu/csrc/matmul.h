@@ -55,7 +55,9 @@ ALWAYS_INLINE void multiply_in_registers(const Product& p, Index first_row,
   const Index c_stride = p.c.stride;
   const bool adds = p.adds;
   UNROLLED for (int r = 0; r < ROWS; r++, c += c_stride) {
-    UNROLLED for (int v = 0; adds && v < VECTORS; v++) sums[r][v] += load(c + v * LANES);
+    if (adds) {
+      UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += load(c + v * LANES);
+    }
     UNROLLED for (int v = 0; v < VECTORS; v++) store(c + v * LANES, sums[r][v]);
   }
 }

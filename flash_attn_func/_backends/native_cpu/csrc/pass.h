@@ -37,7 +37,7 @@ class Pass {
       }
     }
     if constexpr (PULLBACK) {
-      in_each_part([](KeyPart& part) { part.dk.finish_unit(), part.dv.finish_unit(); });
+      in_each_part([](KeyPart& each) { each.dk.finish_unit(), each.dv.finish_unit(); });
     }
   }
 
