@@ -5,13 +5,14 @@ docs/checking.md describes the probe. Back ends need not know of it: `selection`
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from functools import partial
 
 import torch
+from torch import Tensor
 
-from ..._problem import Problem, features, flatten
+from ..._problem import Problem, features
 from ..._torch_internals import has_values
 from . import verdicts
 from .recipe import recipes, shares_offsets
@@ -66,18 +67,24 @@ def _is_probed(name: str, problem: Problem) -> bool:
 
 
 def _signature(name: str, problem: Problem) -> Hashable:
-    header, tensors = flatten(problem)
+    q, groups = problem.q, (*problem.inputs, *problem.cotangents, problem.layout, problem.saved)
     return (
         name,
-        problem.q.device,
-        verdicts.switches(problem.q.dtype),
-        header.slots,
-        header.results,
-        header.options,
-        header.result_layout,
+        q.device,
+        verdicts.switches(q.dtype),
+        problem.options,
+        problem.needs,
+        problem.return_dmask,
+        problem.result_layout,
         problem.packed and shares_offsets(problem),
-        *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors],
+        *[None if field is None else _form(field) for group in groups for field in group],
     )
+
+
+def _form(field: Tensor | Mapping[str, Tensor]) -> Hashable:
+    if isinstance(field, Tensor):
+        return field.shape, field.stride(), field.dtype
+    return tuple([(name, _form(tensor)) for name, tensor in field.items()])
 
 
 def _subject(name: str, problem: Problem) -> Subject:
