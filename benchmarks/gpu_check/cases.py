@@ -6,7 +6,7 @@ import torch
 
 from flash_attn_func._diagnostics.calls import Call
 
-BATCH, HEADS = 2, 8  # 8 heads in two rows of 9 tiles keep a flash kernel from splitting the keys
+BATCH, HEADS = 2, 8  # with less work, a flash forward pass would take its split-key kernel
 EVEN, SHORT, LONG = 1152, 1100, 1333  # tokens; the last two end inside a tile
 PAGE = 256
 

@@ -23,7 +23,7 @@ def _cell(result):
     if result["status"] == "declined":
         return "-"
     error = f" {result['error']:.2g}" if "error" in result else ""
-    return result["status"] + error + (f" {result['served_by']}" if "served_by" in result else "")
+    return result["status"] + error + f" {result.get('served_by') or ''}".rstrip()
 
 
 def _block(text):

@@ -24,7 +24,9 @@ def _set_probe(is_on):
 
 
 def use_device(device):
-    return {"status": "ok", "device": str(torch.ones((), device=device).add(1).device)}
+    used = torch.ones((), device=device).add(1).device
+    memory = {"free_bytes": torch.cuda.mem_get_info(used)[0]} if used.type == "cuda" else {}
+    return {"status": "ok", **memory}
 
 
 def describe(device):

@@ -19,7 +19,8 @@ from .workers import Job, Workers
 
 STAGES = "values", "timings", "tests"
 _ENDS_BY = {"values": 0.6, "timings": 0.85}  # of the run's time, if a later stage needs the rest
-_MOST_WORKERS = 12  # most of the work is compiling, but each worker also needs GPU memory
+_MOST_WORKERS = 12
+_WORKER_BYTES = 6 * 2**30  # of GPU memory, mostly for the float64 reference
 
 
 def _parse(arguments):
@@ -84,9 +85,12 @@ def main(arguments=None, start_method="spawn"):
             evidence.add(result)
 
     run([Job({"stage": "device"}, jobs.use_device, (options.device,))], 1, stages[0])
-    if evidence.results[0]["status"] != "ok":
-        print(f"Cannot use the device {options.device!r}:\n{evidence.results[0]['detail']}")
+    (device,) = evidence.results
+    if device["status"] != "ok":
+        print(f"Cannot use the device {options.device!r}:\n{device['detail']}")
         stages = []
+    elif "free_bytes" in device:
+        options.workers = max(1, min(options.workers, device["free_bytes"] // _WORKER_BYTES))
     if "values" in stages:
         machine = Job({"stage": "machine"}, jobs.describe, (options.device,))
         run([machine, *_value_jobs(options)], options.workers, "values")

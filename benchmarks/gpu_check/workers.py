@@ -10,6 +10,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
@@ -62,7 +63,8 @@ class _Worker:
 
     def begin(self, job, limit):
         self.job, self.started, self.limit = job, time.monotonic(), limit
-        self.connection.send((job, limit))
+        with suppress(ConnectionError):  # `result` reports that it died
+            self.connection.send((job, limit))
 
     @property
     def elapsed(self):
