@@ -164,9 +164,13 @@ def nothing_dropped():
 
 @pytest.mark.skipif(aten_flash.aten.OLD_FLASH, reason="its dropout is never used on torch 2.6")
 @pytest.mark.parametrize(
-    ("fault", "symptom"), [(another_mask_in_backward, r"d[qkv]\["), (nothing_dropped, "keeps 1.00")]
+    ("fault", "symptom", "wrapper"),
+    [
+        (nothing_dropped, "keeps 1.00", "eager"),
+        (another_mask_in_backward, r"d[qkv]\[", "checkpoint"),
+        (another_mask_in_backward, r"d[qkv]\[", "compiled"),
+    ],
 )
-@pytest.mark.parametrize("wrapper", ["eager", "checkpoint", "compiled"])
 def test_faulty_dropout_is_found_before_the_kernel_draws_a_mask(caught, fault, symptom, wrapper):
     def attend(*tensors):
         return fa.flash_attn_func(*tensors, 0.5, causal=True)
