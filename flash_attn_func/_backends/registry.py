@@ -5,6 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 MODULES = {
+    "flash_attn_3": ".vendor.flash_attn_3",
+    "aten_cudnn": ".vendor.aten_cudnn",
     "flash_attn_2": ".vendor.flash_attn_2",
     "aten_flash": ".vendor.aten_flash",
     "aten_efficient": ".vendor.aten_efficient",
@@ -15,9 +17,18 @@ MODULES = {
 }
 NAMES = tuple(MODULES)
 
-# Candidates by device type, best first. Other devices get the tiled engine.
+# Candidates by device type, best first. Other devices get the tiled engine. aten_cudnn steps
+# aside wherever torch's SDPA would not try cuDNN first.
 AUTOMATIC: dict[str, tuple[str, ...]] = {
-    "cuda": ("flash_attn_2", "aten_flash", "aten_efficient", "triton", "tiled"),
+    "cuda": (
+        "flash_attn_3",
+        "aten_cudnn",
+        "flash_attn_2",
+        "aten_flash",
+        "aten_efficient",
+        "triton",
+        "tiled",
+    ),
     "cpu": ("native_cpu", "aten_cpu", "tiled"),
 }
 

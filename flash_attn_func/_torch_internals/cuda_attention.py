@@ -17,6 +17,14 @@ flash_backward = private("torch.ops.aten._flash_attention_backward.default", _FL
 efficient_forward = private("torch.ops.aten._efficient_attention_forward.default", _EFFICIENT)
 efficient_backward = private("torch.ops.aten._efficient_attention_backward.default", _EFFICIENT)
 
+_CUDNN, _ORDER = "torch's cuDNN attention", "preferring cuDNN where torch's SDPA does"
+cudnn_forward = private("torch.ops.aten._scaled_dot_product_cudnn_attention.default", _CUDNN)
+cudnn_backward = private(
+    "torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default", _CUDNN
+)
+sdpa_order = private("torch._C._get_sdp_priority_order", _ORDER)
+sdpa_choice = private("torch._fused_sdp_choice", _ORDER)
+
 _REPLACED = "a vendor kernel's dropout while FA3 or FA4 is active"
 _Key = private("torch._C.DispatchKey", _REPLACED)
 _KeySet = private("torch._C.DispatchKeySet", _REPLACED)
@@ -24,6 +32,8 @@ _KeySet = private("torch._C.DispatchKeySet", _REPLACED)
 # torch 2.6 has an older FlashAttention. It keeps the dropout seed and offset on the host, and its
 # packed lse is (sequences, heads, max_seqlen_q) rather than (heads, tokens).
 OLD_FLASH = torch.__version__ < "2.7"
+FLASH_HAS_PAGES = bool(flash_forward) and "block_table" in str(flash_forward._schema)
+OLD_CUDNN = torch.__version__ < "2.9"  # its lse lacks the last axis, of size 1
 
 # The name of the implementation that has replaced both flash operators, such as "FA3", or None.
 flash_replacement: Callable[[], str | None] = getattr(

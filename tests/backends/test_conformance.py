@@ -9,7 +9,7 @@ import pytest
 
 from flash_attn_func._backends import registry
 
-from ..simulators import VENDORS, simulated_gpu
+from ..simulators import ALL_VENDORS, simulated_gpu
 from ..support.conformance import FEATURES, assert_conforms, assert_declines_the_unknown
 
 pytestmark = pytest.mark.usefixtures("nan_allocations")
@@ -17,7 +17,7 @@ IN_THIS_PROCESS = [name for name in registry.NAMES if name != "triton"]
 
 
 def usable(name):
-    return simulated_gpu(name) if name in VENDORS else nullcontext()
+    return simulated_gpu(name) if name in ALL_VENDORS else nullcontext()
 
 
 @pytest.mark.parametrize("feature", FEATURES)

@@ -20,7 +20,8 @@ def _strictly_deterministic():
 
 def forward(
     q, k, v, cu_q, cu_k, max_q, max_k, p, causal, return_debug_mask, *,
-    scale=None, window_size_left=None, window_size_right=None, **unsupported,
+    scale=None, window_size_left=None, window_size_right=None,
+    seqused_k=None, block_table=None, **unsupported,
 ):  # fmt: skip
     require(all(x is None for x in unsupported.values()), "This build does not support alibi")
     options = causal, *_windows(window_size_left, window_size_right), 0.0, return_debug_mask, None
@@ -28,8 +29,9 @@ def forward(
         out, lse, dmask, state = flash_kernels.fwd(q, k, v, None, None, p, scale, *options)
     else:
         out, lse, dmask, state = flash_kernels.varlen_fwd(
-            q, k, v, None, cu_q, cu_k, *[None] * 4, max_q, max_k, p, scale, False, *options
-        )
+            q, k, v, None, cu_q, cu_k, seqused_k, None, block_table, None,
+            max_q, max_k, p, scale, False, *options,
+        )  # fmt: skip
     if not OLD:
         return out, lse, state.view(torch.uint64), state[0].clone().view(torch.uint64), dmask
     if cu_q is not None:

@@ -159,13 +159,42 @@ def fwd(q, k, v, out, slopes, p, scale, causal, left, right, softcap, return_sof
     return torch.empty_like(q).copy_(out), lse, q.new_empty(0) if dmask is None else dmask, state
 
 
+def paged_tokens(pool, table, sequence, length):
+    """Reads only the entries of the table that these tokens need."""
+    require(table.dtype is torch.int32 and table.stride(1) == 1, "bad table of pages")
+    slots, page_size = torch.arange(length), pool.shape[1]
+    blocks = table[sequence, slots // page_size].long()
+    require(((blocks >= 0) & (blocks < len(pool))).all(), "illegal memory access")
+    return pool[blocks, slots % page_size]
+
+
+def _keys_in_use(k, v, cu_k, seqused_k, table):
+    """As packed tensors. From block_info.h: given seqused_k, cu_k only says where each starts."""
+    require_aligned(k=k, v=v)
+    lengths = cu_k.diff() if seqused_k is None else seqused_k
+    require_offsets(lengths, cu_k[1:])
+    if table is not None:
+        require(k.shape[1] % 256 == 0, "Paged KV cache block size must be divisible by 256")
+        require(len(table) == len(lengths), "block_table must have a row for each sequence")
+
+    def in_use(pool, number, length):
+        if table is None:
+            return pool[cu_k[number] + torch.arange(length)]
+        return paged_tokens(pool, table, number, length)
+
+    k, v = (torch.cat([in_use(x, *pair) for pair in enumerate(lengths.tolist())]) for x in (k, v))
+    return k, v, torch.cat([cu_k[:1] * 0, lengths.cumsum(0)])
+
+
 def varlen_fwd(
     q, k, v, out, cu_q, cu_k, seqused_k, leftpad_k, block_table, slopes, max_q, max_k,
     p, scale, zero_tensors, causal, left, right, softcap, return_softmax, generator,
 ):  # fmt: skip
     launches.append("varlen_fwd")
-    require(out is seqused_k is leftpad_k is block_table is generator is None, "not simulated")
+    require(out is leftpad_k is generator is None, "not simulated")
     require_offsets(cu_q, cu_k)
+    if block_table is not None or seqused_k is not None:
+        k, v, cu_k = _keys_in_use(k, v, cu_k, seqused_k, block_table)
     (tokens, heads, _), batch = q.shape, len(cu_q) - 1
     causal = causal and (max_q > 1 or slopes is not None)
     state = _draw(p, batch, heads)

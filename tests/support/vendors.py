@@ -1,20 +1,22 @@
 """Runs a test on each vendor back end: over its simulator, and on a GPU where there is one."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash_attn_func as fa
 from flash_attn_func._backends import registry, selection
-from flash_attn_func._backends.vendor import aten_flash, flash_attn_2
+from flash_attn_func._backends.vendor import aten_flash, flash_attn_2, flash_attn_3
 
-from ..simulators import simulated_gpu
+from ..simulators import cudnn_first, simulated_gpu
 from .compare import assert_accurate, gradients
 
-FLASH = ("flash_attn_2", "aten_flash")
+FLASH = ("flash_attn_2", "aten_flash")  # FlashAttention-2's kernels
+ALL_FLASH = ("flash_attn_3", *FLASH)
 
 
 @dataclass
@@ -44,6 +46,16 @@ class Vendor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
 
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls.append((operator, args))
+        return operator(*args, **(kwargs or {}))
+
+
 def on(*names):
     """Parametrise the `vendor` fixture."""
     simulated = [pytest.param((name, "cpu"), id=name) for name in names]
@@ -71,11 +83,16 @@ def preferring(name, device):
         flash_attn_2.unavailable.cache_clear()
         if name == "flash_attn_2" and flash_attn_2.unavailable():
             pytest.skip(flash_attn_2.unavailable())
-        if name in FLASH and torch.cuda.get_device_capability() < (8, 0):
+        if name == "flash_attn_3" and flash_attn_3.unavailable():
+            pytest.skip(flash_attn_3.unavailable())
+        if name == "flash_attn_3" and torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("needs compute capability 9.0")
+        if name != "aten_efficient" and torch.cuda.get_device_capability() < (8, 0):
             pytest.skip("needs compute capability 8.0")
         environment = mock.patch.dict(registry.AUTOMATIC, cuda=(name, "tiled"))
     with (
         environment,
+        cudnn_first() if name == "aten_cudnn" else nullcontext(),
         mock.patch.object(backend, "run", recorded),
         mock.patch.object(selection, "WARN_WHEN_TILED", set()),
     ):
