@@ -10,12 +10,13 @@ from torch import func
 
 import flash_attn_func as fa
 from flash_attn_func._backends import selection
+from flash_attn_func._torch_internals import cuda_attention
 from flash_attn_func.flash_attn_interface import flash_attn_with_kvcache
 
 from ..simulators import simulated_gpu
 from ..support.compare import assert_accurate
 from ..support.rotation import rotated, tables
-from ..support.tools import Calls, randn
+from ..support.tools import randn
 
 ATTENTION_OPTIONS = ("softmax_scale", "causal", "window_size", "softcap")
 
@@ -119,9 +120,11 @@ def plain(call, dtype):
 @pytest.mark.parametrize(
     ("dtype", "device", "simulate"),
     [
-        (torch.float64, "cpu", False),
-        (torch.float16, "cpu", True),
-        pytest.param(torch.float16, "cuda", False, marks=pytest.mark.gpu),
+        (torch.float64, "cpu", None),
+        (torch.float16, "cpu", "flash_attn_2"),
+        (torch.float16, "cpu", "flash_attn_3"),
+        (torch.float16, "cpu", "aten_flash"),
+        pytest.param(torch.float16, "cuda", None, marks=pytest.mark.gpu),
     ],
 )
 def test_matches_a_loop(dtype, device, simulate):
@@ -136,27 +139,42 @@ def test_matches_a_loop(dtype, device, simulate):
             finite = [None if t is None else t.masked_fill(t.isnan(), 0) for t in triple]
             assert_accurate(*finite, factor=2, precision=dtype)
 
-    with simulated_gpu("flash_attn_2") if simulate else nullcontext() as launches:
+    with simulated_gpu(simulate) if simulate else nullcontext() as launches:
         test()
-    assert not simulate or "fwd_kvcache" in launches
+    kernels = {"flash_attn_2": "fwd_kvcache", "flash_attn_3": "fa3_fwd", "aten_flash": "varlen_fwd"}
+    assert not simulate or kernels[simulate] in launches
 
 
+@pytest.mark.parametrize("backend", ["native_cpu", "flash_attn_3", "aten_flash"])
 @pytest.mark.parametrize("leftpad", [False, True])
-@pytest.mark.parametrize("paged", [False, True])
-def test_one_long_sequence_does_not_set_the_cost_of_the_short_ones(paged, leftpad):
-    lengths, order = torch.tensor([2, 126, 0, *[1, 3] * 4]), torch.randperm(22)
-    k_cache, v_cache = randn(2, 22, 64 if paged else 128, 2, 4)
-    (k, v), q = randn(2, 11, 2, 2, 4), randn(11, 3, 4, 4)
+@pytest.mark.parametrize("layout", ["lengths", "rows", "pages"])
+def test_the_cache_is_read_where_it_lies(layout, leftpad, backend, monkeypatch):
+    lengths, order = torch.tensor([2, 254, 0, 1, 3]), torch.randperm(10)
+    k_cache, v_cache = randn(2, 10, 256, 2, 8).half()
+    (k, v), q = randn(2, 5, 2, 2, 8).half(), randn(5, 3, 4, 8).half()
     call = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "causal": True}
-    call |= {"cache_seqlens": lengths, "alibi_slopes": randn(11, 4).abs()}
-    call |= {"block_table": order.view(11, 2)} if paged else {"cache_batch_idx": order[:11]}
-    if leftpad:
-        call["cache_leftpad"] = lengths // 2
-    expected = plain(call, torch.float64)
-    with Calls() as calls:
+    call |= {"cache_seqlens": lengths, "cache_leftpad": lengths // 2 if leftpad else None}
+    call["block_table"] = order.view(5, 2) if layout == "pages" else None
+    call["cache_batch_idx"] = order[:5] if layout == "rows" else None
+    call = {name: value for name, value in call.items() if value is not None}
+    expected, rounded = plain(call, torch.float64), plain(call, torch.float16)
+    served, run = [], selection.load(backend).run
+    monkeypatch.setattr(selection.load(backend), "run", lambda p: served.append(p) or run(p))
+    with nullcontext() if backend == "native_cpu" else simulated_gpu(backend):
         results = flash_attn_with_kvcache(**call, return_softmax_lse=True)
-    torch.testing.assert_close((*results, k_cache, v_cache), expected)
-    assert calls.arguments["forward"]["k"].shape[:2].numel() <= (lengths + 2).sum()
+    for triple in zip((*results, k_cache, v_cache), expected, rounded, strict=True):
+        assert_accurate(*triple, factor=2, precision=torch.float16)
+
+    if backend != "native_cpu" and leftpad and layout == "lengths":
+        assert not served  # segment ids, for a back end that takes them
+        return
+    (problem,) = served
+    lacks_pages = leftpad or (layout == "pages" and not cuda_attention.FLASH_HAS_PAGES)
+    if backend == "aten_flash" and lacks_pages:
+        assert problem.k.shape[:2].numel() <= (lengths + 2).sum()
+    else:
+        assert problem.k.data_ptr() == k_cache.data_ptr()
+        assert problem.v.data_ptr() == v_cache.data_ptr()
 
 
 def simple_call(dtype=torch.float32, **changes):

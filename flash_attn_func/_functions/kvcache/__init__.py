@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..._interface.scalars import as_bool, as_int
-from ..._interface.tracing import is_readable, is_tracing
-from ..._problem import UNBOUNDED
-from ..flash import flash_attn_func, flash_attn_varlen_func
+from ..._interface.tracing import is_tracing
 from ..overloads import FlashAttnWithKvcache, typed_as
 from ..rotation import rotate
 from . import kernel
 from .arguments import Step, checked_step
-
-# Gathering pads every sequence to the longest. Past this many times the keys in use, it packs them.
-_PADDING_WORTH_AVOIDING = 4
+from .attention import attend_to_cache
+from .probe import is_proved
 
 
 @typed_as(FlashAttnWithKvcache)
@@ -78,8 +75,9 @@ def flash_attn_with_kvcache(
         block_table=block_table, softmax_scale=softmax_scale, causal=causal,
         window_size=window_size, softcap=softcap, slopes=alibi_slopes,
     )  # fmt: skip
-    if not is_tracing() and kernel.serves(step):
-        out, lse = kernel.run(step, num_splits)
+    fused = partial(kernel.run, num_splits=num_splits)
+    if not is_tracing() and kernel.serves(step) and is_proved(step, fused, _append_and_attend):
+        out, lse = fused(step)
         return (out, lse) if return_softmax_lse else out
     out, lse = _append_and_attend(step)
     return (out, lse.masked_fill(lse == -torch.inf, torch.inf)) if return_softmax_lse else out
@@ -87,18 +85,18 @@ def flash_attn_with_kvcache(
 
 def _append_and_attend(step: Step) -> tuple[Tensor, Tensor]:
     if step.k is None or step.v is None:
-        return _attend(step.q, step)
+        return attend_to_cache(step.q, step)
     tracing = is_tracing()
     index: tuple[Tensor, Tensor] | tuple[slice, slice]
     if type(step.lengths) is int and step.block_table is step.cache_rows is None and not tracing:
         index = slice(step.q.shape[0]), slice(step.lengths, step.lengths + step.new_tokens)
     else:
         sequences = torch.arange(step.q.shape[0], device=step.q.device)[:, None]
-        index = _cache_index(step, sequences, _positions(step, step.new_tokens))
+        index = step.cache_index(sequences, _positions(step, step.new_tokens))
     q, k = _rotated(step, step.k)
     if tracing:  # a graph holds no handler
         step.k_cache[index], step.v_cache[index] = k, step.v
-        return _attend(q, step)
+        return attend_to_cache(q, step)
 
     overwritten = []
     try:
@@ -109,7 +107,7 @@ def _append_and_attend(step: Step) -> tuple[Tensor, Tensor]:
             old = cache[index].clone() if isinstance(index[0], slice) else cache[index]
             cache[index] = new
             overwritten.append((cache, old))
-        return _attend(q, step)
+        return attend_to_cache(q, step)
     except BaseException:
         for cache, old in reversed(overwritten):
             cache[index] = old  # recorded like the write, so that derivatives are restored too
@@ -134,82 +132,3 @@ def _rotated(step: Step, k: Tensor) -> tuple[Tensor, Tensor]:
         rotate(q, cos[places], sin[places], step.interleaved),
         rotate(k, cos[slots], sin[slots], step.interleaved),
     )
-
-
-def _cache_index(step: Step, sequences: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-    if step.block_table is not None:
-        page_size = step.k_cache.shape[1]
-        return step.block_table[sequences, slots // page_size], slots % page_size
-    return sequences if step.cache_rows is None else step.cache_rows[sequences], slots
-
-
-def _attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-    ends = step.lengths + step.new_tokens
-    batch, length_q = q.shape[:2]
-    longest = step.capacity if isinstance(ends, Tensor) else ends
-    if isinstance(ends, Tensor) and _free_to_read(ends):
-        longest = int(ends.max())
-        gathers = step.block_table is not None or step.cache_rows is not None
-        if gathers and batch * longest > _PADDING_WORTH_AVOIDING * int(ends.sum()):
-            return _attend_packed(q, step, ends, longest)
-
-    def keys_of(cache: Tensor) -> Tensor:
-        if step.block_table is not None:
-            pages = -(-longest // max(cache.shape[1], 1))
-            return cache[step.block_table[:, :pages]].flatten(1, 2)[:, :longest]
-        return cache[slice(batch) if step.cache_rows is None else step.cache_rows, :longest]
-
-    options = _score_options(step)
-    if isinstance(ends, Tensor) or step.leftpad is not None:
-        if not (isinstance(ends, Tensor) and ends.dim() == 1):
-            ends = step.lengths_as_tensor() + step.new_tokens
-        slots = torch.arange(longest, device=q.device)
-        in_use = slots < ends[:, None]
-        if step.leftpad is not None:
-            in_use = in_use & (slots >= step.leftpad[:, None])
-        options["q_segment_ids"] = ends.new_zeros(batch, length_q)
-        options["kv_segment_ids"] = in_use.long() - 1
-        if _sees_all_in_use(step):
-            options["window_size"] = None
-        else:
-            options["q_offset"] = ends - length_q
-    k, v = keys_of(step.k_cache), keys_of(step.v_cache)
-    return flash_attn_func(q, k, v, return_lse=True, **options)
-
-
-def _sees_all_in_use(step: Step) -> bool:
-    """Whether a query's position is of no account. A lone query has no key to its right."""
-    left, right = step.window
-    if step.slopes is not None or left != UNBOUNDED:
-        return False
-    return right == UNBOUNDED or (not torch.jit.is_tracing() and step.q.shape[1] == 1)
-
-
-def _attend_packed(q: Tensor, step: Step, ends: Tensor, longest: int) -> tuple[Tensor, Tensor]:
-    """Gather only the slots in use, end to end."""
-    batch, length_q = q.shape[:2]
-    lengths = ends if step.leftpad is None else ends - step.leftpad
-    cu_k = F.pad(lengths.cumsum(0), (1, 0))
-    sequences = torch.repeat_interleave(lengths)
-    slots = torch.arange(len(sequences), device=q.device) + (ends - cu_k[1:])[sequences]
-    index = _cache_index(step, sequences, slots)
-    cu_q = torch.arange(batch + 1, device=q.device) * length_q
-    out, lse = flash_attn_varlen_func(
-        q.flatten(0, 1), step.k_cache[index], step.v_cache[index], cu_q, cu_k, length_q, longest,
-        return_lse=True, **_score_options(step),
-    )  # fmt: skip
-    lse = lse.unflatten(1, (batch, length_q)).transpose(0, 1).contiguous()
-    return out.unflatten(0, (batch, length_q)), lse
-
-
-def _score_options(step: Step) -> dict[str, Any]:
-    return {
-        "softmax_scale": step.softmax_scale,
-        "window_size": step.window,
-        "softcap": step.softcap,
-        "alibi_slopes": step.slopes,
-    }
-
-
-def _free_to_read(tensor: Tensor) -> bool:
-    return is_readable(tensor) and tensor.is_cpu and tensor.numel() > 0

@@ -59,6 +59,13 @@ class Step:
         """Whether the rotary embedding gives each query a position of its own."""
         return self.window != (UNBOUNDED, UNBOUNDED)
 
+    def cache_index(self, sequences: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Where these slots of these sequences lie along a cache's first two axes."""
+        if self.block_table is not None:
+            page_size = self.k_cache.shape[1]
+            return self.block_table[sequences, slots // page_size], slots % page_size
+        return sequences if self.cache_rows is None else self.cache_rows[sequences], slots
+
     def lengths_as_tensor(self, dtype: torch.dtype = torch.int64) -> Tensor:
         if isinstance(self.lengths, Tensor):
             lengths = self.lengths.to(dtype)

@@ -13,7 +13,12 @@ from ..._backends.vendor.devices import GRID_LIMIT, aligned, is_aligned
 from ..._backends.vendor.flash_attn_2 import unpatched
 from ..._problem import UNBOUNDED, Inputs, Layout, Options, Problem, present
 from ..._settings import this_thread
-from ..._torch_internals import forward_mode_active, has_values, transforms_active
+from ..._torch_internals import (
+    forward_mode_active,
+    has_values,
+    may_carry_tangent,
+    transforms_active,
+)
 from .arguments import Step
 
 
@@ -27,7 +32,10 @@ def serves(step: Step) -> bool:
     if "flash_attn_2" not in (automatic if forced is None else (forced,)):
         return False
     floats = q, k_cache, v_cache, step.k, step.v, step.cos, step.sin, step.slopes
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in floats):
+    given = [tensor for tensor in floats if tensor is not None]
+    if any(map(may_carry_tangent, given)):  # as under a level that a captured graph has opened
+        return False
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given):
         return False
     problem = Problem((Inputs(q, k_cache, v_cache),), Layout(), Options())
     if not has_values(q) or selection.why_not("flash_attn_2", problem):
