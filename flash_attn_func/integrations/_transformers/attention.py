@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._backends.vendor.devices import HALF_TYPES
 from ..._functions.flash import flash_attn_func
 from ..._interface.scalars import describe
 from ..._problem import UNBOUNDED
-from .compact_mask import decode, is_compact
+from .compact_mask import decode, is_compact, marks_only_padding
 from .packing import split_at_offsets
 
 
@@ -42,6 +43,9 @@ def attention_forward(
         options = {"window_size": (UNBOUNDED, 0 if _is_causal(module, kwargs) else UNBOUNDED)}
     elif is_compact(attention_mask):
         options = decode(attention_mask, length_q, length_k)
+        if marks_only_padding(attention_mask) and _suits_flash(query, kwargs):
+            del options["q_segment_ids"]
+            options["attn_mask"] = (options.pop("kv_segment_ids") >= 0)[:, None, None]
         if "window_size" not in options:
             options["window_size"] = _window_of_layer(module, length_k, kwargs)
     else:
@@ -74,6 +78,13 @@ def _refuse_what_would_be_ignored(mask: Tensor | None, kwargs: dict[str, Any]) -
                 f"func_attention does not support this model's {name}, got "
                 f"{describe(kwargs[name])}; use attn_implementation='eager'"
             )
+
+
+def _suits_flash(query: Tensor, kwargs: dict[str, Any]) -> bool:
+    """The flash kernels take padding as a mask of the keys, but not as segment ids. They copy the
+    keys, which is not worth it for one query."""
+    has_more = any(kwargs.get(name) is not None for name in ("position_bias", "cu_seq_lens_q"))
+    return query.dtype in HALF_TYPES and not has_more and query.shape[2] != 1
 
 
 def _is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:

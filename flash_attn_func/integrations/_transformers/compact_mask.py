@@ -6,7 +6,7 @@ a kernel is held in its shape, which is (batch, band, length, fields):
     band     one of the constants below
     length   the queries' segments, the keys' segments, the query offset, and as many unused
              elements as the window reaches
-    fields   1, plus 1 if the segments apply, plus 2 if the offset does
+    fields   which of the segments and the offset apply: another of the constants
 
 Adding it to attention scores, as if it were a dense mask, fails to broadcast.
 """
@@ -22,10 +22,16 @@ from ..._interface.tracing import is_tracing
 from ..._problem import UNBOUNDED
 
 FULL, CAUSAL, CAUSAL_WINDOW, TWO_SIDED_WINDOW, LEFT_TO_THE_LAYER = range(1, 6)
+# PADDING is SEGMENTS where every query has id 0, and every key 0 or -1.
+NEITHER, SEGMENTS, PADDING, OFFSET, SEGMENTS_AND_OFFSET = range(1, 6)
 
 
 def is_compact(mask: object) -> bool:
     return isinstance(mask, Tensor) and mask.dtype is torch.int32 and mask.dim() == 4
+
+
+def marks_only_padding(mask: Tensor) -> bool:
+    return mask.shape[3] == PADDING
 
 
 def encode(
@@ -34,6 +40,7 @@ def encode(
     window: tuple[int, int] | None,
     segments: tuple[Tensor, Tensor] | None = None,
     offset: Tensor | None = None,
+    only_padding: bool = False,
 ) -> Tensor:
     """`shape` is (batch, queries, keys). A `window` of None is left to each layer."""
     batch, length_q, length_k = shape
@@ -50,7 +57,10 @@ def encode(
     parts = *(segments or (zero, zero)), zero if offset is None else offset, zero
     sizes = length_q, length_k, 1, reach
     row = torch.cat([p.int().expand(batch, n) for p, n in zip(parts, sizes, strict=True)], 1)
-    fields = 1 + (segments is not None) + 2 * (offset is not None)
+    if offset is not None:
+        fields = OFFSET if segments is None else SEGMENTS_AND_OFFSET
+    else:
+        fields = NEITHER if segments is None else PADDING if only_padding else SEGMENTS
     return row[:, None, :, None].expand(-1, band, -1, fields)
 
 
@@ -61,7 +71,8 @@ def decode(mask: Tensor, length_q: int, length_k: int) -> dict[str, Any]:
     if torch.jit.is_tracing():  # sizes are tensors there, and this one is the model's constant
         reach = int(reach)
     windowed = band in (CAUSAL_WINDOW, TWO_SIDED_WINDOW)
-    if band > LEFT_TO_THE_LAYER or fields > 4 or reach < 0 or (reach > 0 and not windowed):
+    is_known = band <= LEFT_TO_THE_LAYER and fields <= SEGMENTS_AND_OFFSET
+    if not is_known or reach < 0 or (reach > 0 and not windowed):
         raise ValueError(
             f"attention_mask must be bool, floating point, or made by packed_attention_mask for "
             f"{length_q} queries and {length_k} keys, got int32 of shape {tuple(mask.shape)}"
@@ -71,9 +82,9 @@ def decode(mask: Tensor, length_q: int, length_k: int) -> dict[str, Any]:
     if band != LEFT_TO_THE_LAYER:
         left = reach if windowed else UNBOUNDED
         options["window_size"] = left, 0 if band in (CAUSAL, CAUSAL_WINDOW) else left
-    if fields == 2 or fields == 4:
+    if fields in (SEGMENTS, PADDING, SEGMENTS_AND_OFFSET):
         options["q_segment_ids"] = row[:, :length_q]
         options["kv_segment_ids"] = row[:, length_q : length_q + length_k]
-    if fields > 2:
+    if fields in (OFFSET, SEGMENTS_AND_OFFSET):
         options["q_offset"] = row[:, length_q + length_k]
     return options

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import masking_utils
+from transformers import PreTrainedModel, masking_utils
 
+from ..._backends.vendor.devices import HALF_TYPES
 from ..._problem import UNBOUNDED
 from .compact_mask import encode
 from .mask_pattern import MaskFunction, read_pattern
@@ -56,6 +58,8 @@ def build_mask(
     banded = pattern.left != UNBOUNDED or pattern.right != UNBOUNDED
     if not banded and pattern.segments is None:
         # Ordinary masks, which suit the models that add a bias to theirs.
+        if real is not None and _flash_could_take_bools(kwargs):
+            return real[:, None, None]
         if real is not None:
             zero = torch.zeros((), dtype=kwargs.get("dtype"), device=device)
             return torch.where(real, zero, -torch.inf)[:, None, None]
@@ -74,7 +78,33 @@ def build_mask(
     if banded and (isinstance(first_query, Tensor) or first_query != kv_length - q_length):
         offset = keys.new_zeros(()) + first_query
     shape = batch_size, q_length, kv_length
-    return encode(shape, device, (pattern.left, pattern.right), segments, offset)
+    only_padding = pattern.segments is None
+    return encode(shape, device, (pattern.left, pattern.right), segments, offset, only_padding)
+
+
+def _flash_could_take_bools(kwargs: dict[str, Any]) -> bool:
+    """The flash kernels take half types, and a float mask could hold any bias."""
+    config = kwargs.get("config")
+    if config is None or kwargs.get("dtype") not in HALF_TYPES:
+        return False
+    return _leaves_the_mask_alone(config.__module__, type(config).__name__)
+
+
+@torch.compiler.assume_constant_result
+def _leaves_the_mask_alone(config_module: str, config_class: str) -> bool:
+    """A model that supports SDPA and flash-attn gets bool masks from those, so it adds none."""
+    models = [
+        model
+        for model in getattr(_modeling_module(config_module), "__dict__", {}).values()
+        if isinstance(model, type)
+        and issubclass(model, PreTrainedModel)
+        and getattr(model.config_class, "__name__", None) == config_class
+    ]
+    return bool(models) and all(m._supports_sdpa and m._supports_flash_attn for m in models)
+
+
+def _modeling_module(config_module: str) -> ModuleType | None:
+    return sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
 
 
 def _reads_the_mask_itself(config: Any) -> bool:
@@ -83,7 +113,7 @@ def _reads_the_mask_itself(config: Any) -> bool:
         return False
     if config.model_type in _MODELS_THAT_EDIT_THE_MASK:
         return True
-    modeling = sys.modules.get(config.__module__.replace(".configuration_", ".modeling_"))
+    modeling = _modeling_module(config.__module__)
     return (
         modeling is not None
         and ".modeling_" in modeling.__name__
