@@ -10,6 +10,7 @@ from ._functions.flash import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from ._functions.flex import flex_attention
 from ._functions.kvcache import flash_attn_with_kvcache
 from ._functions.merge import merge_attention
 from ._functions.sdpa import scaled_dot_product_attention
@@ -30,6 +31,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "merge_attention",
     "patch_flash_attn",
     "reference",

@@ -7,12 +7,14 @@ the dropout pattern. It is indexed like S_dmask, so `~S_dmask.signbit()` replays
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 __all__ = [
     "flash_attn_func",
@@ -42,6 +44,8 @@ def flash_attn_func(
     q_offset: int | Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
     *,
     dropout_mask: Tensor | None = None,
 ) -> Any:
@@ -52,6 +56,8 @@ def flash_attn_func(
     scores = (q * scale).transpose(1, 2) @ k.permute(0, 2, 3, 1)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
+    if score_mod is not None:
+        scores = _on_each_pair(score_mod, scores).to(q.dtype)
 
     offset = length_k - length_q if q_offset is None else q_offset
     if isinstance(offset, Tensor):
@@ -67,6 +73,8 @@ def flash_attn_func(
         q_ids = q_segment_ids[:, None, :, None]
         kv_ids = (q_segment_ids if kv_segment_ids is None else kv_segment_ids)[:, None, None, :]
         visible = visible & (q_ids == kv_ids) & (q_ids >= 0)
+    if mask_mod is not None:
+        visible = visible & _on_each_pair(lambda _, *where: mask_mod(*where), scores).bool()
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         visible = visible & attn_mask
     elif attn_mask is not None:
@@ -86,6 +94,34 @@ def flash_attn_func(
     dmask = _padded(torch.where(keep, weights, -weights), length_q, length_k)
     lse = lse.detach().masked_fill(lse == -torch.inf, torch.inf)
     return out, lse, dmask.detach() if dropout_p else q.new_empty(0)
+
+
+class _IndexingByScalars(TorchFunctionMode):
+    """Python's `table[i]` may read a scalar tensor as a number, which vmap refuses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__:
+            table, key = args
+            indices = key if isinstance(key, tuple) else (key,)
+            if all(isinstance(index, (Tensor, int)) for index in indices):
+                as_tensors = [i if isinstance(i, Tensor) else torch.tensor(i) for i in indices]
+                return torch.ops.aten.index(table, as_tensors)
+        return func(*args, **(kwargs or {}))
+
+
+def _on_each_pair(function: Callable[..., Tensor], scores: Tensor) -> Tensor:
+    """function(score, b, h, q_idx, kv_idx), on scalars. It must be valid at hidden pairs too."""
+    if scores.numel() == 0:
+        return scores
+
+    def on_scalars(*arguments: Tensor) -> Tensor:
+        with _IndexingByScalars():
+            result = function(*(x.clone() for x in arguments))
+        return result if isinstance(result, Tensor) else torch.tensor(result, device=scores.device)
+
+    axes = (torch.arange(size, device=scores.device) for size in scores.shape)
+    arguments = scores, *torch.meshgrid(*axes, indexing="ij")
+    return torch.vmap(on_scalars)(*(x.flatten() for x in arguments)).view(scores.shape)
 
 
 def _padded(weights: Tensor, length_q: int, length_k: int) -> Tensor:
@@ -131,6 +167,8 @@ def flash_attn_varlen_func(
     q_offset: int | Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
     *,
     dropout_mask: Tensor | None = None,
 ) -> Any:
@@ -150,6 +188,10 @@ def flash_attn_varlen_func(
             return x[None, start:stop]
         return x[block_table[min(index, sequences - 1)]].flatten(0, 1)[None, : stop - start]
 
+    def in_sequence(mod: Any, index: int) -> Any:
+        """b is the fourth argument from the end."""
+        return None if mod is None else lambda *x: mod(*x[:-4], x[-4] + index, *x[-3:])
+
     results = [
         flash_attn_func(
             q[None, start:stop],
@@ -165,6 +207,8 @@ def flash_attn_varlen_func(
             q_offset=of_sequence(q_offset, index, 0),
             sinks=sinks,
             return_lse=not return_attn_probs,
+            score_mod=in_sequence(score_mod, index),
+            mask_mod=in_sequence(mask_mod, index),
             dropout_mask=of_sequence(dropout_mask, index, 0),
         )
         for index, ((start, stop), span_k) in enumerate(zip(spans_q, spans_k, strict=True))

@@ -12,7 +12,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._problem import ROLES, Problem, Results, accumulation_dtype, compact, flatten, named
+from .._problem import (
+    Problem,
+    Results,
+    accumulation_dtype,
+    compact,
+    flatten,
+    may_share_rows,
+    named,
+)
 
 Run = Callable[[Problem], Results]
 
@@ -49,7 +57,7 @@ def _folding_order(problem: Problem) -> tuple[int, ...]:
 
 def _spread(name: str, tensor: Tensor, batch_shape: torch.Size) -> tuple[int, ...]:
     """The batch axes of a tensor just before they are folded."""
-    if ROLES.get(name) != "scores":
+    if not may_share_rows(name):
         return batch_shape
     own = tensor.shape[: len(batch_shape)]
     last = max((axis for axis, size in enumerate(own) if size != 1), default=0)

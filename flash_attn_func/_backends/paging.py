@@ -19,15 +19,13 @@ def token_places(
     """The block, and the slot in it, of each packed token: (..., tokens).
 
     `table` is (..., N, pages) and `cu_seqlens` (..., N + 1). A token past the last sequence gets
-    the first slot of the first block.
+    the place of the last one, since kernels read past a sequence's end and a pool may hold NaN.
     """
     offsets = cu_seqlens.long()
     ends = offsets[..., 1:].contiguous()
-    # The sum is mapped under vmap whenever the offsets are.
-    token = torch.arange(tokens, device=table.device) + ends.new_zeros((*ends.shape[:-1], 1))
-    sequence = torch.searchsorted(ends, token, right=True)
-    used = sequence < table.shape[-2]
-    sequence = sequence * used
+    token = torch.arange(tokens, device=table.device).minimum(offsets[..., -1:] - 1)
+    used = token >= 0  # unless every sequence is empty
+    sequence = torch.searchsorted(ends, token, right=True) * used
     position = (token - offsets.gather(-1, sequence)).clamp(min=0) * used
     entry = sequence * table.shape[-1] + position // page_size
     return table.flatten(-2).gather(-1, entry).long() * used, position % page_size

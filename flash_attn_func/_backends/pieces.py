@@ -16,6 +16,7 @@ from .._problem import (
     UNBOUNDED,
     Layout,
     Problem,
+    Provenance,
     Results,
     accumulation_dtype,
     compact,
@@ -47,7 +48,7 @@ def run_in_pieces(problem: Problem, run_dense: Callable[[Problem], Results]) -> 
     results = problem.blank_results()
     if not problem.cotangents:  # with lse stored token by token, pieces write it as they do out
         results["lse"] = results["lse"].mT.contiguous().mT
-    summed = {name: t.dtype for name, t in results.items() if ROLES[name] == "scores"}
+    summed = {name: t.dtype for name, t in results.items() if ROLES.get(name) == "scores"}
     for name in summed:  # a broadcast mask sums many pieces
         results[name] = results[name].to(accumulation_dtype(problem.q.dtype))
     flat = _tokens_first(problem)
@@ -209,11 +210,20 @@ class _Group:
         if seeds is not None:
             seeds, origins = seeds[self.places[:, 0]], self.places[:, 2:]
         options = flat.options._replace(q_offset=self.pieces[0].offset)
-        return dense._replace(layout=Layout(seeds=seeds), options=options, origins=origins)
+        dense = dense._replace(layout=Layout(seeds=seeds), options=options, origins=origins)
+        return dense if options.program is None else self._with_callers_coordinates(dense)
+
+    def _with_callers_coordinates(self, dense: Problem) -> Problem:
+        """A packed sequence counts its positions from its own start, and a segment does not."""
+        whole, ids = self.problem, self.problem.layout.sequence_ids
+        first_positions = None if whole.packed else self.places[:, 2:]
+        provenance = Provenance(self.places[:, 0], len(whole.q), first_positions)
+        ids = None if ids is None else ids[self._sequence_index()].unsqueeze(1)
+        return dense._replace(layout=dense.layout._replace(sequence_ids=ids), provenance=provenance)
 
     def store(self, results: Results, values: Results) -> None:
         for name, result in results.items():
-            value, role = values[name], ROLES[name]
+            value, role = values[name], ROLES.get(name)
             if role == "rows":
                 self.rows.put(result.flatten(0, 1), value)
             elif role == "statistics":
@@ -222,8 +232,10 @@ class _Group:
                 self.keys.put(result.flatten(0, 1), value)
             elif role == "scores":
                 self._add_to_mask(result, value.to(result.dtype))
-            else:
+            elif role == "sequences":
                 result.index_put_(self._sequence_index(), value[:, 0], accumulate=True)
+            else:  # a captured tensor, which every piece has whole
+                result.add_(value)
 
     @cached_property
     def places(self) -> Tensor:

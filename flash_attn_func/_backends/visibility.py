@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._problem import UNBOUNDED, Problem, compact, present
+from .program_tiles import ProgramOnTiles
 from .survey import KEY_BLOCK, Block, Survey, narrowed_to_segments, survey_blocks, survey_key_mask
 
 EVERYTHING = slice(None)
@@ -86,7 +87,10 @@ class Visibility:
         self.no_key: Tensor | None = None  # (B or 1, H or 1, Sq)
         self.unseen: Tensor | None = None  # (B or 1, H or 1, Sk)
         self._live: Tensor | None = None  # Survey.live on the host, unless all are
-        if self.blocks and any(tensor is not None for tensor in (self.mask, q_ids, self.offsets)):
+        self.program = None if problem.options.program is None else ProgramOnTiles(problem)
+        self._has_mask_mod = self.program is not None and self.program.stage.visible is not None
+        hiding = self.mask, q_ids, self.offsets
+        if self.blocks and (self._has_mask_mod or any(tensor is not None for tensor in hiding)):
             attends, seen, live, self._first_flags = self._survey()
             summary = torch.stack([attends.all(), seen.all(), live.all()])
             all_attend, all_seen, all_live = summary.tolist()
@@ -137,7 +141,7 @@ class Visibility:
             shapes.append((len(self.offsets[tile.batch]), 1, 1, 1))
         if self.problem.layout.q_segments is not None:
             shapes.append((len(self.problem.layout.q_segments[tile.batch]), 1, rows, 1))
-        mask = None if self.mask is None else self.tile_of_mask(self.mask, tile)
+        mask = self._mask_on(tile)
         if mask is not None and not shapes and mask.dtype is self.dtype:
             return mask
         if mask is None and not shapes:
@@ -158,8 +162,17 @@ class Visibility:
 
     def add_bias(self, scores: Tensor, tile: Tile) -> None:
         """Add ALiBi, the mask, and -inf for each hidden pair to (batch, heads, rows, keys)."""
+        self._add(scores, tile, self._mask_on(tile), self._slopes)
+
+    def _mask_on(self, tile: Tile) -> Tensor | None:
+        """attn_mask and mask_mod together."""
         mask = None if self.mask is None else self.tile_of_mask(self.mask, tile)
-        self._add(scores, tile, mask, self._slopes)
+        if self.program is None or not self._has_mask_mod:
+            return mask
+        visible = self.program.visible(*tile)
+        if mask is None:
+            return visible
+        return mask & visible if mask.dtype is torch.bool else mask.where(visible, -torch.inf)
 
     def distance(self, tile: Tile) -> Tensor:
         """|position - key|, which ALiBi multiplies: (batch or 1, 1, rows, keys)."""
@@ -284,7 +297,7 @@ class Visibility:
         (batch, length_q), length_k = self.problem.q.shape[:2], self.problem.k.shape[1]
         mask = self.mask
         per_row = self.problem.layout.q_segments is not None or self.offsets is not None
-        if mask is not None and mask.shape[2] == 1 and not per_row:
+        if mask is not None and mask.shape[2] == 1 and not (per_row or self._has_mask_mod):
             keys = mask[self.mask_rows(mask, EVERYTHING), :, 0].to(self.dtype)
             visible = (keys != -torch.inf).expand(-1, -1, length_k)
             return survey_key_mask(visible, self.blocks, length_q, (self.first, self.last))
@@ -294,6 +307,10 @@ class Visibility:
             return torch.zeros((1, 1, 1, 1), device=self.device) if bias is None else bias
 
         mask_batch, heads = (1, 1) if mask is None else mask.shape[:2]
+        if self.program is not None and self._has_mask_mod:
+            pair = slice(0, 1), slice(0, 1)
+            by_row, by_head = self.program.visible(EVERYTHING, EVERYTHING, *pair).shape[:2]
+            mask_batch, heads = max(mask_batch, by_row), max(heads, by_head)
         batch = batch if per_row or mask_batch != 1 else 1
         budget = _CPU_SURVEY if self.problem.q.is_cpu else _ACCELERATOR_SURVEY
         step = max(1, budget // (heads * self.largest_block))

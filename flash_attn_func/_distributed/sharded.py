@@ -29,6 +29,12 @@ def call_on_shards(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             f"{function.__name__} does not take DTensors; pass each rank's part, from to_local()"
         )
     arguments = bind(function, args, kwargs)
+    for name in ("score_mod", "mask_mod"):
+        if arguments.get(name) is not None:
+            raise TypeError(
+                f"{name} cannot be combined with DTensors, as it would see each rank's own b and "
+                "h; pass each rank's part, from to_local(), and add its offsets in the function"
+            )
     table = axes_table(function.__name__, arguments)
     plan = _plan(arguments, table)
     device = next(iter(arguments.values())).device

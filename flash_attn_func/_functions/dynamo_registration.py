@@ -5,6 +5,8 @@ Importing the package has defined every leaf by then.
 
 import torch
 
+from .._interface.mods import vocabulary
 from .dynamo_leaves import LEAVES
 
 torch.compiler.allow_in_graph(LEAVES)
+torch.compiler.assume_constant_result(vocabulary.name_of)

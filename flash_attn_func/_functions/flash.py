@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._interface.arguments import DENSE_AXES, PACKED_AXES, dense_request, packed_request
 from .._interface.attend import attend
+from .._interface.mods import MaskMod, ScoreMod
 from .._interface.tensors import unpack
 from . import overloads
 from .leaf import leaf
@@ -34,12 +35,14 @@ def flash_attn_func(
     q_offset: int | Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Any:
     """Attention in memory linear in length, differentiable to any order in either mode.
 
     With p = i + q_offset the position of query i among the keys, its score for key j is
 
-        softcap * tanh(softmax_scale * q.k / softcap) - slope * |p - j| + attn_mask
+        score_mod(softcap * tanh(softmax_scale * q.k / softcap)) - slope * |p - j| + attn_mask
 
     A query that sees no key gives zeros, and so do its derivatives.
 
@@ -64,6 +67,9 @@ def flash_attn_func(
         sinks: (heads,) logits that join each softmax denominator. Differentiable.
         return_lse: Return (out, lse) with a differentiable lse, the log of each denominator.
             It is -inf for a row with no key and no sink.
+        score_mod: `score_mod(score, b, h, q_idx, kv_idx)` returns a pair's new score, as in
+            FlexAttention. The tensors that it captures are differentiable. q_idx is i, not p.
+        mask_mod: `mask_mod(b, h, q_idx, kv_idx)` returns True where the query may see the key.
 
     Returns:
         out (batch, seqlen_q, heads, headdim_v), and on request lse (batch, heads, seqlen_q).
@@ -74,6 +80,7 @@ def flash_attn_func(
         softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
         attn_mask=attn_mask, q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids,
+        score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     return attend(request)
 
@@ -97,6 +104,8 @@ def flash_attn_kvpacked_func(
     q_offset: int | Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Any:
     """`flash_attn_func` with kv of shape (batch, seqlen_k, 2, kv_heads, headdim)."""
     k, v = unpack("kv", kv, DENSE_AXES)
@@ -106,6 +115,7 @@ def flash_attn_kvpacked_func(
         softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
         attn_mask=attn_mask, q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids,
+        score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     return attend(request.with_result_layout("kv"))
 
@@ -128,6 +138,8 @@ def flash_attn_qkvpacked_func(
     q_offset: int | Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Any:
     """`flash_attn_func` with qkv of shape (batch, seqlen, 3, heads, headdim)."""
     q, k, v = unpack("qkv", qkv, DENSE_AXES)
@@ -137,6 +149,7 @@ def flash_attn_qkvpacked_func(
         softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
         attn_mask=attn_mask, q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids,
+        score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     return attend(request.with_result_layout("qkv"))
 
@@ -163,8 +176,12 @@ def flash_attn_varlen_func(
     q_offset: int | Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Any:
     """`flash_attn_func` over sequences laid end to end; "batch" counts the sequences.
+
+    For `score_mod` and `mask_mod`, b is the sequence, and positions count from its start.
 
     Args:
         q: (total_q, heads, headdim).
@@ -185,6 +202,7 @@ def flash_attn_varlen_func(
         softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
         block_table=block_table,
+        score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     return attend(request)
 
@@ -209,6 +227,8 @@ def flash_attn_varlen_kvpacked_func(
     q_offset: int | Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Any:
     """`flash_attn_varlen_func` with kv of shape (total_k, 2, kv_heads, headdim)."""
     k, v = unpack("kv", kv, PACKED_AXES)
@@ -217,6 +237,7 @@ def flash_attn_varlen_kvpacked_func(
         dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
         softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
+        score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     return attend(request.with_result_layout("kv"))
 
@@ -238,6 +259,8 @@ def flash_attn_varlen_qkvpacked_func(
     q_offset: int | Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Any:
     """`flash_attn_varlen_func` with qkv of shape (total, 3, heads, headdim)."""
     q, k, v = unpack("qkv", qkv, PACKED_AXES)
@@ -246,5 +269,6 @@ def flash_attn_varlen_qkvpacked_func(
         dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
         softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
         return_attn_probs=return_attn_probs, q_offset=q_offset, sinks=sinks, return_lse=return_lse,
+        score_mod=score_mod, mask_mod=mask_mod,
     )  # fmt: skip
     return attend(request.with_result_layout("qkv"))

@@ -3,21 +3,40 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 
 from .._distributed.detection import any_dtensor
+from .._interface.mods import Recording, record
 from .._settings import run_on, this_thread
 from . import dynamo_leaves
 from .fx import record_if_proxied
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_MODS = ("score_mod", "mask_mod")
+
+
+def _with_mods_recorded(
+    parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """No graph can hold a callable, so Dynamo traces the recorder, and the leaf gets its log."""
+    given = {parameters[i]: value for i, value in enumerate(args[: len(parameters)])}
+    given.update(kwargs)
+    score_mod, mask_mod = given.get("score_mod"), given.get("mask_mod")
+    if score_mod is None and mask_mod is None:
+        return args, kwargs
+    recording = record(score_mod, mask_mod, given[parameters[0]])
+    others = {name: value for name, value in kwargs.items() if name not in _MODS}
+    return args[: len(parameters) - 2], {**others, "recorded": tuple(recording)}
 
 
 def leaf(function: Function) -> Function:
     position = len(dynamo_leaves.LEAVES)
+    parameters = tuple(inspect.signature(function).parameters)
+    takes_mods = parameters[-2:] == _MODS
 
     def route(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any_dtensor((*args, *kwargs.values())):
@@ -26,7 +45,9 @@ def leaf(function: Function) -> Function:
             return call_on_shards(function, args, kwargs)
         return function(*args, **kwargs)
 
-    def dynamo_leaf(*args: Any, backend: str | None, **kwargs: Any) -> Any:
+    def dynamo_leaf(*args: Any, backend: str | None, recorded: Any = None, **kwargs: Any) -> Any:
+        if recorded is not None:
+            kwargs["score_mod"] = Recording(*recorded)
         return run_on(backend, route, args, kwargs)
 
     @functools.wraps(function)
@@ -36,6 +57,8 @@ def leaf(function: Function) -> Function:
             # The leaf must come from that import: Dynamo 2.6 classifies closure cells beforehand.
             from .dynamo_registration import LEAVES
 
+            if takes_mods:
+                args, kwargs = _with_mods_recorded(parameters, args, kwargs)
             # Reading the forced back end here makes Dynamo guard on it.
             return LEAVES[position](*args, backend=this_thread.settings.backend, **kwargs)
         node = record_if_proxied(public, args, kwargs, (*args, *kwargs.values()))

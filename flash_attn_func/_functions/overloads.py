@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     import torch.distributed as dist
     from torch.distributed.device_mesh import DeviceMesh
 
+    from .._interface.mods import MaskMod, ScoreMod
+
 Overloads = TypeVar("Overloads")
 
 
@@ -37,6 +39,7 @@ class FlashAttnFunc(Function, Protocol):
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
         sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> Tensor: ...
     @overload
     def __call__(
@@ -47,6 +50,7 @@ class FlashAttnFunc(Function, Protocol):
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
         sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -56,7 +60,8 @@ class FlashAttnFunc(Function, Protocol):
         return_attn_probs: Literal[True], attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -66,7 +71,8 @@ class FlashAttnFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
-        sinks: Tensor | None = ..., *, return_lse: Literal[True],
+        sinks: Tensor | None = ..., *, return_lse: Literal[True], score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -75,7 +81,7 @@ class FlashAttnFunc(Function, Protocol):
         softcap: float, alibi_slopes: Tensor | None, deterministic: bool,
         return_attn_probs: Literal[False], attn_mask: Tensor | None, q_segment_ids: Tensor | None,
         kv_segment_ids: Tensor | None, q_offset: int | Tensor | None, sinks: Tensor | None,
-        return_lse: Literal[True],
+        return_lse: Literal[True], score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -85,7 +91,8 @@ class FlashAttnFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: bool = ..., attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -95,7 +102,8 @@ class FlashAttnFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
-        sinks: Tensor | None = ..., return_lse: bool = ...,
+        sinks: Tensor | None = ..., return_lse: bool = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -105,6 +113,7 @@ class FlashAttnFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: bool = ..., attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ..., return_lse: bool = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor] | tuple[Tensor, Tensor]: ...
 
 
@@ -118,6 +127,7 @@ class FlashAttnKvpackedFunc(Function, Protocol):
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
         sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> Tensor: ...
     @overload
     def __call__(
@@ -128,6 +138,7 @@ class FlashAttnKvpackedFunc(Function, Protocol):
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
         sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -136,7 +147,8 @@ class FlashAttnKvpackedFunc(Function, Protocol):
         deterministic: bool, return_attn_probs: Literal[True], attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -146,7 +158,8 @@ class FlashAttnKvpackedFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
-        sinks: Tensor | None = ..., *, return_lse: Literal[True],
+        sinks: Tensor | None = ..., *, return_lse: Literal[True], score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -154,7 +167,8 @@ class FlashAttnKvpackedFunc(Function, Protocol):
         causal: bool, window_size: tuple[int, int], softcap: float, alibi_slopes: Tensor | None,
         deterministic: bool, return_attn_probs: Literal[False], attn_mask: Tensor | None,
         q_segment_ids: Tensor | None, kv_segment_ids: Tensor | None, q_offset: int | Tensor | None,
-        sinks: Tensor | None, return_lse: Literal[True],
+        sinks: Tensor | None, return_lse: Literal[True], score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -164,7 +178,8 @@ class FlashAttnKvpackedFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: bool = ..., attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -174,7 +189,8 @@ class FlashAttnKvpackedFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
-        sinks: Tensor | None = ..., return_lse: bool = ...,
+        sinks: Tensor | None = ..., return_lse: bool = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -184,6 +200,7 @@ class FlashAttnKvpackedFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: bool = ..., attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ..., return_lse: bool = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor] | tuple[Tensor, Tensor]: ...
 
 
@@ -196,7 +213,8 @@ class FlashAttnQkvpackedFunc(Function, Protocol):
         return_attn_probs: Literal[False] = ..., attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> Tensor: ...
     @overload
     def __call__(
@@ -206,7 +224,8 @@ class FlashAttnQkvpackedFunc(Function, Protocol):
         return_attn_probs: Literal[True], attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -215,7 +234,8 @@ class FlashAttnQkvpackedFunc(Function, Protocol):
         deterministic: bool, return_attn_probs: Literal[True], attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -225,7 +245,7 @@ class FlashAttnQkvpackedFunc(Function, Protocol):
         return_attn_probs: Literal[False] = ..., attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ..., *,
-        return_lse: Literal[True],
+        return_lse: Literal[True], score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -233,7 +253,8 @@ class FlashAttnQkvpackedFunc(Function, Protocol):
         window_size: tuple[int, int], softcap: float, alibi_slopes: Tensor | None,
         deterministic: bool, return_attn_probs: Literal[False], attn_mask: Tensor | None,
         q_segment_ids: Tensor | None, kv_segment_ids: Tensor | None, q_offset: int | Tensor | None,
-        sinks: Tensor | None, return_lse: Literal[True],
+        sinks: Tensor | None, return_lse: Literal[True], score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -243,6 +264,7 @@ class FlashAttnQkvpackedFunc(Function, Protocol):
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
         sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -252,6 +274,7 @@ class FlashAttnQkvpackedFunc(Function, Protocol):
         return_attn_probs: Literal[False] = ..., attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ..., return_lse: bool = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -260,7 +283,8 @@ class FlashAttnQkvpackedFunc(Function, Protocol):
         alibi_slopes: Tensor | None = ..., deterministic: bool = ..., return_attn_probs: bool = ...,
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
-        sinks: Tensor | None = ..., return_lse: bool = ...,
+        sinks: Tensor | None = ..., return_lse: bool = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor] | tuple[Tensor, Tensor]: ...
 
 
@@ -274,6 +298,7 @@ class FlashAttnVarlenFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         block_table: Tensor | None = ..., q_offset: int | Tensor | None = ...,
         sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> Tensor: ...
     @overload
     def __call__(
@@ -284,6 +309,7 @@ class FlashAttnVarlenFunc(Function, Protocol):
         deterministic: bool = ..., *, return_attn_probs: Literal[True],
         block_table: Tensor | None = ..., q_offset: int | Tensor | None = ...,
         sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -293,7 +319,8 @@ class FlashAttnVarlenFunc(Function, Protocol):
         softcap: float, alibi_slopes: Tensor | None, deterministic: bool,
         return_attn_probs: Literal[True], block_table: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -303,7 +330,8 @@ class FlashAttnVarlenFunc(Function, Protocol):
         window_size: tuple[int, int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         block_table: Tensor | None = ..., q_offset: int | Tensor | None = ...,
-        sinks: Tensor | None = ..., *, return_lse: Literal[True],
+        sinks: Tensor | None = ..., *, return_lse: Literal[True], score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -313,6 +341,7 @@ class FlashAttnVarlenFunc(Function, Protocol):
         softcap: float, alibi_slopes: Tensor | None, deterministic: bool,
         return_attn_probs: Literal[False], block_table: Tensor | None,
         q_offset: int | Tensor | None, sinks: Tensor | None, return_lse: Literal[True],
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -322,7 +351,8 @@ class FlashAttnVarlenFunc(Function, Protocol):
         window_size: tuple[int, int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
         deterministic: bool = ..., return_attn_probs: bool = ..., block_table: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -332,7 +362,8 @@ class FlashAttnVarlenFunc(Function, Protocol):
         window_size: tuple[int, int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         block_table: Tensor | None = ..., q_offset: int | Tensor | None = ...,
-        sinks: Tensor | None = ..., return_lse: bool = ...,
+        sinks: Tensor | None = ..., return_lse: bool = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -342,6 +373,7 @@ class FlashAttnVarlenFunc(Function, Protocol):
         window_size: tuple[int, int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
         deterministic: bool = ..., return_attn_probs: bool = ..., block_table: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ..., return_lse: bool = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor] | tuple[Tensor, Tensor]: ...
 
 
@@ -354,6 +386,7 @@ class FlashAttnVarlenKvpackedFunc(Function, Protocol):
         alibi_slopes: Tensor | None = ..., deterministic: bool = ...,
         return_attn_probs: Literal[False] = ..., q_offset: int | Tensor | None = ...,
         sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> Tensor: ...
     @overload
     def __call__(
@@ -363,6 +396,7 @@ class FlashAttnVarlenKvpackedFunc(Function, Protocol):
         alibi_slopes: Tensor | None = ..., deterministic: bool = ..., *,
         return_attn_probs: Literal[True], q_offset: int | Tensor | None = ...,
         sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -371,6 +405,7 @@ class FlashAttnVarlenKvpackedFunc(Function, Protocol):
         window_size: tuple[int, int], softcap: float, alibi_slopes: Tensor | None,
         deterministic: bool, return_attn_probs: Literal[True], q_offset: int | Tensor | None = ...,
         sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -379,7 +414,8 @@ class FlashAttnVarlenKvpackedFunc(Function, Protocol):
         causal: bool = ..., window_size: tuple[int, int] = ..., softcap: float = ...,
         alibi_slopes: Tensor | None = ..., deterministic: bool = ...,
         return_attn_probs: Literal[False] = ..., q_offset: int | Tensor | None = ...,
-        sinks: Tensor | None = ..., *, return_lse: Literal[True],
+        sinks: Tensor | None = ..., *, return_lse: Literal[True], score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -387,7 +423,8 @@ class FlashAttnVarlenKvpackedFunc(Function, Protocol):
         max_seqlen_k: int, dropout_p: float, softmax_scale: float | Tensor | None, causal: bool,
         window_size: tuple[int, int], softcap: float, alibi_slopes: Tensor | None,
         deterministic: bool, return_attn_probs: Literal[False], q_offset: int | Tensor | None,
-        sinks: Tensor | None, return_lse: Literal[True],
+        sinks: Tensor | None, return_lse: Literal[True], score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -396,7 +433,8 @@ class FlashAttnVarlenKvpackedFunc(Function, Protocol):
         causal: bool = ..., window_size: tuple[int, int] = ..., softcap: float = ...,
         alibi_slopes: Tensor | None = ..., deterministic: bool = ..., return_attn_probs: bool = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -405,7 +443,8 @@ class FlashAttnVarlenKvpackedFunc(Function, Protocol):
         causal: bool = ..., window_size: tuple[int, int] = ..., softcap: float = ...,
         alibi_slopes: Tensor | None = ..., deterministic: bool = ...,
         return_attn_probs: Literal[False] = ..., q_offset: int | Tensor | None = ...,
-        sinks: Tensor | None = ..., return_lse: bool = ...,
+        sinks: Tensor | None = ..., return_lse: bool = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -414,6 +453,7 @@ class FlashAttnVarlenKvpackedFunc(Function, Protocol):
         causal: bool = ..., window_size: tuple[int, int] = ..., softcap: float = ...,
         alibi_slopes: Tensor | None = ..., deterministic: bool = ..., return_attn_probs: bool = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ..., return_lse: bool = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor] | tuple[Tensor, Tensor]: ...
 
 
@@ -425,7 +465,8 @@ class FlashAttnVarlenQkvpackedFunc(Function, Protocol):
         window_size: tuple[int, int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> Tensor: ...
     @overload
     def __call__(
@@ -434,7 +475,8 @@ class FlashAttnVarlenQkvpackedFunc(Function, Protocol):
         window_size: tuple[int, int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
         deterministic: bool = ..., *, return_attn_probs: Literal[True],
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -443,6 +485,7 @@ class FlashAttnVarlenQkvpackedFunc(Function, Protocol):
         softcap: float, alibi_slopes: Tensor | None, deterministic: bool,
         return_attn_probs: Literal[True], q_offset: int | Tensor | None = ...,
         sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -451,7 +494,7 @@ class FlashAttnVarlenQkvpackedFunc(Function, Protocol):
         window_size: tuple[int, int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ..., *,
-        return_lse: Literal[True],
+        return_lse: Literal[True], score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -459,7 +502,7 @@ class FlashAttnVarlenQkvpackedFunc(Function, Protocol):
         softmax_scale: float | Tensor | None, causal: bool, window_size: tuple[int, int],
         softcap: float, alibi_slopes: Tensor | None, deterministic: bool,
         return_attn_probs: Literal[False], q_offset: int | Tensor | None, sinks: Tensor | None,
-        return_lse: Literal[True],
+        return_lse: Literal[True], score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -468,7 +511,8 @@ class FlashAttnVarlenQkvpackedFunc(Function, Protocol):
         window_size: tuple[int, int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
         deterministic: bool = ..., return_attn_probs: bool = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -477,6 +521,7 @@ class FlashAttnVarlenQkvpackedFunc(Function, Protocol):
         window_size: tuple[int, int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ..., return_lse: bool = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -485,6 +530,7 @@ class FlashAttnVarlenQkvpackedFunc(Function, Protocol):
         window_size: tuple[int, int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
         deterministic: bool = ..., return_attn_probs: bool = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ..., return_lse: bool = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor] | tuple[Tensor, Tensor]: ...
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._problem import Inputs, Layout, Options, Problem, ResultLayout, accumulation_dtype, named
 from .._settings import this_thread
 from .band import within_range, without_idle_sides
+from .mods import Recording, record, with_program
 from .paging import as_block_table, with_pages_copied
 from .scalars import LONGEST, as_bool, as_dropout_p, as_int, as_window, describe
 from .scale import as_softcap, with_scale
@@ -65,7 +66,7 @@ def heads_first_request(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: object
 ) -> Request:
     """For (batch, heads, length, dim) tensors and a mask whose shapes the caller has checked.
-    The options must be scalars."""
+    The options must be scalars or functions."""
     request = _request(*_with_one_dtype(q, k, v), _DENSE, 0, 0, **options)
     problem = request.problem if mask is None else request.problem.with_inputs(mask=mask)
     return request._replace(problem=problem._replace(heads_first=True, result_layout="like_inputs"))
@@ -134,6 +135,8 @@ def _request(
     q_offset: object = None,
     sinks: object = None,
     return_lse: object = False,
+    score_mod: object = None,
+    mask_mod: object = None,
 ) -> Request:
     return_lse = as_bool("return_lse", return_lse)
     return_attn_probs = as_bool("return_attn_probs", return_attn_probs)
@@ -192,6 +195,10 @@ def _request(
         options,
         return_dmask=return_dmask,
     )
+    if isinstance(score_mod, Recording):  # Dynamo has traced both functions
+        problem = with_program(problem, score_mod)
+    elif score_mod is not None or mask_mod is not None:
+        problem = with_program(problem, record(score_mod, mask_mod, q))
     return Request(problem, dtype, sink_logits, return_lse, return_attn_probs)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._backends import selection
 from .._problem import AUXILIARY, Header, Problem, Results, as_wanted, present
+from .._program import check_operands, read_program
 from .._torch_internals import below_autograd, dispatch_is_idle, has_values, plain_tensor_ops
 from .operators import LIBRARY, OPERATORS, Operator, call_operator
 from .value_checks import check_sequence_offsets
@@ -58,6 +59,8 @@ def _check_forward(problem: Problem) -> None:
 
 
 def _results(problem: Problem) -> Results:
+    if problem.options.program is not None:
+        check_operands(problem, read_program(problem.options.program))
     if problem.cotangents:
         first, *rest = problem.cotangents
         if first.out is None:

@@ -48,6 +48,7 @@ class _AnyPass(Operator):
         tensors, slot_names, terms, results, *options = arguments
         fields = (slot.split(".", 2) for slot in slot_names.split())
         slots = tuple(Slot(part, int(term), name) for part, term, name in fields)
+        options = [tuple(option) if isinstance(option, list) else option for option in options]
         return Header(slots, terms, tuple(results.split()), Options(*options)), tensors
 
     def returned(self, problem: Problem, results: Results) -> Sequence[Tensor]:

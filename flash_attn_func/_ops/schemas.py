@@ -89,9 +89,11 @@ _SCHEMA_TYPES: dict[object, str] = {
     float: "float",
     float | None: "float?",
     str | None: "str?",
+    tuple[float, ...]: "float[]",
+    tuple[int, ...]: "SymInt[]",
 }
 _OPTIONS = ", ".join(
-    f"{_SCHEMA_TYPES[hint]} {name}={Options._field_defaults[name]}"
+    f"{_SCHEMA_TYPES[hint]} {name}={Options._field_defaults[name]}".replace("()", "[]")
     for name, hint in get_type_hints(Options).items()
 )
 # `slots` names the operands, as in "inputs.0.q inputs.1.q", and `results` what is returned.

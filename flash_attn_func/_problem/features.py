@@ -10,7 +10,7 @@ from __future__ import annotations
 from itertools import compress, repeat
 from operator import is_not
 
-from .operands import Inputs, Layout, Options, named
+from .operands import Inputs, Layout, Options, captured_position, named
 from .problem import Problem
 
 # Every back end takes these. kernel_dropout is settled by `selection`.
@@ -21,6 +21,10 @@ WINDOWS = frozenset({"window_left", "window_right", "q_offset"})
 PACKING = frozenset({"cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"})
 SEGMENTS = frozenset({"q_segments", "kv_segments"})
 DROPOUT = frozenset({"dropout_p", "seeds", "return_dmask"})
+# score_mod and mask_mod. All of a program's captured tensors count as the one input "captured_*".
+_CAPTURED = "captured_*"
+PROGRAM = frozenset({"program", "program_floats", "program_integers", "sequence_ids", _CAPTURED})
+DERIVATIVE_IN_CAPTURED = f"derivative in {_CAPTURED}"
 # The batch axes that vmap adds. They are folded away for a back end that does not list this.
 MAPPED_AXES = "mapped_axes"
 
@@ -32,6 +36,8 @@ _USERS_NAMES = {
     **dict.fromkeys(PACKING, "packed input"),
     **dict.fromkeys(SEGMENTS, "segment ids"),
     **dict.fromkeys(DROPOUT, "dropout"),
+    **dict.fromkeys(PROGRAM, "score_mod or mask_mod"),
+    _CAPTURED: "captured tensors",
 }
 
 
@@ -44,13 +50,17 @@ def used_by(problem: Problem) -> set[str]:
     x, layout = problem.inputs[0], problem.layout
     used = set(compress(_OPERANDS, map(is_not, x + layout, repeat(None))))
     if x.captured is not None:
-        used.update(x.captured)
+        used.update(map(_input_feature, x.captured))
     moving = problem.needs.union(*map(named, problem.inputs[1:]))
     if not moving <= _BASIC:
-        used.update(map(derivative_in, moving - _BASIC))
+        used.update(derivative_in(_input_feature(name)) for name in moving - _BASIC)
     if problem.return_dmask:
         used.add("return_dmask")
     return used.union(_changed_options(problem.options)) - _BASIC
+
+
+def _input_feature(name: str) -> str:
+    return name if captured_position(name) is None else _CAPTURED
 
 
 def _changed_options(options: Options) -> list[str]:

@@ -37,7 +37,8 @@ class Inputs(NamedTuple):
     v: Keys = None
     mask: Scores = None  # bool, or additive
     slopes: Sequences = None
-    # Any number of further inputs, each (B, ...), under names that no field has.
+    # Any number of further inputs, under names that no field has. Each is (Bc, ...), and Bc divides
+    # B as a mask's batch does. A program's tensors are here, under `captured_name`.
     captured: Mapping[str, Tensor] | None = None
 
 
@@ -70,6 +71,7 @@ class Layout(NamedTuple):
     # (1, N, pages) int32; packed only. Keys are then pools, (blocks, page size, Hk, any), and key j
     # of sequence n is in block [n, j // page size]. Entries past a sequence's end may be anything.
     block_table: Tensor | None = None
+    sequence_ids: Tensor | None = None  # (B, N) int64: the caller's b, if the program reads it
 
 
 class Options(NamedTuple):
@@ -89,6 +91,10 @@ class Options(NamedTuple):
     kernel_dropout: bool = False  # `backend` draws the mask itself, and only it can replay that
     deterministic: bool = False
     backend: str | None = None
+    # score_mod and mask_mod, as `_program.read_program` reads them, and the numbers that they use.
+    program: str | None = None
+    program_floats: tuple[float, ...] = ()
+    program_integers: tuple[int, ...] = ()
 
 
 Group = TypeVar("Group", Inputs, Outputs, Saved, Layout)
@@ -101,6 +107,21 @@ ROLES: dict[str, Role] = {
     if hasattr(hint, "__metadata__")
 }
 _FIXED_INPUTS = frozenset(Inputs._fields) - {"captured"}
+_CAPTURED = "captured_"
+
+
+def captured_name(position: int) -> str:
+    return f"{_CAPTURED}{position}"
+
+
+def captured_position(name: str) -> int | None:
+    """The inverse of `captured_name`, or None for another input."""
+    return int(name.removeprefix(_CAPTURED)) if name.startswith(_CAPTURED) else None
+
+
+def may_share_rows(name: str) -> bool:
+    """Whether the operand's batch may be any divisor of B."""
+    return ROLES.get(name) == "scores" or captured_position(name) is not None
 
 
 def named(group: Inputs | Outputs | Saved | Layout) -> Named:

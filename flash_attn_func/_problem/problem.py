@@ -34,6 +34,14 @@ def unchanged(tensor: Tensor) -> Tensor:
     return tensor
 
 
+class Provenance(NamedTuple):
+    """Where the batch rows of a piece came from, for a program to see the caller's coordinates."""
+
+    rows: Tensor  # (B,), of the larger problem, whose captured tensors the piece keeps whole
+    batch: int  # that problem's B
+    first_positions: Tensor | None  # (B, 2): each row's first q_idx and kv_idx, or None for 0
+
+
 class Problem(NamedTuple):
     """One pass. `inputs` and `cotangents` are jets: polynomials in e_0 .. e_(n-1), with e_i^2 = 0.
 
@@ -59,6 +67,7 @@ class Problem(NamedTuple):
     return_dmask: bool = False
     # For a piece of a larger problem, each batch row's first query and key there: (B, 2).
     origins: Tensor | None = None
+    provenance: Provenance | None = None
     # Rows and keys have their heads before their tokens, as in torch's SDPA. They are transposed
     # only beneath the Functions, where that costs far less. No operator or back end sees this.
     heads_first: bool = False

@@ -11,6 +11,7 @@ from .engine import (
 )
 from .tensor_ops import (
     assert_on_device,
+    is_operator,
     never_compiled,
     softmax_backward,
     version,
@@ -20,6 +21,7 @@ from .tensor_ops import (
 from .transforms import (
     MAKE_FX_MODULE,
     beneath_transforms,
+    derivative_modes,
     forward_mode_active,
     has_values,
     is_last_derivative,
@@ -31,6 +33,7 @@ from .transforms import (
     only_one_backward_in_sight,
     outside_transforms,
     transforms_active,
+    unrecorded,
 )
 
 __all__ = [
@@ -41,10 +44,12 @@ __all__ = [
     "backward_will_reach",
     "below_autograd",
     "beneath_transforms",
+    "derivative_modes",
     "dispatch_is_idle",
     "forward_mode_active",
     "has_values",
     "is_last_derivative",
+    "is_operator",
     "is_ordinary_type",
     "is_transformed",
     "is_vmapped",
@@ -57,6 +62,7 @@ __all__ = [
     "plain_tensor_ops",
     "softmax_backward",
     "transforms_active",
+    "unrecorded",
     "version",
     "view_base",
     "wants_tensors",

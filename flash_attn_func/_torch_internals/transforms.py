@@ -39,6 +39,12 @@ _unpack_dual = private(
     "torch._unpack_dual", "a shorter call", lambda t, level: forward_ad.unpack_dual(t, level=level)
 )
 
+_forward_grad_enabled = private(
+    "torch._C._is_fwd_grad_enabled",
+    "noticing a Function in a score_mod under no_grad",
+    lambda: True,
+)
+
 _TRACING = "telling a compiler's tensors from other subclasses"
 _is_fake = private("torch._subclasses.fake_tensor.is_fake", _TRACING)
 _FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor", _TRACING)
@@ -56,6 +62,13 @@ outside_transforms: Callable[[], AbstractContextManager[Any]] = private(
 def forward_mode_active() -> bool:
     """In eager code. A captured graph opens its level without telling Python."""
     return not _LEVEL_IS_KNOWN or forward_ad._current_level >= 0
+
+
+def derivative_modes() -> tuple[bool, bool]:
+    """Whether reverse and forward mode are enabled. A Function's `forward` runs with neither."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.is_grad_enabled(), True
+    return torch.is_grad_enabled(), _forward_grad_enabled()
 
 
 def is_last_derivative(tensors: Iterable[Tensor]) -> bool:
@@ -112,8 +125,8 @@ def _under_jvp() -> bool:
     return any(interpreter.key() == _JVP for interpreter in _interpreters() or [])
 
 
-def _unrecorded() -> AbstractContextManager[Any]:
-    """Keeps a question about a tensor out of a traced graph, where vmap would fail on it."""
+def unrecorded() -> AbstractContextManager[Any]:
+    """Operations inside stay out of any graph that make_fx or torch.export is tracing."""
     module = sys.modules.get(MAKE_FX_MODULE)
     if module is None or module.get_proxy_mode() is None:
         return nullcontext()
@@ -128,7 +141,7 @@ def may_carry_tangent(tensor: Tensor) -> bool:
     *wrappers, plain = _layers(tensor)
     if wrappers and (forward_mode_active() or _under_jvp()):
         return True
-    with outside_transforms(), _unrecorded():
+    with outside_transforms(), unrecorded():  # vmap over a graph would fail on this question
         return _unpack_dual(plain, 0)[1] is not None
 
 

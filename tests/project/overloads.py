@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     import torch.distributed as dist
     from torch.distributed.device_mesh import DeviceMesh
 
+    from .._interface.mods import MaskMod, ScoreMod
+
 Overloads = TypeVar("Overloads")
 
 

@@ -23,6 +23,7 @@ def test_the_public_names():
     assert set(fa.__all__) == set(fa.reference.__all__) | {
         "distributed",
         "explain",
+        "flex_attention",
         "flash_attn_with_kvcache",
         "merge_attention",
         "patch_flash_attn",

@@ -20,7 +20,8 @@ BACKEND = Backend(
     | features.PACKING
     | features.SEGMENTS
     | features.DROPOUT
-    | {"q_offsets", "softcap", "deterministic"}
+    | features.PROGRAM
+    | {"q_offsets", "softcap", "deterministic", features.DERIVATIVE_IN_CAPTURED}
     | {"mask", features.derivative_in("mask"), "slopes", features.derivative_in("slopes")},
     run=run_tiled,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._problem import Problem, accumulation_dtype, present
 from ..pieces import each_sequence
 from ..visibility import Visibility
-from .kernels import weights
+from .higher import weights
 from .workspace import Workspace
 
 _BLOCK_ROWS = 128
@@ -30,7 +30,7 @@ def _fill(dmask: Tensor, problem: Problem) -> None:
         return
     w = Workspace(visibility)
     for _ in w.visit(slice(0, len(problem.q)), slice(0, problem.k.shape[2])):
-        p, _ = weights(w)
+        p = weights(w)
         signed = w.by_head(torch.where(present(w.dropout_factors()) > 0, p, -p))
         # Assigned, not added: a dropped weight that underflows must stay -0.0.
         dmask[:, :, w.tile.rows, w.tile.keys] = signed.to(dmask.dtype)

@@ -1,6 +1,11 @@
-"""Derivatives of any order on one tile: the forward and backward formulas, evaluated on jets."""
+"""Any pass on one tile: the forward and backward formulas, evaluated on jets.
+
+It serves the higher orders, and every order of a problem that has a program.
+"""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +13,7 @@ from torch import Tensor
 from ..._problem import present
 from . import jets
 from .jets import Jet
+from .modified import Modified
 from .workspace import Workspace
 
 
@@ -15,26 +21,43 @@ def _times_transposed(a: Tensor, b: Tensor) -> Tensor:
     return a @ b.mT
 
 
-def _scores(w: Workspace) -> tuple[Jet, Jet | None]:
-    """S, and dS/dZ under softcap."""
+class _Scores(NamedTuple):
+    jet: Jet
+    tanh_slope: Jet | None  # under softcap
+    modified: Modified | None  # under a program
+
+
+def _scores(w: Workspace) -> _Scores:
     scale = w.scale / w.softcap if w.softcap else w.scale
     scores = jets.product(jets.linear(lambda q: q * scale, w.q), w.k, _times_transposed)
-    slope = None
+    slope = modified = None
     if w.softcap:
         scores, slope = jets.tanh(scores)
         scores = jets.linear(lambda t: t * w.softcap, scores)
-    value = present(scores[0])
-    w.add_bias(value)
+    if w.visibility.program is None:
+        w.add_bias(present(scores[0]))
+    else:
+        modified = Modified(w, w.visibility.program, scores)
+        scores = modified.scores
     for s in filter(w.has_bias_term, range(1, len(scores))):
         term = scores[s]
-        scores[s] = term = torch.zeros_like(value) if term is None else term
+        scores[s] = term = torch.zeros_like(present(scores[0])) if term is None else term
         w.add_bias_term(term, s)
-    return scores, slope
+    return _Scores(scores, slope, modified)
+
+
+def weights(w: Workspace) -> Tensor:
+    """P, for a forward problem."""
+    scores, _, modified = _scores(w)
+    return present(jets.softmax(scores, None if modified is None else modified.no_key)[0][0])
 
 
 def any_order(w: Workspace) -> None:
-    scores, slope = _scores(w)
-    p, lse = jets.softmax(scores)
+    scores, slope, modified = _scores(w)
+    no_key = None if modified is None else modified.no_key
+    p, lse = jets.softmax(scores, no_key)
+    if w.problem.kind == "forward":  # only a program's comes here
+        lse[0] = present(scores[0]).logsumexp(-1, True).masked_fill_(present(no_key), -torch.inf)
     del scores
     last, factors = len(p) - 1, w.dropout_factors()
 
@@ -62,6 +85,8 @@ def any_order(w: Workspace) -> None:
     del weighted
     if d_scores[last] is not None:
         w.add_bias_gradients(present(d_scores[last]))
+    if modified is not None:
+        d_scores = modified.pull_back(d_scores)
     d_raw = d_scores if slope is None else jets.product(d_scores, slope)
     dq = jets.product_term(d_raw, w.k, last, torch.bmm) if w.needs_q else None
     if dq is not None:

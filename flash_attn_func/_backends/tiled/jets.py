@@ -66,10 +66,11 @@ def tanh(x: Jet) -> tuple[Jet, Jet]:
     return y, slope
 
 
-def softmax(x: Jet) -> tuple[Jet, Jet]:
+def softmax(x: Jet, zero_rows: Tensor | None = None) -> tuple[Jet, Jet]:
     """softmax(x), and logsumexp(x) but for its term 0: d lse = r(P dx) and dP = P d(x - lse)."""
     assert x[0] is not None
-    p: Jet = [x[0].softmax(-1)]
+    weights = x[0].softmax(-1)
+    p: Jet = [weights if zero_rows is None else weights.masked_fill_(zero_rows, 0.0)]
     lse: Jet = [None]
     centred: Jet = [None]
     for s in range(1, len(x)):

@@ -60,7 +60,7 @@ def _scores(w: Workspace) -> tuple[Tensor, Tensor | None]:
     return scores, tanh
 
 
-def weights(w: Workspace) -> tuple[Tensor, Tensor | None]:
+def _weights(w: Workspace) -> tuple[Tensor, Tensor | None]:
     """P, and T under softcap."""
     scores, tanh = _scores(w)
     return torch.softmax(scores, -1, out=scores), tanh
@@ -95,7 +95,7 @@ def forward(w: Workspace) -> None:
 
 
 def backward(w: Workspace) -> None:
-    (p, tanh), factors = weights(w), w.dropout_factors()
+    (p, tanh), factors = _weights(w), w.dropout_factors()
     if w.needs_scores:
         d_scores = _score_gradient(w, p, factors)
         w.add_bias_gradients(d_scores)
@@ -110,7 +110,7 @@ def backward(w: Workspace) -> None:
 
 def tangent(w: Workspace) -> None:
     """t_lse = r(P tS), tP = P (tS - t_lse), tO = (tP M) V + (P M) tV."""
-    (p, tanh), factors = weights(w), w.dropout_factors()
+    (p, tanh), factors = _weights(w), w.dropout_factors()
     t_p, _ = _score_tangents(w, tanh)
     if t_p is not None:
         t_lse = t_p.mul_(p).sum(-1, keepdim=True)
@@ -123,7 +123,7 @@ def tangent(w: Workspace) -> None:
 
 def curvature(w: Workspace) -> None:
     """The tangent of `backward`."""
-    (p, tanh), factors = weights(w), w.dropout_factors()
+    (p, tanh), factors = _weights(w), w.dropout_factors()
     t_scores, t_raw = _score_tangents(w, tanh)
     t_p = None
     if t_scores is not None:

@@ -27,12 +27,19 @@ _CPU_TILE, _ACCELERATOR_TILE = 2**19, 2**25
 _MOST_PER_HEAD = 2**21
 
 
+def _tile_size(problem: Problem) -> int:
+    if problem.q.is_cpu:
+        return _CPU_TILE
+    # A program holds many values for each score, and its integers are wide.
+    return _ACCELERATOR_TILE if problem.options.program is None else _ACCELERATOR_TILE // 8
+
+
 def _block_rows(problem: Problem) -> int:
     group = problem.q.shape[2] // problem.k.shape[2]
     first, last = band(problem, problem.offset, problem.offset)
     width = max(1, min(problem.k.shape[1], last - first + 1))
     if not problem.q.is_cpu:
-        return max(16, min(1024, _ACCELERATOR_TILE // (group * width)))
+        return max(16, min(1024, _tile_size(problem) // (group * width)))
     banded = last < problem.k.shape[1] - 1 or first + problem.q.shape[1] > 1
     preferred = 64 if banded and width <= 384 else 128
     return max(16, min(max(preferred // group, 32), _MOST_PER_HEAD // (group * width)))
@@ -41,7 +48,7 @@ def _block_rows(problem: Problem) -> int:
 def _chunks(problem: Problem, scores_per_head: int) -> Iterator[tuple[slice, slice]]:
     """Slices of the batch and the kv heads."""
     batch, _, kv_heads, _ = problem.k.shape
-    count = max(1, (_CPU_TILE if problem.q.is_cpu else _ACCELERATOR_TILE) // scores_per_head)
+    count = max(1, _tile_size(problem) // scores_per_head)
     if problem.q.is_cpu:  # a batched product gives each thread whole heads
         threads = torch.get_num_threads()
         count = max(1, count // threads) * threads
@@ -55,7 +62,8 @@ def sweep(problem: Problem) -> Results:
     visibility = Visibility(problem, _block_rows(problem), accumulation_dtype(problem.q.dtype))
     if not visibility.blocks:
         return problem.blank_results()
-    workspace, kernel = Workspace(visibility), _KERNELS[problem.kind]
+    workspace = Workspace(visibility)
+    kernel = _KERNELS[problem.kind if visibility.program is None else "higher"]
     for batch, kv_heads in _chunks(problem, workspace.scores_per_head):
         for _ in workspace.visit(batch, kv_heads):
             kernel(workspace)

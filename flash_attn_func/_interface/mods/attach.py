@@ -1,0 +1,68 @@
+"""Puts a recording into a problem."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._problem import Problem, accumulation_dtype, captured_name
+from ..._program.program import MOST_AXES, MOST_TENSORS, STORED_KINDS
+from ..._torch_internals import is_ordinary_type
+from ..tensors import savable
+from .recorder import Recording
+from .translation import translate
+
+
+def with_program(problem: Problem, recording: Recording) -> Problem:
+    q, dtype = problem.q, accumulation_dtype(problem.q.dtype)
+    if len(recording.tensors) > MOST_TENSORS:
+        raise ValueError(
+            f"score_mod and mask_mod may capture {MOST_TENSORS} tensors, "
+            f"got {len(recording.tensors)}"
+        )
+    translation = translate(recording.steps, recording.results, dtype)
+    if translation.text is None:
+        return problem
+    captured = {
+        captured_name(position): _as_operand(recording.tensors[source], q, dtype)
+        for position, source in enumerate(translation.tensors)
+    }
+    problem = problem.with_inputs(captured=captured or None).with_options(
+        program=translation.text,
+        program_floats=tuple(recording.floats),
+        program_integers=tuple(map(_as_int64, recording.integers)),
+    )
+    if not translation.reads_batch:
+        return problem
+    offsets = problem.layout.cu_seqlens_q
+    shape = q.shape[0], 1 if offsets is None else offsets.shape[1] - 1
+    ids = torch.arange(shape[0] * shape[1], device=q.device).view(shape)
+    return problem._replace(layout=problem.layout._replace(sequence_ids=ids))
+
+
+def _as_int64(number: int) -> int:
+    if type(number) is int and not -(2**63) <= number < 2**63:
+        raise ValueError(f"an integer in score_mod or mask_mod must fit 64 bits, got {number}")
+    return number
+
+
+def _as_operand(tensor: Tensor, q: Tensor, float_dtype: torch.dtype) -> Tensor:
+    if tensor.is_meta and not q.is_meta:
+        raise TypeError(
+            "score_mod or mask_mod uses a tensor on the meta device, as it does if it passes an "
+            "argument to code that cannot be recorded, such as a scripted or compiled function"
+        )
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    if not (is_dense and is_ordinary_type(tensor)) or tensor.is_complex():
+        raise TypeError(
+            "score_mod and mask_mod may capture only plain, dense and real tensors, "
+            f"got a {type(tensor).__name__} of {tensor.dtype}"
+        )
+    if tensor.dim() > MOST_AXES:
+        raise ValueError(
+            f"a captured tensor may have {MOST_AXES} axes, got shape {tuple(tensor.shape)}"
+        )
+    dtype = float_dtype if tensor.is_floating_point() else tensor.dtype
+    if not tensor.is_floating_point() and dtype not in STORED_KINDS:
+        dtype = torch.int32 if dtype.itemsize < 4 else torch.int64
+    return savable(tensor.to(q.device, dtype)).unsqueeze(0)

@@ -1,0 +1,187 @@
+"""Calls `score_mod` and `mask_mod` on placeholders, and logs what they do.
+
+Dynamo traces this file, so it only logs, in plain tuples. `translation.py` does the rest.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..._problem import accumulation_dtype
+from ..._torch_internals import derivative_modes, unrecorded
+from . import vocabulary
+from .vocabulary import Reference, Step, refusal
+
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+_POSITIONS = ("batch", "head", "query", "key")
+
+
+class Recording(NamedTuple):
+    steps: tuple[Step, ...]
+    results: tuple[Reference | None, Reference | None]  # of score_mod and of mask_mod
+    tensors: Sequence[Tensor]
+    floats: Sequence[float]
+    integers: Sequence[int]
+
+
+def record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
+    recorder = _Recorder(q)
+    score = mask = None
+    if score_mod is not None:
+        score = recorder.result_of("score_mod", score_mod, ("score", *_POSITIONS))
+    if mask_mod is not None:
+        mask = recorder.result_of("mask_mod", mask_mod, _POSITIONS)
+    steps = tuple(recorder.steps)
+    return Recording(steps, (score, mask), recorder.tensors, recorder.floats, recorder.integers)
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, q: Tensor) -> None:
+        super().__init__()
+        self.device, self.score_dtype = q.device, accumulation_dtype(q.dtype)
+        self.steps: list[Step] = []
+        self.tensors: list[Tensor] = []
+        self.floats: list[float] = []
+        self.integers: list[Any] = []  # which may be symbolic
+        self.traced: dict[Tensor, int] = {}  # the step that each placeholder stands for
+        self.modes = derivative_modes()
+
+    def result_of(self, name: str, function: object, parameters: tuple[str, ...]) -> Reference:
+        if not callable(function):
+            raise TypeError(
+                f"{name} must be a function of ({', '.join(parameters)}), got {function!r}"
+            )
+        arguments = [
+            self._placeholder((leaf, self.score_dtype if leaf == "score" else torch.int64, (), ()))
+            for leaf in parameters
+        ]
+        with self:
+            result = function(*arguments)
+        if not isinstance(result, (Tensor, bool, int, float)):
+            raise TypeError(f"{name} must return a tensor, got {result!r}")
+        return self._reference(result)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not self._has_placeholder([*args, *kwargs.values()]):
+            return func(*args, **kwargs)
+        name = vocabulary.name_of(func)
+        if name == "device":
+            return self.device
+        if name in vocabulary.QUESTIONS:
+            return func(*args, **kwargs)
+        if derivative_modes() != self.modes:
+            raise refusal("an autograd.Function or a no_grad block, whose derivative would be lost")
+        if name == "getitem":
+            return self._index(*args)
+        if name in vocabulary.CONVERSIONS_TO_OTHER and args[0] not in self.traced:
+            return args[0].to(args[1].dtype)  # such as table.to(score)
+        return self._operation(name, args, kwargs)
+
+    def _operation(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        vocabulary.require_known(name)
+        is_in_place = name.endswith("_") or kwargs.get("inplace", False)
+        name = name.removesuffix("_")
+        dtype = vocabulary.result_dtype(name, args, kwargs)
+        if name in vocabulary.CONVERSIONS:
+            args, kwargs = args[:1], {}
+        positional = [self._reference(value) for value in args]
+        if name == "pow" and len(args) == 2 and type(args[1]) is int and 0 <= args[1] <= 16:
+            positional[1] = ("constant", int(args[1]), None)  # a few multiplications
+        named = [
+            (key, self._reference(value))
+            for key, value in kwargs.items()
+            if key not in vocabulary.IDLE_KEYWORDS
+        ]
+        result = self._placeholder((name, dtype, tuple(positional), tuple(named)))
+        if not is_in_place:
+            return result
+        self._placeholder(("to", args[0].dtype, (self._reference(result),), ()))
+        self.traced[args[0]] = len(self.steps) - 1
+        return args[0]
+
+    def _index(self, table: Tensor, key: Any) -> Tensor:
+        """Fewer indices than axes give a row, which only more indices can use."""
+        indices = list(key) if isinstance(key, tuple) else [key]
+        while indices and vocabulary.selects_everything(indices[-1]):
+            indices.pop()
+        if not all(
+            isinstance(index, (Tensor, numbers.Integral, torch.SymInt)) for index in indices
+        ):
+            raise refusal("a slice, None or a list among the indices of a captured tensor")
+        if len(indices) > table.dim():
+            raise IndexError(f"{len(indices)} indices for a tensor of shape {tuple(table.shape)}")
+        if not indices:
+            return table
+        if table in self.traced:
+            earlier = self.steps[self.traced[table]][2]
+        else:
+            earlier = (self._captured(table),)
+        references = (*earlier, *[self._reference(index) for index in indices])
+        step = ("index", table.dtype, references, ())
+        return self._placeholder(step, table.shape[len(indices) :])
+
+    def _placeholder(self, step: Step, shape: Sequence[int] = ()) -> Tensor:
+        # Code that escapes the recording then yields a meta tensor, which is refused.
+        # Dynamo refuses such code by itself, and would show this device to the function.
+        if torch.compiler.is_dynamo_compiling():
+            placeholder = torch.empty(shape, dtype=step[1], device=self.device)
+        else:
+            with unrecorded():
+                placeholder = torch.empty(shape, dtype=step[1], device="meta")
+        self.traced[placeholder] = len(self.steps)
+        self.steps.append(step)
+        return placeholder
+
+    def _has_placeholder(self, values: Sequence[Any]) -> bool:
+        for value in values:
+            if isinstance(value, Tensor) and value in self.traced:
+                return True
+            if isinstance(value, slice):
+                value = value.start, value.stop, value.step
+            if isinstance(value, (list, tuple)) and self._has_placeholder(value):
+                return True
+        return False
+
+    def _reference(self, value: Any) -> Reference:
+        if isinstance(value, Tensor):
+            return self._tensor_reference(value)
+        if value is None or isinstance(value, (bool, str)):
+            return "constant", value, None
+        if isinstance(value, (numbers.Integral, torch.SymInt)):
+            self.integers.append(value if isinstance(value, torch.SymInt) else int(value))
+            return "int", len(self.integers) - 1, None
+        if isinstance(value, (numbers.Real, torch.SymFloat)):
+            self.floats.append(float(value))
+            return "float", len(self.floats) - 1, None
+        if isinstance(value, (list, tuple)) and len(value) == 0:  # the shape of a scalar
+            return "constant", None, None
+        raise refusal(f"an operand of type {type(value).__name__}")
+
+    def _tensor_reference(self, tensor: Tensor) -> Reference:
+        is_traced = tensor in self.traced
+        if tensor.dim() > 0 and (is_traced or tensor.numel() != 1):
+            raise refusal(
+                f"a tensor of shape {tuple(tensor.shape)} as a number; index each of its axes"
+            )
+        if is_traced:
+            return "step", self.traced[tensor], tensor.dtype
+        return self._captured(tensor if tensor.dim() == 0 else tensor.reshape(()))
+
+    def _captured(self, tensor: Tensor) -> Reference:
+        if tensor.numel() == 0:
+            return "empty", None, tensor.dtype
+        for position, known in enumerate(self.tensors):
+            if known is tensor:
+                return "tensor", position, tensor.dtype
+        self.tensors.append(tensor)
+        return "tensor", len(self.tensors) - 1, tensor.dtype

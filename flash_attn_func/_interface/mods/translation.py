@@ -1,0 +1,188 @@
+"""Turns a recording's steps into a program, with torch's rules for dtypes.
+
+Floats are computed in the accumulation dtype, and integers in 64 bits. What torch would compute in
+float32 or a narrow integer is then rounded or wrapped to that. Half types count as float32.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._program import OPERATIONS, Graph, Kind, Node, Program, Value, apply, pruned
+from ..._program.program import MOST_NODES, POSITIONS
+from . import vocabulary
+from .formulas import CONDITIONS, FORMULAS
+from .vocabulary import Reference, Step, refusal
+
+_TAKES_BOOLS = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", *CONDITIONS)
+
+
+class Translation(NamedTuple):
+    text: str | None  # None if the functions change nothing
+    tensors: tuple[int, ...]  # the recording's position of each tensor that the program loads
+    reads_batch: bool
+
+
+class _Typed(NamedTuple):
+    value: Value
+    dtype: torch.dtype
+
+
+def _kind(dtype: torch.dtype) -> Kind:
+    return "bool" if dtype is torch.bool else "float" if dtype.is_floating_point else "int"
+
+
+@lru_cache(maxsize=256)
+def translate(
+    steps: tuple[Step, ...],
+    results: tuple[Reference | None, Reference | None],
+    float_dtype: torch.dtype,
+) -> Translation:
+    translator = _Translator(float_dtype)
+    for step in steps:
+        translator.add(step)
+    score, mask = (None if result is None else translator.typed(result) for result in results)
+    if mask is not None and mask.dtype is not torch.bool:
+        raise TypeError(f"mask_mod must return a bool tensor, got {mask.dtype}")
+    modified = None if score is None else translator.cast(score, float_dtype)
+    return _finished(
+        translator.graph,
+        None if modified is None or modified.node.op == "score" else modified.place,
+        None if mask is None or mask.value.is_literal(True) else mask.value.place,
+    )
+
+
+def _finished(graph: Graph, score: int | None, mask: int | None) -> Translation:
+    nodes, moved = pruned(graph.nodes, [place for place in (score, mask) if place is not None])
+    if len(nodes) > MOST_NODES:
+        raise ValueError(
+            f"score_mod and mask_mod may come to {MOST_NODES} operations, got {len(nodes)}"
+        )
+    tensors = sorted({int(node.constants[0]) for node in nodes if node.op == "load"})
+    nodes = tuple(
+        n._replace(constants=(tensors.index(int(n.constants[0])), 0)) if n.op == "load" else n
+        for n in nodes
+    )
+    program = Program(nodes, *(None if place is None else moved[place] for place in (score, mask)))
+    return Translation(program.text() if nodes else None, tuple(tensors), program.uses("batch"))
+
+
+class _Translator:
+    def __init__(self, float_dtype: torch.dtype) -> None:
+        self.graph, self.float_dtype = Graph(), float_dtype
+        self.values: list[_Typed] = []
+
+    def add(self, step: Step) -> None:
+        name, dtype, positional, _ = step
+        if name == "score":
+            value = self.graph.leaf("score", "float", 0)
+        elif name in POSITIONS:
+            value = self.graph.leaf(name, "int")
+        elif name == "index":
+            value = self._load(*positional)
+        elif name in vocabulary.CONVERSIONS:
+            value = self.cast(self.typed(positional[0]), dtype)
+        else:
+            value = self._operation(step)
+        self.values.append(_Typed(value, dtype))
+
+    def typed(self, reference: Reference) -> _Typed:
+        what, which, dtype = reference
+        if what == "step":
+            return self.values[which]
+        if what == "int":
+            return _Typed(self.graph.leaf("argument", "int", which), torch.int64)
+        if what == "float":
+            return _Typed(self.graph.leaf("argument", "float", which), torch.float64)
+        if dtype is None:
+            return _Typed(self.graph.literal(bool(which)), torch.bool)
+        return _Typed(self._load(reference), dtype)
+
+    def cast(self, typed: _Typed, dtype: torch.dtype) -> Value:
+        value, kind = typed.value, _kind(dtype)
+        if value.kind == "int" and kind == "bool" and value.node.op == "literal":
+            return self.graph.literal(not value.is_literal(0))
+        if kind == "bool":
+            return value if value.kind == "bool" else apply("not_equal", value, 0)
+        if value.kind == "bool" or (value.kind, kind) == ("float", "int"):
+            value = apply("to_int", value)
+        if value.kind != kind:
+            value = apply("to_float", value)
+        return value if _holds(dtype, typed.dtype) else self._narrowed(value, dtype)
+
+    def _narrowed(self, value: Value, dtype: torch.dtype) -> Value:
+        if value.kind == "float":
+            is_wide_enough = dtype is torch.float64 or self.float_dtype is torch.float32
+            return value if is_wide_enough else apply("round_to_float32", value)
+        if dtype.itemsize == 8:
+            return value
+        least, span = torch.iinfo(dtype).min, 2 ** (8 * dtype.itemsize)
+        return ((value - least) & (span - 1)) + least
+
+    def _load(self, table: Reference, *indices: Reference) -> Value:
+        what, position, dtype = table
+        assert dtype is not None
+        typed = [self.typed(index) for index in indices]
+        for index in typed:
+            if index.value.kind != "int":
+                raise refusal(f"an index of {index.dtype}")
+        if what == "empty":  # every index is out of range, which fails where a division by 0 does
+            zero = self.graph.literal(0)
+            return self.cast(_Typed(apply("floor_divide", zero, zero), torch.int64), dtype)
+        places = tuple(index.value.place for index in typed)
+        return self.graph.add(Node("load", _kind(dtype), places, (position, 0)))
+
+    def _operation(self, step: Step) -> Value:
+        name, dtype, positional, named = step
+        common = self._operand_dtype(step)
+        condition = CONDITIONS.get(name, ())
+
+        def operand(key: int | str, reference: Reference) -> Any:
+            if reference[0] == "constant" and not isinstance(reference[1], bool):
+                return reference[1]
+            typed = self.typed(reference)
+            if key in condition and typed.dtype is not torch.bool:
+                raise refusal(f"{name} with a condition of {typed.dtype}")
+            return typed.value if key in condition else self.cast(typed, common)
+
+        args = [operand(*pair) for pair in enumerate(positional)]
+        kwargs = {key: operand(key, reference) for key, reference in named}
+        first_new = len(self.graph.nodes)
+        try:
+            value = FORMULAS[name](*args, **kwargs)
+        except (TypeError, AttributeError):
+            keys = "".join(f", {key}=" for key in kwargs)
+            raise refusal(f"{name} with {len(args)} positional arguments{keys}") from None
+        for node in self.graph.nodes[first_new:]:
+            kinds = tuple(x.kind for x in self.graph.operands(node))
+            if node.op in OPERATIONS and kinds not in OPERATIONS[node.op].signatures:
+                raise refusal(f"{name} on {common}")
+        if value.kind != "bool" and dtype is torch.bool:
+            return self.cast(_Typed(value, torch.int64), dtype)
+        is_an_operand = any(value is x for x in (*args, *kwargs.values()))
+        return value if value.kind == "bool" or is_an_operand else self._narrowed(value, dtype)
+
+    def _operand_dtype(self, step: Step) -> torch.dtype:
+        name, dtype, positional, named = step
+        if name.startswith("logical_"):
+            return torch.bool
+        if name in vocabulary.COMPARISONS or name in vocabulary.PREDICATES:
+            references = [*positional, *(reference for _, reference in named)]
+            tensors = [its for _, _, its in references if its is not None]
+            has_float = any(what == "float" for what, _, _ in references)
+            dtype = vocabulary.promoted(tensors, True, has_float)
+            # A narrow integer is compared with a number as it is.
+            return dtype if dtype.is_floating_point else torch.int64
+        return torch.int64 if dtype is torch.bool and name not in _TAKES_BOOLS else dtype
+
+
+def _holds(dtype: torch.dtype, source: torch.dtype) -> bool:
+    """Whether every value of the source is one of this dtype already."""
+    if source is torch.bool or dtype is source:
+        return True
+    if dtype.is_floating_point:
+        return source.is_floating_point and source is not torch.float64
+    return not source.is_floating_point and torch.promote_types(dtype, source) is dtype

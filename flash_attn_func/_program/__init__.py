@@ -1,0 +1,27 @@
+"""`score_mod` and `mask_mod` as data: small pointwise programs, and their derivatives."""
+
+from .graph import Graph, Kind, Node, Operand, Value, apply, needed, pruned, where
+from .operations import OPERATIONS
+from .program import Program, check_operands, read_program
+from .stage import FAULT, Jet, LoadGradient, Stage, stage_of
+
+__all__ = [
+    "FAULT",
+    "OPERATIONS",
+    "Graph",
+    "Jet",
+    "Kind",
+    "LoadGradient",
+    "Node",
+    "Operand",
+    "Program",
+    "Stage",
+    "Value",
+    "apply",
+    "check_operands",
+    "needed",
+    "pruned",
+    "read_program",
+    "stage_of",
+    "where",
+]
