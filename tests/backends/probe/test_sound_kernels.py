@@ -22,7 +22,7 @@ from flash_attn_func._backends.protocol import Backend
 from flash_attn_func._interface.arguments import dense_request
 from flash_attn_func._problem import Inputs, Layout, Options, Problem
 
-from ...simulators import VENDORS, simulated_gpu
+from ...simulators import ALL_VENDORS, simulated_gpu
 from ...support.cases import cases, offsets_of
 from ...support.compare import curvatures, gradients, tangents
 from ...support.probing import assert_all_passed, halves, probing
@@ -42,7 +42,7 @@ def explore(strategy, examples, test):
 
 
 @pytest.mark.usefixtures("caught")
-@pytest.mark.parametrize("name", VENDORS)
+@pytest.mark.parametrize("name", ALL_VENDORS)
 def test_every_call_that_a_vendor_takes_can_be_proved(name):
     dtypes = (*HALVES, torch.float32) if name == "aten_efficient" else HALVES
     with simulated_gpu(name):
