@@ -4,106 +4,130 @@ A stand-in for Triton's driver names the architecture and its shared memory, and
 The rest is real: the public call, Triton's specialisation of the arguments, and its compiler.
 """
 
-import re
-import subprocess
-import tempfile
 from contextlib import contextmanager
-from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
+from triton.compiler import CompiledKernel
 
 import flash_attn_func as fa
 from flash_attn_func._backends.triton import configs, launch, target
+from flash_attn_func._backends.triton.sweeps import Sweeps
 
-# The most that one block can ask for, in bytes.
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
-TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
-_CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+SWEEPING = "forward", "tangent", "pullback"
 
 
-class Resources(NamedTuple):
-    shared: int  # bytes in a block
-    registers: int  # in a thread
-    spilled: int  # bytes of stack in a thread
-    product: str | None  # the tensor-core instruction
+class Gpu(NamedTuple):
+    architecture: str
+    processors: int
+    shared_memory: int  # the most that one block can ask for, in bytes
+
+
+GPUS = {
+    gpu.architecture: gpu
+    for gpu in (
+        Gpu("sm80", 108, 163 * 1024),  # A100
+        Gpu("sm86", 84, 99 * 1024),  # A40
+        Gpu("sm90", 132, 227 * 1024),  # H100
+        Gpu("sm100", 148, 227 * 1024),  # B200
+        Gpu("gfx942", 304, 64 * 1024),  # MI300X
+        Gpu("gfx950", 256, 160 * 1024),  # MI355X
+    )
+}
+
+
+class Launch(NamedTuple):
+    kernel: CompiledKernel
+    programs: int
+    arguments: tuple  # as Triton's launcher gets them
 
 
 class _Driver:
-    def __init__(self, capability, shared_memory):
-        self.capability, self.shared_memory, self.utils = capability, shared_memory, self
+    def __init__(self, gpu, on_launch):
+        self.gpu, self.on_launch, self.utils = gpu, on_launch, self
 
     def get_current_device(self):
-        return self.capability, self.shared_memory  # Triton keeps kernels and limits by device
+        return self.gpu  # Triton keeps kernels and limits by device
 
     def get_current_stream(self, device):
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
+        name = self.gpu.architecture
+        if name.startswith("gfx"):
+            return GPUTarget("hip", name, 64)
+        return GPUTarget("cuda", int(name.removeprefix("sm")), 32)
 
     def get_device_properties(self, device):
-        return {"max_shared_mem": self.shared_memory}
+        return {"max_shared_mem": self.gpu.shared_memory}
 
     def load_binary(self, *arguments):
         """Module, function, registers, spills and, in later versions, the most threads."""
-        return (object(), object(), 0, 0, 1024)[: 5 if TRITON >= (3, 4) else 4]
+        return (object(), object(), 0, 0, 1024)[: 5 if target.triton_version() >= (3, 4) else 4]
 
     def unload_module(self, module):
         pass
 
     def launcher_cls(self, source, metadata):
-        return lambda *arguments: None
+        def launcher(programs, y, z, stream, function, packed, kernel, enter, leave, *arguments):
+            assert y == z == 1
+            triton.runtime.driver.active.on_launch(Launch(kernel, programs, arguments))
+
+        return launcher
 
 
 @contextmanager
-def dry_run(capability, shared_memory=None):
-    """Calls on CPU tensors compile for this GPU and give garbage. Yields the launched kernels.
+def dry_run(architecture, execute=None, **changes):
+    """Calls on CPU tensors compile for this GPU. They give garbage, unless `execute` carries out
+    each Launch. Yields the launched kernels. `changes` are to the fields of its Gpu.
 
     The stand-in stays Triton's driver afterwards, so use a process that needs no other.
     """
-    triton.runtime.driver.set_active(
-        _Driver(capability, shared_memory or SHARED_MEMORY[capability])
-    )
-    launched, run = [], JITFunction.run
+    gpu, launched = GPUS[architecture]._replace(**changes), []
 
-    def recording(*arguments, **named):
-        launched.append(run(*arguments, **named))
+    def on_launch(launch):
+        launched.append(launch.kernel)
+        if execute:
+            execute(launch)
 
+    triton.runtime.driver.set_active(_Driver(gpu, on_launch))
+    found = target.Target(architecture, gpu.processors)
     with (
-        mock.patch.object(JITFunction, "run", recording),
-        mock.patch.object(target, "capability", return_value=capability),
-        mock.patch.dict(launch._failed, clear=True),
+        # A launcher gets this method's result, and otherwise not the kernel.
+        mock.patch.object(CompiledKernel, "launch_metadata", lambda kernel, *arguments: kernel),
+        mock.patch.multiple(target, of=lambda device: found),
+        mock.patch.multiple(launch, _binaries={}, _failures={}),
     ):
         yield launched
 
 
-def differentiate(kind, q, k, v, **options):
-    """Run a pass, and those that it follows, on the Triton back end."""
+def differentiate(kind, q, k, v, learned=None, **options):
+    """Run a pass, and those that it follows, on the Triton back end. `learned` holds the options to
+    differentiate in as well."""
+    inputs = {"q": q, "k": k, "v": v} | (learned or {})
 
     def attend(*tensors):
         function = fa.flash_attn_varlen_func if "cu_seqlens_q" in options else fa.flash_attn_func
         with fa.use_backend("triton"):
-            return function(*tensors, **options)
+            return function(**dict(zip(inputs, tensors, strict=True)), **options)
 
     def gradients(*tensors):
         results, pullback = torch.func.vjp(attend, *tensors)
         return pullback(results)
 
     function = attend if kind in ("forward", "tangent") else gradients
+    primals = tuple(inputs.values())
     if kind in ("forward", "backward"):
-        return function(q, k, v)
-    return torch.func.jvp(function, (q, k, v), (q, k, v))
+        return function(*primals)
+    return torch.func.jvp(function, primals, primals)
 
 
-def compile_sweep(sweep, config, capability, dtype, dim, **options):
+def compile_sweep(sweep, config, architecture, dtype, dim, **options):
     """The kernels of one sweep in one configuration, whether or not they fit the GPU."""
-    run = launch.Sweeps.run
+    run = Sweeps.run
 
     def only_this_sweep(self, name, *arguments):
         if name == sweep:
@@ -111,30 +135,9 @@ def compile_sweep(sweep, config, capability, dtype, dim, **options):
 
     tensors = (torch.zeros(1, 64, 2, dim, dtype=dtype) for _ in range(3))
     with (
-        dry_run(capability, shared_memory=2**30) as launched,
+        dry_run(architecture, shared_memory=2**30) as launched,
         mock.patch.object(configs, "candidates", return_value=[config]),
-        mock.patch.object(launch.Sweeps, "run", only_this_sweep),
+        mock.patch.multiple(Sweeps, run=only_this_sweep, run_small=mock.DEFAULT),
     ):
         differentiate(sweep.split()[0], *tensors, **options)
-    return [kernel for kernel in launched if kernel.name not in ("row_deltas", "survey")]
-
-
-def resources(kernels):
-    """The most that any of these compiled kernels takes."""
-    usages = [_usage(kernel) for kernel in kernels]
-    product = re.search(r"tcgen05\.mma|wgmma|mma\.sync", kernels[0].asm["ptx"])
-    return Resources(
-        max(kernel.metadata.shared for kernel in kernels),
-        max(usage.registers for usage in usages),
-        max(usage.stack for usage in usages),
-        product and product[0],
-    )
-
-
-def _usage(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        report = subprocess.check_output([_CUOBJDUMP, "-res-usage", file.name], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
-    return SimpleNamespace(registers=registers, stack=stack)
+    return launched

@@ -41,7 +41,8 @@ BACKEND = Backend(
     | features.PACKING
     | features.SEGMENTS
     | features.DROPOUT
-    | {"q_offsets", "softcap", "deterministic", "mask", "slopes"},
+    | {"q_offsets", "softcap", "deterministic", "mask", "slopes"}
+    | {features.derivative_in("mask"), features.derivative_in("slopes")},
     run=_run_triton,
     unavailable=lambda problem: target.why_not_on(problem.q.device),
     declines=_declines,

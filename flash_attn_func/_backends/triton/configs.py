@@ -1,4 +1,4 @@
-"""Tile configurations, chosen by `python -m benchmarks.triton_resources`."""
+"""Tile configurations, chosen by the inner loops that `benchmarks.triton_resources` counts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import NamedTuple
 from .target import INTERPRETER
 
 SWEEPS = "forward", "tangent", "backward dq", "backward dk dv", "curvature dq", "curvature dk dv"
-ARCHITECTURES = 80, 86, 90, 100
 WIDTHS = 64, 128, 256  # a head dim takes the row of the next width up
 
 
@@ -33,7 +32,7 @@ _Table = dict[tuple[int, int], tuple[tuple[int, ...], ...]]
 _SM86: _Table = {  # 99 KiB of shared memory
     (2, 64): ((128, 32, 4, 3), (128, 32, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3),
               (128, 32, 8, 3), (128, 16, 8, 3)),
-    (2, 128): ((128, 64, 8, 3), (128, 16, 8, 3), (128, 32, 8, 3), (128, 16, 8, 3),
+    (2, 128): ((128, 64, 8, 3), (128, 32, 8, 2), (128, 32, 8, 3), (128, 32, 8, 2),
                (32, 32, 4, 2), (32, 32, 8, 2)),
     (2, 256): ((128, 16, 8, 2), (64, 16, 4, 2), (64, 16, 4, 2), (64, 16, 4, 2, True),
                (32, 16, 4, 2), (32, 16, 4, 2, True)),
@@ -44,15 +43,15 @@ _SM86: _Table = {  # 99 KiB of shared memory
     (4, 256): ((16, 16, 4, 2), (16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
 }
 _SM80: _Table = _SM86 | {  # 163 KiB
-    (2, 128): (*_SM86[2, 128][:4], (128, 16, 8, 3), (128, 16, 8, 2, True)),
+    (2, 128): (*_SM86[2, 128][:4], (128, 16, 8, 3), (128, 16, 8, 2)),
     (2, 256): ((128, 32, 8, 2), *_SM86[2, 256][1:]),
     (4, 256): (_SM86[4, 256][0], (16, 16, 4, 2), *_SM86[4, 256][2:]),
 }
 _SM90: _Table = _SM80 | {  # 227 KiB; wgmma needs 64 own tokens for every 4 warps
-    (2, 64): ((128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3), (64, 32, 4, 3),
+    (2, 64): ((128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3), (128, 64, 8, 3),
               (128, 64, 8, 3), (128, 32, 8, 2)),
-    (2, 128): ((128, 64, 8, 3), (128, 64, 8, 2), (128, 64, 8, 3), (128, 32, 8, 3, True),
-               (128, 32, 8, 3), (128, 16, 8, 3, True)),
+    (2, 128): ((128, 64, 8, 3), (128, 64, 8, 2), (128, 64, 8, 3), (128, 64, 8, 2),
+               (128, 32, 8, 3), (128, 32, 8, 2)),
     (2, 256): ((128, 64, 8, 2), (128, 16, 8, 2), (128, 32, 8, 2), (128, 32, 8, 2, True),
                (64, 16, 4, 2), (64, 16, 4, 2, True)),
     (4, 64): (*_SM80[4, 64][:4], (64, 16, 4, 2), (64, 16, 4, 2, True)),
@@ -61,12 +60,34 @@ _SM90: _Table = _SM80 | {  # 227 KiB; wgmma needs 64 own tokens for every 4 warp
 }
 _SM100: _Table = _SM80 | {  # 227 KiB, and 512 columns of tensor memory
     (2, 64): ((128, 64, 8, 3), (128, 64, 8, 2), (128, 64, 8, 3), (128, 32, 8, 3),
-              (128, 32, 8, 2), (64, 32, 8, 2, True)),
-    (2, 128): ((128, 64, 8, 3), (128, 64, 8, 2), (128, 64, 8, 2), (128, 16, 8, 3, True),
-               (128, 32, 8, 2), (32, 64, 8, 2)),
+              (128, 32, 8, 2), (128, 32, 8, 2)),
+    (2, 128): ((128, 64, 8, 3), (128, 64, 8, 2), (128, 64, 8, 2), (128, 32, 8, 3),
+               (128, 32, 8, 2), (128, 32, 8, 2)),
+}
+_GFX942: _Table = {  # 64 KiB; a warp has 64 threads, each with 512 registers if there are 4
+    (2, 64): ((128, 64, 4, 2), (128, 32, 4, 2), (128, 32, 4, 2), (128, 32, 4, 1),
+              (128, 32, 4, 1), (64, 16, 4, 1)),
+    (2, 128): ((128, 32, 4, 2), (128, 32, 4, 1), (128, 32, 4, 1), (128, 32, 4, 1),
+               (64, 16, 4, 1), (64, 16, 4, 1)),
+    (2, 256): ((64, 32, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1),
+               (32, 16, 4, 1), (32, 16, 4, 1, True)),
+    (4, 64): ((64, 32, 4, 1), *[(64, 16, 4, 1)] * 5),
+    (4, 128): (*[(64, 16, 4, 1)] * 4, (32, 16, 4, 1), (32, 16, 4, 1)),
+    (4, 256): ((32, 16, 4, 1), *[(16, 16, 4, 1)] * 3),
+}
+_GFX950: _Table = _GFX942 | {  # 160 KiB
+    (2, 128): ((128, 64, 4, 2), (128, 32, 4, 2), (128, 32, 4, 2), (128, 32, 4, 1),
+               (64, 16, 4, 2), (64, 16, 4, 1)),
 }
 # fmt: on
-_TABLES = {80: _SM80, 86: _SM86, 90: _SM90, 100: _SM100}
+TABLES = {
+    "sm80": _SM80,
+    "sm86": _SM86,
+    "sm90": _SM90,
+    "sm100": _SM100,
+    "gfx942": _GFX942,
+    "gfx950": _GFX950,
+}
 
 
 def largest_dim(kind: str, itemsize: int) -> int:
@@ -74,22 +95,25 @@ def largest_dim(kind: str, itemsize: int) -> int:
     return 128 if (kind, itemsize) == ("curvature", 4) else 256
 
 
-def _architecture(capability: int) -> int:
-    """sm89, sm120 and any GPU that is not known here are treated as sm86."""
-    if capability // 10 == 10:
-        return 100
-    return capability if capability in _TABLES else 86
+def _table(architecture: str) -> _Table:
+    """sm89, sm120 and any NVIDIA GPU that is not known here are treated as sm86."""
+    return _SM100 if architecture[:-1] == "sm10" else TABLES.get(architecture, _SM86)
+
+
+def survey_block(architecture: str) -> int:
+    """The side of the blocks that a survey tells apart."""
+    return _INTERPRETED.own if architecture == INTERPRETER.architecture else 64
 
 
 @cache
-def candidates(sweep: str, capability: int, itemsize: int, width: int) -> tuple[Config, ...]:
+def candidates(sweep: str, architecture: str, itemsize: int, width: int) -> tuple[Config, ...]:
     """Best first. A mask, or another Triton version, can make one too large for the device."""
-    if capability == INTERPRETER:
+    if architecture == INTERPRETER.architecture:
         return (_INTERPRETED,)
     row = itemsize, next(size for size in WIDTHS if size >= width)
     best, modest = (
-        Config(*_TABLES[architecture][row][SWEEPS.index(sweep)])  # type: ignore[arg-type]
-        for architecture in (_architecture(capability), 86)
+        Config(*table[row][SWEEPS.index(sweep)])  # type: ignore[arg-type]
+        for table in (_table(architecture), _GFX942 if architecture.startswith("gfx") else _SM86)
     )
     shallower = best._replace(stages=max(1, best.stages - 1))
     smallest = _SMALLEST._replace(split=sweep.endswith("dk dv"))

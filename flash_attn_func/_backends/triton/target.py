@@ -4,23 +4,42 @@ from __future__ import annotations
 
 import importlib
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
-INTERPRETER = 0  # in place of a compute capability
 _OLDEST_TRITON = (3, 2)
 _OLDEST_CAPABILITY = 80
+_AMD_ARCHITECTURES = "gfx942", "gfx950"
+
+
+class Target(NamedTuple):
+    architecture: str  # as "sm90" or "gfx942"
+    processors: int  # how many programs run at once, at one for each SM or compute unit
+
+
+INTERPRETER = Target("interpreter", processors=2)
+
+
+@cache
+def triton_version() -> tuple[int, ...]:
+    return tuple(map(int, importlib.import_module("triton").__version__.split(".")[:2]))
+
+
+def _why_too_old(oldest: tuple[int, ...], purpose: str = "") -> str | None:
+    if triton_version() >= oldest:
+        return None
+    needed, found = (".".join(map(str, version)) for version in (oldest, triton_version()))
+    return f"it needs Triton {needed} or later{purpose}, got {found}"
 
 
 @cache
 def why_no_triton() -> str | None:
     try:
-        version = importlib.import_module("triton").__version__
+        triton_version()
     except Exception as error:  # a broken install raises more than ImportError
         return f"triton cannot be imported ({error})"
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
-        return f"it needs Triton {'.'.join(map(str, _OLDEST_TRITON))} or later, got {version}"
-    return None
+    return _why_too_old(_OLDEST_TRITON)
 
 
 @cache
@@ -29,25 +48,51 @@ def interpreting() -> bool:
     return type(importlib.import_module("triton.language").zeros).__name__ == "InterpretedFunction"
 
 
-def capability(device: torch.device) -> int | None:
-    """As 80 for sm80. None if this is not an NVIDIA GPU."""
+@cache
+def of(device: torch.device) -> Target | None:
+    """None if this is neither a GPU nor open to the interpreter."""
     if interpreting():
-        return INTERPRETER
-    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        return INTERPRETER if device.type in ("cpu", "cuda") else None
+    if device.type != "cuda" or not torch.cuda.is_available():
         return None
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+    gpu = torch.cuda.get_device_properties(device)
+    # ROCm appends features, as in "gfx942:sramecc+:xnack-".
+    name = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
+    return Target(name, gpu.multi_processor_count)
+
+
+def is_nvidia(device: torch.device) -> bool:
+    found = of(device)
+    return found is not None and found.architecture.startswith("sm")
+
+
+def why_not_for(architecture: str) -> str | None:
+    if architecture.startswith("gfx"):
+        if architecture not in _AMD_ARCHITECTURES:
+            return f"on ROCm it needs {' or '.join(_AMD_ARCHITECTURES)}, got {architecture}"
+        return _why_too_old((3, 4), " on ROCm")
+    if architecture.startswith("sm"):
+        capability = int(architecture[2:])
+        if capability < _OLDEST_CAPABILITY:
+            return f"it needs sm{_OLDEST_CAPABILITY} or later, got {architecture}"
+        if capability >= 100:
+            return _why_too_old((3, 3), f" for {architecture}")
+    return None
 
 
 def why_not_on(device: torch.device) -> str | None:
     if reason := why_no_triton():
         return reason
-    found = capability(device)
-    if found is None or (found == INTERPRETER and device.type not in ("cpu", "cuda")):
-        return f"it needs an NVIDIA GPU, or TRITON_INTERPRET=1 on the CPU, got {device}"
-    if INTERPRETER < found < _OLDEST_CAPABILITY:
-        return f"it needs sm{_OLDEST_CAPABILITY} or later, got sm{found}"
-    return None
+    if found := of(device):
+        return why_not_for(found.architecture)
+    return f"it needs an NVIDIA or AMD GPU, or TRITON_INTERPRET=1 on the CPU, got {device}"
+
+
+def dot_precision(architecture: str, dtype: torch.dtype) -> str:
+    """Half types have only one. AMD's matrix cores multiply float32 as it is."""
+    if dtype is not torch.float32 or architecture.startswith("gfx"):
+        return "ieee"
+    return fp32_precision()
 
 
 def fp32_precision() -> str:

@@ -2,7 +2,8 @@
 
 Triton reads TRITON_INTERPRET once, on import, and the dry run replaces its driver. So a test with
 the `device` fixture runs in an interpreter process when that is "cpu", and a test with the
-`compiler` fixture in a process of its own. Their other arguments must be plain parameters.
+`compiler` or the `executor` fixture in a process for each. Their other arguments must be plain
+parameters.
 """
 
 import multiprocessing
@@ -15,15 +16,17 @@ from .guards import guard_zones
 
 
 @pytest.fixture(scope="session")
-def _workers():
+def _workers(tmp_path_factory):
     """Each starts when it is first given a test."""
     pytest.importorskip("triton")
     spawn = multiprocessing.get_context("spawn")
+    cache = str(tmp_path_factory.mktemp("triton"))
     with (
         ProcessPoolExecutor(1, spawn, processes.start_interpreter) as interpreter,
         ProcessPoolExecutor(1, spawn, processes.start_compiler) as compiler,
+        ProcessPoolExecutor(1, spawn, processes.start_executor, (cache,)) as executor,
     ):
-        yield {"interpreter": interpreter, "compiler": compiler}
+        yield {"device": interpreter, "compiler": compiler, "executor": executor}
 
 
 @pytest.fixture(
@@ -38,16 +41,23 @@ def compiler(_workers):
     """Use it through `pytest.mark.usefixtures`."""
 
 
+@pytest.fixture
+def executor(_workers):
+    """As `compiler`, for tests that use `execution.executed`."""
+    pytest.importorskip("ttsem")
+
+
 def pytest_pyfunc_call(pyfuncitem):
     fixtures = pyfuncitem.funcargs
-    if "device" not in fixtures and "compiler" not in fixtures:
+    kinds = fixtures.keys() & {"device", "compiler", "executor"}
+    if not kinds:
         return None
     arguments = pyfuncitem.callspec.params if hasattr(pyfuncitem, "callspec") else {}
     if fixtures.get("device") == "cuda":
         with guard_zones():
             pyfuncitem.obj(**arguments)
         return True
-    worker = fixtures["_workers"]["compiler" if "compiler" in fixtures else "interpreter"]
+    worker = fixtures["_workers"][kinds.pop()]
     name = pyfuncitem.module.__name__, pyfuncitem.originalname
     if failure := worker.submit(processes.run_test, *name, arguments).result():
         pytest.fail(failure, pytrace=False)

@@ -30,6 +30,15 @@ def start_compiler():
     torch.set_num_threads(1)
 
 
+def start_executor(cache):
+    """What it compiles is of use to no other process, so it has a cache of its own."""
+    start_compiler()
+    os.environ["TRITON_CACHE_DIR"] = cache
+    from .execution import compile_for_ttsem
+
+    compile_for_ttsem()
+
+
 def start_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)

@@ -12,7 +12,7 @@ import torch
 
 import flash_attn_func as fa
 from flash_attn_func._backends import registry, selection
-from flash_attn_func._backends.triton import configs
+from flash_attn_func._backends.triton import configs, target
 
 from ...support.tools import qkv
 
@@ -20,52 +20,107 @@ pytest.importorskip("triton")
 
 import triton
 
-from benchmarks.triton_dry_run import SHARED_MEMORY, differentiate, dry_run, resources
+from benchmarks.triton_binaries import resources
+from benchmarks.triton_dry_run import GPUS, SWEEPING, compile_sweep, differentiate, dry_run
 
 pytestmark = pytest.mark.usefixtures("compiler")
-
-_SWEEPING = "forward", "tangent", "pullback"
 
 
 def _tensors(length=40, dim=64, dtype=torch.bfloat16, **sizes):
     return qkv(length, dim=dim, dtype=dtype, **sizes)
 
 
-def _assert_sound(kernel, capability):
-    used, ptx = resources([kernel]), kernel.asm["ptx"]
-    assert used.shared <= SHARED_MEMORY[capability]
-    assert (used.product is not None) == (kernel.name in _SWEEPING), kernel.name
-    assert not re.search(r"\b(atom|red)\.(global|gpu|relaxed|acq_rel)", ptx), "it uses atomics"
+def _needs(architecture, *values):
+    reason = target.why_not_for(architecture)
+    marks = pytest.mark.skipif(bool(reason), reason=str(reason))
+    return pytest.param(architecture, *values, marks=marks)
+
+
+def _assert_sound(kernel, architecture):
+    used = resources(kernel)
+    assert used.shared <= GPUS[architecture].shared_memory
+    assert (used.product is not None) == (kernel.name in SWEEPING), kernel.name
+    if architecture.startswith("sm"):
+        atomics = re.search(r"\b(atom|red)\.(global|gpu|relaxed|acq_rel)", kernel.asm["ptx"])
+        assert not atomics, kernel.name
+    return used
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "dim"),
-    [(80, torch.bfloat16, 64), (86, torch.float16, 128), (90, torch.bfloat16, 128)],
+    ("architecture", "dtype", "dim"), [("sm86", torch.float16, 128), ("sm90", torch.bfloat16, 128)]
 )
-def test_every_kernel_fits_and_uses_tensor_cores(capability, dtype, dim):
-    with dry_run(capability) as launched:
+def test_every_kernel_fits_and_uses_tensor_cores(architecture, dtype, dim):
+    with dry_run(architecture) as launched:
         differentiate("curvature", *_tensors(dim=dim, dtype=dtype))
-    assert {kernel.name for kernel in launched} == {*_SWEEPING, "row_deltas"}
+    assert {kernel.name for kernel in launched} == {*SWEEPING, "row_deltas"}
     for kernel in launched:
-        _assert_sound(kernel, capability)
+        used = _assert_sound(kernel, architecture)
         assert not re.search(r"(ld|st)\.global\S*\.[bu]16", kernel.asm["ptx"]), "not vectorised"
-        if kernel.name in _SWEEPING:
-            assert resources([kernel]).product == ("wgmma" if capability == 90 else "mma.sync")
+        if kernel.name in SWEEPING:
+            assert used.product == ("HGMMA" if architecture == "sm90" else "HMMA")
             assert "cp.async" in kernel.asm["ptx"], "not pipelined"
+            assert used.spills < 0.05 * used.instructions
 
 
-def test_every_option_compiles():
-    options = {
-        "attn_mask": torch.zeros(40, 40),
-        "q_segment_ids": torch.zeros(2, 40, dtype=torch.int64),
-        "q_offset": [0, 1],
-        "alibi_slopes": torch.ones(4),
-    }
-    with dry_run(90) as launched:
-        differentiate("curvature", *_tensors(dim=19), softcap=5.0, dropout_p=0.1, **options)
-    assert {kernel.name for kernel in launched} == {*_SWEEPING, "row_deltas", "survey"}
+@pytest.mark.parametrize(
+    ("architecture", "kind", "dtype"),
+    [
+        _needs("gfx942", "curvature", torch.bfloat16),
+        _needs("gfx950", "backward", torch.float16),
+        _needs("gfx942", "forward", torch.float32),
+        _needs("gfx950", "forward", torch.float32),
+    ],
+)
+def test_kernels_compile_for_amd(architecture, kind, dtype):
+    with dry_run(architecture) as launched:
+        differentiate(kind, *_tensors(dtype=dtype))
+    assert launched
     for kernel in launched:
-        _assert_sound(kernel, 90)
+        _assert_sound(kernel, architecture)
+
+
+def _with_small_tiles():
+    """They compile several times faster."""
+    return mock.patch.object(configs, "candidates", return_value=[configs.Config(64, 16, 4, 2)])
+
+
+@pytest.mark.parametrize("architecture", ["sm90", _needs("gfx942")])
+def test_every_option_compiles(architecture):
+    options = {"q_segment_ids": torch.zeros(2, 40, dtype=torch.int64), "q_offset": [0, 1]}
+    options |= {"softcap": 5.0, "dropout_p": 0.1}
+    learned = {"attn_mask": torch.zeros(40, 40), "alibi_slopes": torch.ones(4)}
+    with dry_run(architecture) as launched, _with_small_tiles():
+        differentiate("curvature", *_tensors(dim=12), learned, **options)
+    small = {"row_deltas", "survey", "plan_tiles", "hash_tokens"}
+    assert {kernel.name for kernel in launched} == {*SWEEPING, *small}
+    for kernel in launched:
+        _assert_sound(kernel, architecture)
+        if kernel.name in SWEEPING and architecture == "sm90":
+            # With a float mask, each sweep must round the scores as the one that found the peak.
+            assert not _fused_operands(kernel, "ex2"), kernel.name
+
+
+def test_softcap_and_dropout_less_than_double_a_loop():
+    sweep, config = "tangent", configs.candidates("tangent", "sm90", 2, 128)[0]
+    plain, with_both = (
+        resources(*compile_sweep(sweep, config, "sm90", torch.bfloat16, 128, **options))
+        for options in ({}, {"softcap": 30.0, "dropout_p": 0.1})
+    )
+    assert with_both.instructions < 2 * plain.instructions
+
+
+def test_a_remembered_binary_is_launched_as_triton_launches_it():
+    def summary(launch):
+        kinds = [(x.shape, x.dtype) if torch.is_tensor(x) else x for x in launch.arguments]
+        return launch.kernel, launch.programs, kinds
+
+    launches, tensors = [], _tensors(dim=128)
+    with dry_run("sm90", lambda launch: launches.append(summary(launch))):
+        differentiate("curvature", *tensors)
+        first = len(launches)
+        with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError):
+            differentiate("curvature", *tensors)
+    assert launches[first:] == launches[:first]
 
 
 def _fused_operands(kernel, instruction):
@@ -79,24 +134,16 @@ def _fused_operands(kernel, instruction):
 
 def test_forward_subtracts_the_peak_from_the_scores_that_it_came_from():
     """Fused, raw * scale - peak is the product's rounding error: thousands, for scores of 1e10."""
-    with dry_run(80) as launched:
-        differentiate("forward", *_tensors())
+    with dry_run("sm90") as launched:
+        differentiate("forward", *_tensors(dim=128))
     assert not _fused_operands(launched[0], "ex2")
-
-
-def test_with_a_float_mask_every_sweep_rounds_the_scores_alike():
-    with dry_run(80) as launched:
-        differentiate("curvature", *_tensors(dim=16), attn_mask=torch.zeros(40, 40))
-    for kernel in launched:
-        if kernel.name in _SWEEPING:
-            assert not _fused_operands(kernel, "ex2"), kernel.name
 
 
 def test_fp32_takes_three_products_unless_tf32_is_allowed():
     counts = []
     for setting in ("high", "highest"):
         torch.set_float32_matmul_precision(setting)
-        with dry_run(86) as launched:
+        with dry_run("sm86") as launched, _with_small_tiles():
             differentiate("forward", *_tensors(dim=16, dtype=torch.float32))
         counts.append(len(re.findall(r"mma\.sync\S*tf32", launched[0].asm["ptx"])))
     assert counts[1] == 3 * counts[0] > 0
@@ -127,20 +174,20 @@ def test_a_new_length_never_recompiles(make, kind):
     binaries = set()
     for length in (1, 16, 31, 258):
         tensors, options = make(length)
-        with dry_run(80) as launched:
+        with dry_run("sm80") as launched, _with_small_tiles():
             differentiate(kind, *tensors, **options)
         binaries.add(tuple(kernel.hash for kernel in launched))
     assert len(binaries) == 1
 
 
 def test_a_configuration_that_does_not_fit_falls_to_the_next():
-    with dry_run(86) as launched:
+    with dry_run("sm86") as launched:
         differentiate("forward", *_tensors(dim=128, dtype=torch.float16))
     too_little = launched[0].metadata.shared - 1
-    with dry_run(86, too_little) as launched:
+    with dry_run("sm86", shared_memory=too_little) as launched:
         for _ in range(2):
             differentiate("forward", *_tensors(dim=128, dtype=torch.float16))
-    second = configs.candidates("forward", 86, 2, 128)[1]
+    second = configs.candidates("forward", "sm86", 2, 128)[1]
     assert [kernel.metadata.num_stages for kernel in launched] == [second.stages] * 2
 
 
@@ -157,7 +204,7 @@ def test_with_no_configuration_that_fits_tiled_runs_and_warns():
     tensors = _tensors(dim=128, dtype=torch.float16)
     with fa.use_backend("tiled"):
         expected = fa.flash_attn_func(*tensors)
-    with dry_run(86, 64) as launched, _choosing_as_on_a_gpu():
+    with dry_run("sm86", shared_memory=64) as launched, _choosing_as_on_a_gpu():
         with pytest.warns(UserWarning, match="no tile configuration works.*shared memory"):
             assert torch.equal(fa.flash_attn_func(*tensors), expected)
         with pytest.raises(RuntimeError, match="no tile configuration"):
@@ -178,7 +225,7 @@ def test_with_a_broken_install_tiled_runs_and_warns(broken, reason):
     with fa.use_backend("tiled"):
         expected = fa.flash_attn_func(*tensors)
     with (
-        dry_run(86) as launched,
+        dry_run("sm86") as launched,
         _choosing_as_on_a_gpu(),
         tempfile.NamedTemporaryFile() as file,
     ):

@@ -9,7 +9,7 @@ from torch import func
 
 import flash_attn_func as fa
 from flash_attn_func._backends import selection
-from flash_attn_func._backends.triton import configs
+from flash_attn_func._backends.triton import configs, target
 
 from ...support.compare import assert_accurate, curvatures, gradients, outputs, probes, tangents
 from ...support.tools import qkv
@@ -45,16 +45,21 @@ def assert_like_tiled(derivative, tensors, **options):
 @contextmanager
 def launches():
     """The (kernel, arguments) of each launch."""
-    from flash_attn_func._backends.triton import launch, passes
+    from flash_attn_func._backends.triton import launch
 
-    log, real = [], launch.launch
+    log, real = [], launch.run
 
     def logged(kernel, programs, arguments, *options):
         log.append((kernel.__name__, arguments))
         real(kernel, programs, arguments, *options)
 
-    with mock.patch.object(launch, "launch", logged), mock.patch.object(passes, "launch", logged):
+    with mock.patch.object(launch, "run", logged):
         yield log
+
+
+def with_processors(device, processors):
+    found = target.of(torch.device(device))._replace(processors=processors)
+    return mock.patch.object(target, "of", return_value=found)
 
 
 def _hiding(how, device):
@@ -209,6 +214,51 @@ def test_head_dims(device, dim):
 )
 def test_extreme_options(device, options):
     assert_like_tiled(gradients, small(device, 9, heads=1), **options)
+
+
+@pytest.mark.parametrize(("processors", "shares"), [(1, 1), (2, 2), (99, 4)])
+def test_few_kv_heads_are_shared_out_among_programs(device, processors, shares):
+    tensors = small(device, 20, 35, heads=4)
+    with (
+        with_processors(device, processors),
+        mock.patch.object(configs, "candidates", return_value=[configs.Config(32, 16, 4, 1)]),
+        mock.patch("flash_attn_func._backends.triton.gradients._FEWEST_VISITS", 1),
+        launches() as log,
+    ):
+        assert_like_tiled(gradients, tensors, dropout_p=0.2, alibi_slopes=torch.rand(4).to(device))
+    assert log[-1][1]["own_heads"] == shares
+
+
+@pytest.mark.parametrize("layout", ["heads first", "qkv"])
+def test_gradients_are_written_as_their_caller_stores_them(device, layout):
+    if layout == "qkv":
+        function, tensors = fa.flash_attn_qkvpacked_func, [torch.randn(2, 9, 3, 2, 8)]
+    else:
+        function, tensors = fa.scaled_dot_product_attention, torch.randn(3, 2, 2, 9, 8)
+
+    def derivative(backend):
+        with fa.use_backend(backend):
+            return gradients(lambda *x: (function(*x),), [t.to(device) for t in tensors])
+
+    with launches() as log:
+        assert_all_accurate(derivative("triton"), derivative("tiled"))
+    assert log[-1][1]["dx"].stride()[1:3] == ((48, 8) if layout == "qkv" else (8, 72))
+
+
+def test_a_pass_surveys_once_and_hashes_once(device):
+    attend = attention("triton", attn_mask=torch.rand(9, 9, device=device) < 0.7, dropout_p=0.1)
+    with launches() as log:
+        gradients(attend, small(device, 9, heads=1))
+    names = [name for name, _ in log]
+    assert names.count("survey") == names.count("hash_tokens") == 2
+
+
+@pytest.mark.parametrize("softcap", [100.0, 1e5])
+def test_a_large_cap_leaves_small_scores_accurate_in_half_precision(device, softcap):
+    tensors = small(device, 9, heads=1, dtype=torch.float16)
+    lse = attention("triton", softcap=softcap)(*tensors)[1]
+    exact = attention("tiled", softcap=softcap)(*(t.double() for t in tensors))[1]
+    assert (lse - exact).abs().max() < torch.finfo(torch.float16).eps / 10
 
 
 def test_split_launches_agree(device):

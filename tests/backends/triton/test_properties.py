@@ -4,11 +4,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from ...support.cases import ALL_FEATURES, Case, cases
+from ...support.cases import Case, cases
 from ...support.compare import check, curvatures, gradients, outputs, tangents
 
 DERIVATIVES = outputs, gradients, tangents, curvatures
-_FEATURES = ALL_FEATURES - {"learnable"}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +22,7 @@ def test_random_calls(device, derivative, share):
         sizes = {"dtypes": dtypes, "max_length": 400, "dims": (64, 19, 128)}
 
     @settings(max_examples=round(share * settings().max_examples))
-    @given(cases(device=device, features=_FEATURES, **sizes))
+    @given(cases(device=device, **sizes))
     def agrees(case):
         check(case, derivative, "triton")
 
@@ -34,7 +33,12 @@ def test_random_calls(device, derivative, share):
 _CROWDED = {
     "dense": {
         "options": {"softcap": 1.5, "dropout_p": 0.1, "return_lse": True, "window_size": (60, 5)},
-        "extras": {"slopes": 1, "offsets": 1, "mask": ("float", (False, True, True, True))},
+        "extras": {
+            "slopes": 1,
+            "offsets": 1,
+            "mask": ("float", (False, True, True, True)),
+            "learnable": True,
+        },
     },
     "segments": {
         "options": {"softmax_scale": -0.125},

@@ -18,7 +18,7 @@ def h100(monkeypatch):
     """`explain` takes the CPU for one."""
     pytest.importorskip("triton")
     with simulated_gpu(*VENDORS):
-        monkeypatch.setattr(target, "capability", lambda device: 90)
+        monkeypatch.setattr(target, "of", lambda device: target.Target("sm90", 132))
         with mock.patch.dict(registry.AUTOMATIC, cpu=registry.AUTOMATIC["cuda"]):
             yield
 
@@ -40,19 +40,40 @@ def test_vendor_kernels_come_first_then_triton_then_tiled():
 
 @pytest.mark.usefixtures("h100")
 @pytest.mark.parametrize(("name", "shape"), [("attn_mask", (6, 6)), ("alibi_slopes", (4,))])
-def test_derivatives_of_the_bias_stay_with_tiled(name, shape):
+def test_derivatives_of_the_bias_stay_fused(name, shape):
     learned = {name: torch.ones(shape, requires_grad=True)}
-    assert _chosen(torch.float32, softcap=5.0, **learned) == ["triton"] + ["tiled"] * 3
+    assert _chosen(torch.float32, softcap=5.0, **learned) == ["triton"] * 4
 
 
 @pytest.mark.parametrize(
-    ("capability", "reason"), [(None, "needs an NVIDIA GPU"), (75, "sm80 or later, got sm75")]
+    ("architecture", "version", "reason"),
+    [
+        (None, (3, 9), "needs an NVIDIA or AMD GPU"),
+        ("sm75", (3, 9), "sm80 or later, got sm75"),
+        ("sm120", (3, 2), "Triton 3.3 or later for sm120, got 3.2"),
+        ("gfx1100", (3, 9), "gfx942 or gfx950, got gfx1100"),
+        ("gfx942", (3, 3), "Triton 3.4 or later on ROCm, got 3.3"),
+    ],
 )
-def test_devices_that_it_declines(monkeypatch, capability, reason):
+def test_devices_that_it_declines(monkeypatch, architecture, version, reason):
     pytest.importorskip("triton")
-    monkeypatch.setattr(target, "capability", lambda device: capability)
+    monkeypatch.setattr(target, "triton_version", lambda: version)
+    monkeypatch.setattr(
+        target, "of", lambda device: architecture and target.Target(architecture, 1)
+    )
     with fa.use_backend("triton"), pytest.raises(RuntimeError, match=reason):
         fa.flash_attn_func(*qkv(dtype=torch.float32))
+
+
+@pytest.mark.parametrize(("hip", "expected"), [(None, "sm94"), ("6.4", "gfx942")])
+def test_the_architecture_is_read_from_the_device(monkeypatch, hip, expected):
+    """ROCm reports a compute capability too."""
+    pytest.importorskip("triton")
+    gpu = mock.Mock(major=9, minor=4, gcnArchName="gfx942:sramecc+:xnack-", multi_processor_count=7)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    assert target.of.__wrapped__(torch.device("cuda")) == (expected, 7)
 
 
 def test_bfloat16_is_declined_only_by_the_interpreter(device):
@@ -62,10 +83,13 @@ def test_bfloat16_is_declined_only_by_the_interpreter(device):
     assert explanation.declined.get("triton") == reason
 
 
-@pytest.mark.parametrize(("capability", "like"), [(87, 86), (89, 86), (120, 86), (103, 100)])
-def test_other_gpus_borrow_configurations(capability, like):
+@pytest.mark.parametrize(
+    ("architecture", "like"),
+    [("sm87", "sm86"), ("sm89", "sm86"), ("sm120", "sm86"), ("sm103", "sm100")],
+)
+def test_other_gpus_borrow_configurations(architecture, like):
     for sweep in configs.SWEEPS:
-        assert configs.candidates(sweep, capability, 2, 128) == configs.candidates(
+        assert configs.candidates(sweep, architecture, 2, 128) == configs.candidates(
             sweep, like, 2, 128
         )
 

@@ -7,10 +7,21 @@ Triton 3.2 cannot pass a tuple to a kernel or a helper, nor return None from one
 flat, an absent tensor is a None argument, and helpers return zeros for it, which compile away.
 """
 
+from .bias_gradients import sum_sequences
+from .dropout import hash_tokens
 from .forward import forward
 from .pullback import pullback
 from .row_deltas import row_deltas
-from .survey import survey
+from .survey import plan_tiles, survey
 from .tangent import tangent
 
-__all__ = ["forward", "pullback", "row_deltas", "survey", "tangent"]
+__all__ = [
+    "forward",
+    "hash_tokens",
+    "plan_tiles",
+    "pullback",
+    "row_deltas",
+    "sum_sequences",
+    "survey",
+    "tangent",
+]

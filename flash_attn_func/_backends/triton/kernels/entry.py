@@ -15,6 +15,7 @@ _SMALL_TENSORS = {
     "own_segments",
     "other_segments",
     "slopes",
+    "t_slopes",
     "seeds",
     "lse",
     "t_lse",

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import triton.language as tl
 
+from .dropout import kept
 from .entry import kernel
-from .geometry import band, locate, nth_tile, plan_entry, plan_row, reach, tile_count
-from .memory import load_tile, row_index, store_rows, store_tile
-from .scores import LN_2, accumulate, exponential, kept, products, scores, visibility
+from .geometry import band, locate, nth_tile, plan_entry, plan_row, reach, seen_rows, tile_count
+from .masks import visibility
+from .memory import load_rows, load_tile, row_index, store_rows, store_tile
+from .products import accumulate, products
+from .scores import LN_2, distances, exponential, scores
 
 
 @kernel
@@ -15,9 +18,11 @@ def forward(
     q: tl.tensor, q_b: tl.int64, q_s: tl.int32, q_h: tl.int64,
     k: tl.tensor, k_b: tl.int64, k_s: tl.int32, k_h: tl.int64,
     v: tl.tensor, v_b: tl.int64, v_s: tl.int32, v_h: tl.int64,
-    out: tl.tensor, lse: tl.tensor, log2_total: tl.tensor,
+    out: tl.tensor, out_b: tl.int64, out_s: tl.int32, out_h: tl.int64,
+    lse: tl.tensor, log2_total: tl.tensor,
     group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
-    seeds: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor, PRECISION: tl.constexpr,
+    query_hashes: tl.tensor, key_hashes: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor,
+    COARSE_TANH: tl.constexpr, PRECISION: tl.constexpr,
     DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
     tiles: tl.int32, own_heads: tl.int32, sequences: tl.int32,
     own_tokens: tl.int32, other_tokens: tl.int32, own_offsets: tl.tensor, other_offsets: tl.tensor,
@@ -30,8 +35,8 @@ def forward(
 ) -> None:  # fmt: skip
     """Given `log2_total`, it writes lse in two parts, the peak and that, as `weights` reads it."""
     batch, sequence, head, first, own_start, own_length, other_start, other_length = locate(
-        tiles, own_heads, sequences, own_tokens, other_tokens, own_offsets, other_offsets,
-        OWN, False,
+        tl.program_id(0), tiles, own_heads, sequences,
+        own_tokens, other_tokens, own_offsets, other_offsets, OWN, False,
     )  # fmt: skip
     diagonal, low, high = band(
         sequence, own_length, other_length, q_offsets, q_offset, ends_aligned, before, after, False
@@ -42,9 +47,13 @@ def forward(
     owned = first + tl.arange(0, OWN) < own_length
     query, kv_head = own_start + first, head // group
     row = plan_row(batch, head, plan_sharing, plan_heads)
-    entry, entry_last, flags = plan_entry(row, first, tiles, own_tokens, other_tokens, OWN, OTHER)
+    entry, entry_last = plan_entry(row, first, tiles, other_tokens, OWN, OTHER)
+    _own_flags, flags = seen_rows(row, own_tokens, other_tokens, False)
+    slope_index = sequence * own_heads + head
+    index = row_index(own_tokens, own_heads, batch, query, head)
 
     queries = load_tile(q, q_b, q_s, q_h, batch, query, head, owned, DIM, WIDTH)
+    own_hash = load_rows(query_hashes, index, owned)
     peak = tl.full((OWN,), float("-inf"), tl.float32)
     total = tl.zeros((OWN,), tl.float32)
     result = tl.zeros((OWN, V_WIDTH), tl.float32)
@@ -61,9 +70,10 @@ def forward(
                 own_segments, other_segments, mask, mask_sharing, mask_batch, mask_head, mask_row,
                 MASK_HAS_KEYS, FLOAT_MASK, OWN, False, EDGE,
             )  # fmt: skip
+            distance = distances(first, token, diagonal, slopes, OWN, OTHER)
             s, _ = scores(
-                products(queries, keys, PRECISION), visible, bias, scale, softcap,
-                slopes, sequence * own_heads + head, first, token, diagonal, FLOAT_MASK,
+                products(queries, keys, PRECISION), visible, bias, distance,
+                scale, softcap, slopes, slope_index, COARSE_TANH, FLOAT_MASK,
             )  # fmt: skip
             new_peak = tl.maximum(peak, tl.max(s, 1))
             shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
@@ -71,15 +81,14 @@ def forward(
             decay = exponential(peak - shift, FLOAT_MASK)
             total = total * decay + tl.sum(p, 1)
             peak = new_peak
-            keep = kept(seeds, threshold, batch, head, query, key, OWN, OTHER, False)
+            keep = kept(own_hash, key_hashes, batch * other_tokens + key, valid, threshold)
             values = load_tile(v, v_b, v_s, v_h, batch, key, kv_head, valid, V_DIM, V_WIDTH)
             result = accumulate(result * decay[:, None], tl.where(keep, p, 0.0), values, PRECISION)
 
     no_key = total == 0
     total = tl.where(no_key, 1.0, total)
     result = tl.where(no_key[:, None], 0.0, result * (keep_scale / total)[:, None])
-    store_tile(out, result, own_tokens, own_heads, batch, query, head, owned, V_DIM)
-    index = row_index(own_tokens, own_heads, batch, query, head)
+    store_tile(out, out_b, out_s, out_h, batch, query, head, owned, result, V_DIM)
     if not FLOAT_MASK:
         peak *= LN_2
     if log2_total is None:

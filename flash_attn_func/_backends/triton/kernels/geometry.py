@@ -42,13 +42,12 @@ def _extent(
 
 @triton.jit
 def locate(
-    tiles: tl.tensor, own_heads: tl.tensor, sequences: tl.tensor,
+    program: tl.tensor, tiles: tl.tensor, own_heads: tl.tensor, sequences: tl.tensor,
     own_tokens: tl.tensor, other_tokens: tl.tensor,
     own_offsets: tl.tensor, other_offsets: tl.tensor, OWN: tl.constexpr, BY_KEY: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The program's batch row, sequence (counted over all rows), head and first token, then the
     start and length of that sequence on both sides. The grid has one axis, so no 65,535 limit."""
-    program = tl.program_id(0)
     tile = program % tiles
     if not BY_KEY:  # under a causal mask the longest loops then start first
         tile = tiles - 1 - tile
@@ -116,17 +115,28 @@ def plan_row(
 
 @triton.jit
 def plan_entry(
-    row: tl.tensor, first: tl.tensor, tiles: tl.tensor,
-    own_tokens: tl.tensor, other_tokens: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr,
+    row: tl.tensor, first: tl.tensor, tiles: tl.tensor, other_tokens: tl.tensor,
+    own_size: tl.tensor, other_size: tl.tensor,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The first and last index of an own tile's entry in `plan`, and the row's start in `seen`.
+    """The first and last index of an own tile's entry in `plan`. An entry holds the two counts,
+    the interior tiles after them, and the edge tiles from its end backwards."""
+    width = tl.cdiv(other_tokens, other_size) + PLAN_HEADER
+    entry = (row * tiles + first // own_size) * width
+    return entry, entry + width - 1
 
-    An entry holds the two counts, the interior tiles after them, and the edge tiles from its end
-    backwards. A row of `seen` flags the tokens that take part: the other side's, then the own.
-    """
-    width = tl.cdiv(other_tokens, OTHER) + PLAN_HEADER
-    entry = (row * tiles + first // OWN) * width
-    return entry, entry + width - 1, row * (other_tokens + own_tokens)
+
+@triton.jit
+def seen_rows(
+    row: tl.tensor, own_tokens: tl.tensor, other_tokens: tl.tensor, BY_KEY: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Where the flags of the own and of the other tokens start. A row of `seen` flags the queries
+    that take part, then the keys."""
+    start = row * (own_tokens + other_tokens)
+    if BY_KEY:
+        own, other = start + other_tokens, start
+    else:
+        own, other = start, start + own_tokens
+    return own, other
 
 
 @triton.jit
@@ -139,7 +149,7 @@ def takes_part(
         own = first + tl.arange(0, owned.shape[0])
         meets = tl.maximum(own + low, 0) <= tl.minimum(own + high, other_length - 1)
     else:
-        meets = load_rows(seen, flags + other_length + first, owned) != 0
+        meets = load_rows(seen, flags + first, owned) != 0
     return meets
 
 

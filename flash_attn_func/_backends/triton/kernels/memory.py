@@ -19,6 +19,16 @@ def _within_dim(valid: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.
 
 
 @triton.jit
+def _pointers(
+    tensor: tl.tensor, batch_stride: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor,
+    batch: tl.tensor, token: tl.tensor, head: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    start = tensor + (batch * batch_stride + head.to(tl.int64) * head_stride) * VECTOR
+    rows = (token + tl.arange(0, ROWS)).to(tl.int64) * token_stride * VECTOR
+    return start + tl.arange(0, WIDTH)[None, :] + rows[:, None]
+
+
+@triton.jit
 def load_tile(
     tensor: tl.tensor, batch_stride: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor,
     batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor,
@@ -28,23 +38,26 @@ def load_tile(
     if tensor is None:
         tile = tl.zeros((valid.shape[0], WIDTH), tl.float32)
     else:
-        start = tensor + (batch * batch_stride + head.to(tl.int64) * head_stride) * VECTOR
-        rows = (token + tl.arange(0, valid.shape[0])).to(tl.int64) * token_stride * VECTOR
-        pointers = start + tl.arange(0, WIDTH)[None, :] + rows[:, None]
+        pointers = _pointers(
+            tensor, batch_stride, token_stride, head_stride,
+            batch, token, head, valid.shape[0], WIDTH,
+        )  # fmt: skip
         tile = tl.load(pointers, _within_dim(valid, DIM, WIDTH), 0.0)
     return tile
 
 
 @triton.jit
 def store_tile(
-    tensor: tl.tensor, tile: tl.tensor, tokens: tl.tensor, heads: tl.tensor,
-    batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor, DIM: tl.constexpr,
+    tensor: tl.tensor, batch_stride: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor,
+    batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor,
+    tile: tl.tensor, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write the valid rows into a contiguous (batch, tokens, heads, DIM) tensor."""
-    rows = ((batch * tokens + token + tl.arange(0, tile.shape[0])) * heads + head) * DIM
-    offsets = rows[:, None] + tl.arange(0, tile.shape[1])[None, :]
-    inside = _within_dim(valid, DIM, tile.shape[1])
-    tl.store(tensor + offsets, tile.to(tensor.dtype.element_ty), inside)
+    """The reverse of `load_tile`."""
+    pointers = _pointers(
+        tensor, batch_stride, token_stride, head_stride,
+        batch, token, head, tile.shape[0], tile.shape[1],
+    )  # fmt: skip
+    tl.store(pointers, tile.to(tensor.dtype.element_ty), _within_dim(valid, DIM, tile.shape[1]))
 
 
 @triton.jit

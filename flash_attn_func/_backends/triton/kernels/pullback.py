@@ -2,11 +2,12 @@
 
     E = M (G V') - delta               dS = P E
     tE = M (tG V' + G tV') - t_delta   tdS = P ((tS - t_lse) E + tE)
-    dZ = (1 - T^2) dS                  tdZ = (1 - T^2) (tdS - 2 T tZ dS / c)
     tdQ = scale (tdZ K + dZ tK)        tdK = scale (tdZ' Q + dZ' tQ)
     tdV = (P (tS - t_lse) M)' G + (P M)' tG
 
-The backward pass is the case where the inputs stand still and tG is the cotangent.
+scores.py leads from dS and tdS to dZ and tdZ. The mask's result is tdS, and a slope's the sum of
+-tdS distance. The backward pass is the case where the inputs stand still and tG is the
+cotangent.
 
 The formulas are symmetric in (Q, G) and (K, V), so the kernel calls the own pair (x, y) and the
 other pair (a, b). It runs once by query for dq and once by key for dk and dv: each result is then
@@ -18,20 +19,29 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from .bias_gradients import place_in_round, slope_terms, write_mask_gradient
+from .dropout import kept
 from .entry import kernel
-from .geometry import band, locate, nth_tile, plan_entry, plan_row, reach, takes_part, tile_count
-from .memory import load_rows, load_tile, row_index, store_tile
-from .scores import (
-    accumulate,
-    add_products,
-    along_queries,
-    kept,
-    products,
-    scores,
-    through_tanh,
-    visibility,
-    weights,
+from .geometry import (
+    band,
+    locate,
+    nth_tile,
+    plan_entry,
+    plan_row,
+    reach,
+    seen_rows,
+    takes_part,
+    tile_count,
 )
+from .masks import load_mask, visibility
+from .memory import load_rows, load_tile, row_index, store_rows, store_tile
+from .products import accumulate, add_products, products
+from .scores import distances, score_curvature, score_pullback, score_tangent, scores, weights
+
+
+@triton.jit
+def _along_queries(values: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
+    return values[None, :] if BY_KEY else values[:, None]
 
 
 @triton.jit
@@ -40,11 +50,11 @@ def _statistics(
     index: tl.tensor, valid: tl.tensor, BY_KEY: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     return (
-        along_queries(load_rows(lse, index, valid), BY_KEY),
-        along_queries(load_rows(log2_total, index, valid), BY_KEY),
-        along_queries(load_rows(t_lse, index, valid), BY_KEY),
-        along_queries(load_rows(delta, index, valid), BY_KEY),
-        along_queries(load_rows(t_delta, index, valid), BY_KEY),
+        _along_queries(load_rows(lse, index, valid), BY_KEY),
+        _along_queries(load_rows(log2_total, index, valid), BY_KEY),
+        _along_queries(load_rows(t_lse, index, valid), BY_KEY),
+        _along_queries(load_rows(delta, index, valid), BY_KEY),
+        _along_queries(load_rows(t_delta, index, valid), BY_KEY),
     )
 
 
@@ -58,10 +68,17 @@ def pullback(
     b: tl.tensor, b_b: tl.int64, b_s: tl.int32, b_h: tl.int64,
     ta: tl.tensor, ta_b: tl.int64, ta_s: tl.int32, ta_h: tl.int64,
     tb: tl.tensor, tb_b: tl.int64, tb_s: tl.int32, tb_h: tl.int64,
+    t_slopes: tl.tensor, t_mask: tl.tensor, t_mask_sharing: tl.int32, T_MASK_HAS_KEYS: tl.constexpr,
+    t_mask_batch: tl.int64, t_mask_head: tl.int64, t_mask_row: tl.int64,
     lse: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor, delta: tl.tensor, t_delta: tl.tensor,
-    dx: tl.tensor, dy: tl.tensor, BY_KEY: tl.constexpr,
+    dx: tl.tensor, dx_b: tl.int64, dx_s: tl.int32, dx_h: tl.int64,
+    dy: tl.tensor, dy_b: tl.int64, dy_s: tl.int32, dy_h: tl.int64,
+    dlse: tl.tensor, d_slopes: tl.tensor, d_key_bias: tl.tensor,
+    d_mask: tl.tensor, run: tl.int32, round_first: tl.int32, round_size: tl.int32,
+    members: tl.int32, ADD_TO_MASK: tl.constexpr, BY_KEY: tl.constexpr,
     group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
-    seeds: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor, PRECISION: tl.constexpr,
+    query_hashes: tl.tensor, key_hashes: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor,
+    COARSE_TANH: tl.constexpr, PRECISION: tl.constexpr,
     DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
     tiles: tl.int32, own_heads: tl.int32, sequences: tl.int32,
     own_tokens: tl.int32, other_tokens: tl.int32, own_offsets: tl.tensor, other_offsets: tl.tensor,
@@ -72,10 +89,18 @@ def pullback(
     plan: tl.tensor, seen: tl.tensor, plan_sharing: tl.int32, plan_heads: tl.int32,
     MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`t_lse` is None when the scores stand still, and dy, which is dv, when it runs by query."""
+    """`t_lse` is None when the scores stand still. Results that are None are left out.
+
+    By query they are dq, `d_mask`, and in `d_slopes` a term for each query. By key they are dk, dv,
+    and in `d_key_bias` the sums of tdS over each query head's interior and edge tiles. A program
+    then serves `members` query heads, and `own_heads` counts such sets.
+    """
+    program = tl.program_id(0)
+    if d_mask is not None:
+        program, matrix = place_in_round(tiles, run, round_first, round_size)
     batch, sequence, own_head, first, own_start, own_length, other_start, other_length = locate(
-        tiles, own_heads, sequences, own_tokens, other_tokens, own_offsets, other_offsets,
-        OWN, BY_KEY,
+        program, tiles, own_heads, sequences,
+        own_tokens, other_tokens, own_offsets, other_offsets, OWN, BY_KEY,
     )  # fmt: skip
     diagonal, low, high = band(
         sequence, own_length, other_length, q_offsets, q_offset, ends_aligned, before, after, BY_KEY
@@ -85,30 +110,37 @@ def pullback(
     )
     owned = first + tl.arange(0, OWN) < own_length
     own = own_start + first
+    TO_BIAS: tl.constexpr = (d_mask is not None or d_key_bias is not None) or d_slopes is not None
 
-    xs = load_tile(x, x_b, x_s, x_h, batch, own, own_head, owned, DIM, WIDTH)
-    txs = load_tile(tx, tx_b, tx_s, tx_h, batch, own, own_head, owned, DIM, WIDTH)
-    ys = load_tile(y, y_b, y_s, y_h, batch, own, own_head, owned, V_DIM, V_WIDTH)
-    tys = load_tile(ty, ty_b, ty_s, ty_h, batch, own, own_head, owned, V_DIM, V_WIDTH)
     if BY_KEY:
-        heads, members = own_heads * group, group
+        served, x_head = members, own_head * members // group
+        own_hash = load_rows(key_hashes, batch * own_tokens + own, owned)
     else:
-        heads, members = own_heads, 1
+        served, x_head = 1, own_head
+        own_index = row_index(own_tokens, own_heads, batch, own, own_head)
+        own_hash = load_rows(query_hashes, own_index, owned)
         row_lse, row_total, row_t_lse, row_delta, row_t_delta = _statistics(
-            lse, log2_total, t_lse, delta, t_delta,
-            row_index(own_tokens, heads, batch, own, own_head), owned, BY_KEY,
-        )  # fmt: skip
+            lse, log2_total, t_lse, delta, t_delta, own_index, owned, BY_KEY
+        )
+    heads = own_heads * served  # of the queries
+    xs = load_tile(x, x_b, x_s, x_h, batch, own, x_head, owned, DIM, WIDTH)
+    txs = load_tile(tx, tx_b, tx_s, tx_h, batch, own, x_head, owned, DIM, WIDTH)
+    ys = load_tile(y, y_b, y_s, y_h, batch, own, x_head, owned, V_DIM, V_WIDTH)
+    tys = load_tile(ty, ty_b, ty_s, ty_h, batch, own, x_head, owned, V_DIM, V_WIDTH)
     x_result = tl.zeros((OWN, WIDTH), tl.float32)
     y_result = tl.zeros((OWN, V_WIDTH), tl.float32)
+    moment, total = tl.zeros((OWN,), tl.float32), tl.zeros((OWN,), tl.float32)
+    mean_distance = tl.zeros((OWN,), tl.float32)
 
     for EDGE in tl.static_range(2):
-        for member in range(members):
-            head = own_head * members + member  # of the queries
+        for member in range(served):
+            head = own_head * served + member
             other_head = head if BY_KEY else head // group
+            slope_index = sequence * heads + head
             row = plan_row(batch, head, plan_sharing, plan_heads)
-            entry, entry_last, flags = plan_entry(
-                row, first, tiles, own_tokens, other_tokens, OWN, OTHER
-            )
+            entry, entry_last = plan_entry(row, first, tiles, other_tokens, OWN, OTHER)
+            _own_flags, flags = seen_rows(row, own_tokens, other_tokens, BY_KEY)
+            key_sums = tl.zeros((OWN,), tl.float32)
             count = tile_count(plan, entry, begin, end, inner_begin, inner_end, OTHER, EDGE)
             for n in range(count):
                 token, valid = nth_tile(
@@ -121,30 +153,42 @@ def pullback(
                 bs = load_tile(b, b_b, b_s, b_h, batch, at, other_head, valid, V_DIM, V_WIDTH)
                 tbs = load_tile(tb, tb_b, tb_s, tb_h, batch, at, other_head, valid, V_DIM, V_WIDTH)
                 if BY_KEY:
+                    index = row_index(other_tokens, heads, batch, at, head)
                     row_lse, row_total, row_t_lse, row_delta, row_t_delta = _statistics(
-                        lse, log2_total, t_lse, delta, t_delta,
-                        row_index(other_tokens, heads, batch, at, head), valid, BY_KEY,
-                    )  # fmt: skip
+                        lse, log2_total, t_lse, delta, t_delta, index, valid, BY_KEY
+                    )
                 visible, bias = visibility(
                     batch, head, first, token, valid, own_length, other_length, low, high,
                     own_segments, other_segments,
                     mask, mask_sharing, mask_batch, mask_head, mask_row,
                     MASK_HAS_KEYS, FLOAT_MASK, OWN, BY_KEY, EDGE,
                 )  # fmt: skip
+                distance = distances(first, token, diagonal, slopes, OWN, OTHER)
                 s, tanh = scores(
-                    products(xs, as_, PRECISION), visible, bias, scale, softcap,
-                    slopes, sequence * heads + head, first, token, diagonal, FLOAT_MASK,
+                    products(xs, as_, PRECISION), visible, bias, distance,
+                    scale, softcap, slopes, slope_index, COARSE_TANH, FLOAT_MASK,
                 )  # fmt: skip
                 p = weights(s, row_lse, row_total, FLOAT_MASK)
-                keep = kept(seeds, threshold, batch, head, own, at, OWN, OTHER, BY_KEY)
+                if BY_KEY:
+                    keep = kept(own_hash, query_hashes, index, valid, threshold)
+                else:
+                    keep = kept(own_hash, key_hashes, batch * other_tokens + at, valid, threshold)
 
-                t_z = tl.zeros((OWN, OTHER), tl.float32)
-                if tx is not None:
-                    t_z = add_products(t_z, txs, as_, PRECISION)
-                if ta is not None:
-                    t_z = add_products(t_z, xs, tas, PRECISION)
-                t_z *= scale
-                centred = through_tanh(t_z, tanh, softcap) - row_t_lse
+                if t_lse is not None:
+                    t_raw = tl.zeros((OWN, OTHER), tl.float32)
+                    if tx is not None:
+                        t_raw = add_products(t_raw, txs, as_, PRECISION)
+                    if ta is not None:
+                        t_raw = add_products(t_raw, xs, tas, PRECISION)
+                    t_bias = load_mask(
+                        t_mask, t_mask_sharing, t_mask_batch, t_mask_head, t_mask_row, batch, head,
+                        first, token, own_length, other_length, T_MASK_HAS_KEYS, OWN, OTHER, BY_KEY,
+                    )  # fmt: skip
+                    t_s = score_tangent(
+                        t_raw, tanh, visible, t_bias, distance,
+                        scale, softcap, t_mask, t_slopes, slope_index,
+                    )  # fmt: skip
+                    centred = t_s - row_t_lse
 
                 if dy is not None:
                     if t_lse is not None:
@@ -154,38 +198,61 @@ def pullback(
                         dropped = tl.where(keep, p, 0.0)
                         y_result = accumulate(y_result, dropped, tbs, PRECISION)
 
-                if dx is not None:
+                if dx is not None or TO_BIAS:
                     t_e = tl.zeros((OWN, OTHER), tl.float32)
                     if ty is not None and b is not None:
                         t_e = add_products(t_e, tys, bs, PRECISION)
                     if y is not None and tb is not None:
                         t_e = add_products(t_e, ys, tbs, PRECISION)
-                    if seeds is not None:
+                    if key_hashes is not None:
                         t_e = tl.where(keep, t_e * keep_scale, 0.0)
                     t_e -= row_t_delta
-                    if t_lse is not None:
+                    if t_lse is None:
+                        td_s = p * t_e
+                        td_z = score_pullback(td_s, tanh, softcap)
+                    else:
                         e = products(ys, bs, PRECISION)
-                        if seeds is not None:
+                        if key_hashes is not None:
                             e = tl.where(keep, e * keep_scale, 0.0)
                         e -= row_delta
-                        if softcap is not None:
-                            centred -= tanh * t_z * (2.0 / softcap)
-                        t_e += centred * e
-                        if ta is not None:
-                            d_z = through_tanh(p * e, tanh, softcap)
+                        d_s = p * e
+                        if dx is not None and ta is not None:
+                            d_z = score_pullback(d_s, tanh, softcap)
                             x_result = accumulate(x_result, d_z, tas, PRECISION)
-                    td_z = through_tanh(p * t_e, tanh, softcap)
-                    x_result = accumulate(x_result, td_z, as_, PRECISION)
+                        td_s = p * (t_e + centred * e)
+                        td_z = score_curvature(td_s, d_s, t_raw, tanh, scale, softcap)
+                    if dx is not None:
+                        x_result = accumulate(x_result, td_z, as_, PRECISION)
+
+                if TO_BIAS:
+                    td_s = tl.where(visible, td_s, 0.0)
+                    if d_mask is not None:
+                        write_mask_gradient(
+                            d_mask, matrix, td_s, first, token, own_length, other_length,
+                            ADD_TO_MASK,
+                        )  # fmt: skip
+                    if d_key_bias is not None:
+                        key_sums += tl.sum(td_s, 1)
+                    if d_slopes is not None:
+                        moment += tl.sum(td_s * distance, 1)
+                        total += tl.sum(td_s, 1)
+                        mean_distance += tl.sum(p * distance, 1)
+            if d_key_bias is not None:
+                sums_index = row_index(own_tokens, 2 * heads, batch, own, 2 * head + EDGE)
+                store_rows(d_key_bias, key_sums, sums_index, owned)
 
     # An own token that takes no part may hold NaN, which has stayed within its row of the results.
     live = tl.zeros((OWN,), tl.int32) != 0
-    for member in range(members):
-        row = plan_row(batch, own_head * members + member, plan_sharing, plan_heads)
-        _, _, flags = plan_entry(row, first, tiles, own_tokens, other_tokens, OWN, OTHER)
-        live |= takes_part(seen, flags, first, owned, other_length, low, high)
+    for member in range(served):
+        row = plan_row(batch, own_head * served + member, plan_sharing, plan_heads)
+        own_flags, _flags = seen_rows(row, own_tokens, other_tokens, BY_KEY)
+        live |= takes_part(seen, own_flags, first, owned, other_length, low, high)
     if dx is not None:
         x_result = tl.where(live[:, None], x_result * scale, 0.0)
-        store_tile(dx, x_result, own_tokens, own_heads, batch, own, own_head, owned, DIM)
+        store_tile(dx, dx_b, dx_s, dx_h, batch, own, own_head, owned, x_result, DIM)
     if dy is not None:
         y_result = tl.where(live[:, None], y_result * keep_scale, 0.0)
-        store_tile(dy, y_result, own_tokens, own_heads, batch, own, own_head, owned, V_DIM)
+        store_tile(dy, dy_b, dy_s, dy_h, batch, own, own_head, owned, y_result, V_DIM)
+    if d_slopes is not None:
+        terms = slope_terms(moment, total, mean_distance, load_rows(dlse, own_index, owned))
+        store_rows(d_slopes, tl.where(live, terms, 0.0), own_index, owned)

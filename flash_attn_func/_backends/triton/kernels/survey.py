@@ -1,63 +1,123 @@
-"""Finds, on the device, the tiles that a mask or segments leave wholly or partly visible."""
+"""Finds, on the device, the tiles that a mask or segments leave wholly or partly visible.
+
+`survey` visits pairs once in a pass, and gives each square block a kind. `plan_tiles` then lists a
+sweep's live tiles from those kinds alone.
+"""
 
 from __future__ import annotations
 
+import triton
 import triton.language as tl
 
 from .entry import kernel
-from .geometry import PLAN_HEADER, band, locate, plan_entry, plan_row, reach
-from .memory import store_rows
-from .scores import visibility
+from .geometry import PLAN_HEADER, band, plan_entry, reach, seen_rows
+from .masks import visibility
+from .memory import load_rows, store_rows
+
+HIDDEN, PARTIAL, WHOLE = map(tl.constexpr, range(3))
+_SCANNED_IDS = tl.constexpr(512)
+_PLANNED_TILES = tl.constexpr(128)
+
+
+@triton.jit
+def _keys_of_segments(
+    q_segments: tl.tensor, kv_segments: tl.tensor, first: tl.tensor, owned: tl.tensor,
+    begin: tl.tensor, end: tl.tensor,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Narrows a range of keys to those whose ids lie between the least and greatest query's."""
+    own_ids = load_rows(q_segments, first, owned)
+    greatest = tl.max(own_ids, 0)
+    least = tl.maximum(tl.min(tl.where(owned & (own_ids >= 0), own_ids, greatest), 0), 0)
+    firsts = tl.zeros((_SCANNED_IDS,), tl.int32) + end
+    ends = tl.zeros((_SCANNED_IDS,), tl.int32)
+    for start in range(begin, end, _SCANNED_IDS):
+        keys = start + tl.arange(0, _SCANNED_IDS)
+        ids = load_rows(kv_segments, start, keys < end)
+        may_match = (keys < end) & (ids >= least) & (ids <= greatest)
+        firsts = tl.where(may_match, tl.minimum(firsts, keys), firsts)
+        ends = tl.where(may_match, keys + 1, ends)
+    return tl.min(firsts, 0), tl.max(ends, 0)
 
 
 @kernel
 def survey(
-    tiles: tl.int32, own_heads: tl.int32, sequences: tl.int32,
-    own_tokens: tl.int32, other_tokens: tl.int32, own_offsets: tl.tensor, other_offsets: tl.tensor,
+    blocks: tl.tensor, seen: tl.tensor, plan_heads: tl.int32,
+    own_tokens: tl.int32, other_tokens: tl.int32,
     q_offsets: tl.tensor, q_offset: tl.int64, ends_aligned: tl.int32,
     before: tl.int64, after: tl.int64, own_segments: tl.tensor, other_segments: tl.tensor,
     mask: tl.tensor, mask_sharing: tl.int32,
     mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
-    plan: tl.tensor, seen: tl.tensor, plan_sharing: tl.int32, plan_heads: tl.int32,
-    MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
-    BY_KEY: tl.constexpr,
+    MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the own tile's entry in `plan`, and sets `seen`, which starts as zeros, for each token
-    that takes part. Programs that set the same flag all write 1."""
-    batch, sequence, head, first, _, own_length, _, other_length = locate(
-        tiles, own_heads, sequences, own_tokens, other_tokens, own_offsets, other_offsets,
-        OWN, BY_KEY,
-    )  # fmt: skip
+    """A program owns a block of queries, in dense input. `blocks` and `seen` start as zeros, and
+    programs that set the same flag in `seen` all write 1."""
+    program, query_blocks = tl.program_id(0), tl.cdiv(own_tokens, BLOCK)
+    row, first = program // query_blocks, program % query_blocks * BLOCK
+    batch, head = (row // plan_heads).to(tl.int64), row % plan_heads
     _, low, high = band(
-        sequence, own_length, other_length, q_offsets, q_offset, ends_aligned, before, after, BY_KEY
+        batch, own_tokens, other_tokens, q_offsets, q_offset, ends_aligned, before, after, False
     )
-    begin, end, _, _ = reach(first, own_length, other_length, low, high, OWN, OTHER)
-    owned = first + tl.arange(0, OWN) < own_length
-    row = plan_row(batch, head, plan_sharing, plan_heads)
-    entry, entry_last, flags = plan_entry(row, first, tiles, own_tokens, other_tokens, OWN, OTHER)
+    begin, end, _, _ = reach(first, own_tokens, other_tokens, low, high, BLOCK, BLOCK)
+    owned = first + tl.arange(0, BLOCK) < own_tokens
+    if own_segments is not None:
+        begin, end = _keys_of_segments(
+            own_segments + batch * own_tokens, other_segments + batch * other_tokens,
+            first, owned, begin, end,
+        )  # fmt: skip
+    query_flags, key_flags = seen_rows(row.to(tl.int64), own_tokens, other_tokens, False)
+    kinds = blocks + program.to(tl.int64) * tl.cdiv(other_tokens, BLOCK)
 
-    own_count = tl.sum(owned.to(tl.int32), 0)
-    interior, edges = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
-    met = tl.zeros((OWN, OTHER), tl.int32)
-    for tile in range(begin // OTHER, tl.cdiv(end, OTHER)):
-        token = tile * OTHER
+    queries = tl.minimum(own_tokens - first, BLOCK)
+    met = tl.zeros((BLOCK, BLOCK), tl.int32)
+    for block in range(begin // BLOCK, tl.cdiv(end, BLOCK)):
+        token = block * BLOCK
         visible, _bias = visibility(
-            batch, head, first, token, token + tl.arange(0, OTHER) < end,
-            own_length, other_length, low, high,
+            batch, head, first, token, token + tl.arange(0, BLOCK) < end,
+            own_tokens, other_tokens, low, high,
             own_segments, other_segments, mask, mask_sharing, mask_batch, mask_head, mask_row,
-            MASK_HAS_KEYS, FLOAT_MASK, OWN, BY_KEY, True,
+            MASK_HAS_KEYS, FLOAT_MASK, BLOCK, False, True,
         )  # fmt: skip
         pairs = (visible & owned[:, None]).to(tl.int32)
         met |= pairs
         partners = tl.sum(pairs, 0)
-        store_rows(seen, 1, flags + token, partners > 0)
+        store_rows(seen, 1, key_flags + token, partners > 0)
         count = tl.sum(partners, 0)
-        whole = count == own_count * OTHER
-        partial = (count > 0) & (count < own_count * OTHER)
-        tl.store(plan + entry + PLAN_HEADER + interior, tile, whole)
-        tl.store(plan + entry_last - edges, tile, partial)
-        interior += whole.to(tl.int32)
-        edges += partial.to(tl.int32)
-    store_rows(seen, tl.max(met, 1), flags + other_tokens + first, owned)
+        is_whole = count == queries * tl.minimum(other_tokens - token, BLOCK)
+        tl.store(kinds + block, tl.where(is_whole, WHOLE, PARTIAL).to(tl.int8), count > 0)
+    store_rows(seen, tl.max(met, 1), query_flags + first, owned)
+
+
+@kernel
+def plan_tiles(
+    blocks: tl.tensor, own_step: tl.int32, other_step: tl.int32, plan: tl.tensor, tiles: tl.int32,
+    own_tokens: tl.int32, other_tokens: tl.int32, own_size: tl.int32, other_size: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes one own tile's entry in `plan`. The steps are the strides of a row of `blocks`."""
+    program = tl.program_id(0)
+    row, first = (program // tiles).to(tl.int64), program % tiles * own_size
+    entry, entry_last = plan_entry(row, first, tiles, other_tokens, own_size, other_size)
+    kinds = blocks + row * tl.cdiv(own_tokens, BLOCK) * tl.cdiv(other_tokens, BLOCK)
+    own_blocks_end = tl.cdiv(tl.minimum(first + own_size, own_tokens), BLOCK)
+
+    interior, edges = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
+    for start in range(0, tl.cdiv(other_tokens, other_size), _PLANNED_TILES):
+        tile = start + tl.arange(0, _PLANNED_TILES)
+        is_whole = (tile + 1) * other_size <= other_tokens
+        is_live = tl.zeros((_PLANNED_TILES,), tl.int32) != 0
+        for own_block in range(first // BLOCK, own_blocks_end):
+            for within in range(0, other_size, BLOCK):
+                token = tile * other_size + within
+                offsets = (token // BLOCK).to(tl.int64) * other_step
+                offsets += tl.cast(own_block, tl.int64) * own_step
+                kind = tl.load(kinds + offsets, token < other_tokens, HIDDEN)
+                is_whole &= kind == WHOLE
+                is_live |= kind != HIDDEN
+        is_edge = is_live & ~is_whole
+        wholes, partials = is_whole.to(tl.int32), is_edge.to(tl.int32)
+        tl.store(plan + entry + PLAN_HEADER + interior + tl.cumsum(wholes, 0) - 1, tile, is_whole)
+        tl.store(plan + entry_last - edges - tl.cumsum(partials, 0) + 1, tile, is_edge)
+        interior += tl.sum(wholes, 0)
+        edges += tl.sum(partials, 0)
     tl.store(plan + entry, interior)
     tl.store(plan + entry + 1, edges)

@@ -8,19 +8,13 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from .dropout import kept
 from .entry import kernel
-from .geometry import band, locate, nth_tile, plan_entry, plan_row, reach, tile_count
+from .geometry import band, locate, nth_tile, plan_entry, plan_row, reach, seen_rows, tile_count
+from .masks import load_mask, visibility
 from .memory import load_rows, load_tile, row_index, store_rows, store_tile
-from .scores import (
-    accumulate,
-    add_products,
-    kept,
-    products,
-    scores,
-    through_tanh,
-    visibility,
-    weights,
-)
+from .products import accumulate, add_products, products
+from .scores import distances, score_tangent, scores, weights
 
 
 @triton.jit
@@ -38,10 +32,14 @@ def tangent(
     tq: tl.tensor, tq_b: tl.int64, tq_s: tl.int32, tq_h: tl.int64,
     tk: tl.tensor, tk_b: tl.int64, tk_s: tl.int32, tk_h: tl.int64,
     tv: tl.tensor, tv_b: tl.int64, tv_s: tl.int32, tv_h: tl.int64,
+    t_slopes: tl.tensor, t_mask: tl.tensor, t_mask_sharing: tl.int32, T_MASK_HAS_KEYS: tl.constexpr,
+    t_mask_batch: tl.int64, t_mask_head: tl.int64, t_mask_row: tl.int64,
     out: tl.tensor, out_b: tl.int64, out_s: tl.int32, out_h: tl.int64,
-    lse: tl.tensor, log2_total: tl.tensor, t_out: tl.tensor, t_lse: tl.tensor,
+    t_out: tl.tensor, t_out_b: tl.int64, t_out_s: tl.int32, t_out_h: tl.int64,
+    lse: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor,
     group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
-    seeds: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor, PRECISION: tl.constexpr,
+    query_hashes: tl.tensor, key_hashes: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor,
+    COARSE_TANH: tl.constexpr, PRECISION: tl.constexpr,
     DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
     tiles: tl.int32, own_heads: tl.int32, sequences: tl.int32,
     own_tokens: tl.int32, other_tokens: tl.int32, own_offsets: tl.tensor, other_offsets: tl.tensor,
@@ -52,10 +50,10 @@ def tangent(
     plan: tl.tensor, seen: tl.tensor, plan_sharing: tl.int32, plan_heads: tl.int32,
     MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out` is None when tq and tk both are, since the scores then stand still."""
+    """`out` is None when the scores stand still."""
     batch, sequence, head, first, own_start, own_length, other_start, other_length = locate(
-        tiles, own_heads, sequences, own_tokens, other_tokens, own_offsets, other_offsets,
-        OWN, False,
+        tl.program_id(0), tiles, own_heads, sequences,
+        own_tokens, other_tokens, own_offsets, other_offsets, OWN, False,
     )  # fmt: skip
     diagonal, low, high = band(
         sequence, own_length, other_length, q_offsets, q_offset, ends_aligned, before, after, False
@@ -66,13 +64,16 @@ def tangent(
     owned = first + tl.arange(0, OWN) < own_length
     query, kv_head = own_start + first, head // group
     row = plan_row(batch, head, plan_sharing, plan_heads)
-    entry, entry_last, flags = plan_entry(row, first, tiles, own_tokens, other_tokens, OWN, OTHER)
+    entry, entry_last = plan_entry(row, first, tiles, other_tokens, OWN, OTHER)
+    _own_flags, flags = seen_rows(row, own_tokens, other_tokens, False)
+    slope_index = sequence * own_heads + head
     index = row_index(own_tokens, own_heads, batch, query, head)
 
     queries = load_tile(q, q_b, q_s, q_h, batch, query, head, owned, DIM, WIDTH)
     t_queries = load_tile(tq, tq_b, tq_s, tq_h, batch, query, head, owned, DIM, WIDTH)
     row_lse = load_rows(lse, index, owned)
     row_total = load_rows(log2_total, index, owned)
+    own_hash = load_rows(query_hashes, index, owned)
     mean = tl.zeros((OWN,), tl.float32)
     # The sum of P tS as the product with V rounds it, so that what tS has in common cancels.
     rounded_mean = tl.zeros((OWN,), tl.float32)
@@ -97,16 +98,24 @@ def tangent(
             if tk is not None:
                 t_keys = load_tile(tk, tk_b, tk_s, tk_h, batch, key, kv_head, valid, DIM, WIDTH)
                 t_raw = add_products(t_raw, queries, t_keys, PRECISION)
+            distance = distances(first, token, diagonal, slopes, OWN, OTHER)
             s, tanh = scores(
-                raw, visible, bias, scale, softcap,
-                slopes, sequence * own_heads + head, first, token, diagonal, FLOAT_MASK,
+                raw, visible, bias, distance,
+                scale, softcap, slopes, slope_index, COARSE_TANH, FLOAT_MASK,
             )  # fmt: skip
             p = weights(s, row_lse[:, None], row_total[:, None], FLOAT_MASK)
-            keep = kept(seeds, threshold, batch, head, query, key, OWN, OTHER, False)
+            keep = kept(own_hash, key_hashes, batch * other_tokens + key, valid, threshold)
             if out is not None:
-                moved = p * through_tanh(t_raw * scale, tanh, softcap)
+                t_bias = load_mask(
+                    t_mask, t_mask_sharing, t_mask_batch, t_mask_head, t_mask_row, batch, head,
+                    first, token, own_length, other_length, T_MASK_HAS_KEYS, OWN, OTHER, False,
+                )  # fmt: skip
+                moved = p * score_tangent(
+                    t_raw, tanh, visible, t_bias, distance,
+                    scale, softcap, t_mask, t_slopes, slope_index,
+                )  # fmt: skip
                 mean += tl.sum(moved, 1)
-                if PRECISION != "tf32x3":
+                if keys.dtype != tl.float32 or PRECISION == "tf32":
                     moved = _rounded(moved, keys.dtype)
                 rounded_mean += tl.sum(moved, 1)
                 values = load_tile(v, v_b, v_s, v_h, batch, key, kv_head, valid, V_DIM, V_WIDTH)
@@ -123,5 +132,5 @@ def tangent(
         result -= rounded_mean[:, None] * outputs.to(tl.float32)
     no_key = row_lse == float("-inf")  # such a row is NaN by now
     result = tl.where(no_key[:, None], 0.0, result)
-    store_tile(t_out, result, own_tokens, own_heads, batch, query, head, owned, V_DIM)
+    store_tile(t_out, t_out_b, t_out_s, t_out_h, batch, query, head, owned, result, V_DIM)
     store_rows(t_lse, tl.where(no_key, 0.0, mean), index, owned)

@@ -1,0 +1,103 @@
+"""Executes the GPU IR that Triton's compiler makes of our kernels, on CPU tensors, with ttsem.
+
+That IR has the architecture's layouts, shared memory, pipelining and matrix instructions. An access
+outside the launch's tensors, or a race between its programs, fails the test.
+"""
+
+import ctypes
+import re
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import torch
+import ttsem
+from triton.backends import backends
+from ttsem import mlir, ops, pidraces, values
+
+from benchmarks.triton_dry_run import dry_run
+
+from .guards import guard_zones
+
+
+def compile_for_ttsem():
+    """Makes this process's compiler stop at the GPU IR, a fifth of the way, and print it as ttsem
+    reads it. Shared memory is allotted later, so every sweep takes its first configuration."""
+    mlir.enable_generic_printing()
+    # The same products, summed in BLAS's order in place of one at a time.
+    ops._fma_chain = lambda a, b, c, dtype: np.asarray(a, dtype) @ np.asarray(b, dtype) + c
+    for backend in backends.values():
+        backend.compiler.add_stages = _stopping_early(backend.compiler.add_stages)
+
+
+def _stopping_early(add_stages):
+    def no_binary(module, metadata):
+        metadata.update(name=re.search(r'sym_name = "(\w+)"', str(module))[1], shared=0)
+        return b""
+
+    def add_early_stages(backend, stages, *arguments):
+        add_stages(backend, stages, *arguments)
+        for name in stages.keys() - {"ttir", "ttgir"}:
+            del stages[name]
+        stages[backend.binary_ext] = no_binary
+
+    return add_early_stages
+
+
+@contextmanager
+def executed(architecture, **changes):
+    """As `dry_run`, but calls give their results."""
+    with guard_zones(), dry_run(architecture, execute, **changes) as launched:
+        yield launched
+
+
+_parsed = cache(mlir.parse)
+
+
+def execute(launch):
+    kernel = launch.kernel
+    module = _parsed(kernel.asm["ttgir"])
+    arguments, parameters = _run_time_arguments(launch), module.funcs[kernel.name]
+    types = [kind for _, kind in parameters.regions[0].blocks[0].args]
+    scalars = [
+        np.array(value.data_ptr()) if torch.is_tensor(value) else values.cast_to(np.array(value), t)
+        for value, t in zip(arguments, types, strict=True)
+    ]
+    spans = _spans(filter(torch.is_tensor, arguments))
+    memory = ttsem.Memory()
+    memory.access_log, memory.access_budget = [], float("inf")
+    for start, end in spans:
+        raw = (ctypes.c_uint8 * (end - start)).from_address(start)
+        memory.register(start, np.ctypeslib.as_array(raw))
+    ttsem.Interp(module, memory, (launch.programs, 1, 1)).run_grid(kernel.name, scalars)
+    race = pidraces.find_race(_without_inputs(memory.access_log, spans))
+    assert race is None, f"{kernel.name}: {race}"
+
+
+def _run_time_arguments(launch):
+    kinds = launch.kernel.src.signature.values()
+    pairs = zip(kinds, launch.arguments, strict=True)
+    return [value for kind, value in pairs if kind != "constexpr" and value is not None]
+
+
+def _spans(tensors):
+    """The ranges of addresses from each tensor's first element to its last, joined if they meet."""
+    spans = []
+    for tensor in sorted(tensors, key=torch.Tensor.data_ptr):
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        start, end = tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+        if spans and start < spans[-1][1]:
+            spans[-1][1] = max(spans[-1][1], end)
+        else:
+            spans.append([start, end])
+    return spans
+
+
+def _without_inputs(log, spans):
+    """Reads of memory that nothing writes cannot race, and would be most of the search."""
+    starts = [start for start, _ in spans]
+    touched = [set(np.searchsorted(starts, [a.min(), a.max()], "right")) for _, _, _, a, *_ in log]
+    written = set().union(
+        *(s for s, (_, kind, *_) in zip(touched, log, strict=True) if kind != "r")
+    )
+    return [access for access, spans in zip(log, touched, strict=True) if spans & written]

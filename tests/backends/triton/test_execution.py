@@ -1,0 +1,125 @@
+"""The compiled kernels, executed in bfloat16 against the float64 reference."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import func
+
+import flash_attn_func as fa
+from flash_attn_func._backends.triton import launch, target
+
+from ...support.cases import Case
+from ...support.compare import check, outputs, probes
+
+pytest.importorskip("triton")
+pytest.importorskip("ttsem")
+
+from .execution import executed
+
+pytestmark = pytest.mark.usefixtures("executor")
+
+
+class Learned(Case):
+    """With derivatives in the float mask and the slopes."""
+
+    def arguments(self):
+        differentiable, fixed = super().arguments()
+        for name in ("attn_mask", "alibi_slopes"):
+            if name in fixed and fixed[name].is_floating_point():
+                differentiable[name] = fixed.pop(name)
+        return differentiable, fixed
+
+
+def every_pass(function, tensors):
+    def value_and_gradients(tensors, cotangents):
+        results, pullback = func.vjp(function, *tensors)
+        return *results, *pullback(cotangents)
+
+    with fa.use_backend("tiled"):  # only for the shapes
+        cotangents = probes(function(*tensors), 1)
+    directions = probes(tensors, 2), probes(cotangents, 3)
+    return sum(func.jvp(value_and_gradients, (tensors, cotangents), directions), ())
+
+
+def _bias(queries, keys):
+    bias = torch.randn(queries, keys, generator=torch.Generator().manual_seed(0)).bfloat16()
+    bias[-1], bias[:, -3] = -torch.inf, -torch.inf
+    return bias
+
+
+# Each has interior, edge and ragged tiles on both sides. Together they have every option.
+_CALLS = {
+    "padded": {
+        "options": {
+            "causal": True,
+            "attn_mask": torch.arange(270) < 260,
+            "q_segment_ids": (torch.arange(140) >= 135).long()[None],
+            "kv_segment_ids": (torch.arange(270) >= 250).long()[None],
+        },
+        "extras": {},
+        "lengths_q": (140,),
+        "lengths_k": (270,),
+    },
+    "biased": {
+        "options": {
+            "attn_mask": _bias(130, 140),
+            "softcap": 5.0,
+            "dropout_p": 0.1,
+            "window_size": (135, 125),
+            "q_offset": torch.tensor([3]),
+            "return_lse": True,
+        },
+        "extras": {"slopes": 1},
+        "lengths_q": (130,),
+        "lengths_k": (140,),
+    },
+    "packed": {
+        "options": {"softmax_scale": -0.125},
+        "extras": {"trailing": 3, "slopes": 1},
+        "batch": 3,
+        "heads": 1,
+        "lengths_q": (130, 0, 9),
+        "lengths_k": (140, 4, 2),
+    },
+}
+
+
+def _case(name, dim):
+    fields = {"batch": 1, "heads": 2, "kv_heads": 1, "dim": dim, "v_dim": dim} | _CALLS[name]
+    return Learned(0, torch.bfloat16, "cpu", packing="", strides="heads first", **fields)
+
+
+def _needs_support(architecture):
+    reason = target.why_not_for(architecture)
+    return pytest.param(architecture, marks=pytest.mark.skipif(bool(reason), reason=str(reason)))
+
+
+@pytest.mark.parametrize(("name", "dim"), [("padded", 128), ("biased", 64), ("packed", 64)])
+@pytest.mark.parametrize("architecture", [*map(_needs_support, ("sm80", "sm90", "sm100"))])
+def test_every_pass(architecture, name, dim):
+    """With so few processors, heads take turns at the mask, and a kv head is shared out."""
+    with (
+        executed(architecture, processors=2),
+        mock.patch("flash_attn_func._backends.triton.gradients._FEWEST_VISITS", 1),
+    ):
+        check(_case(name, dim), every_pass, "triton")
+
+
+@pytest.mark.parametrize(
+    ("fault", "report"), [("overrun", "unmapped address"), ("race", "write-write")]
+)
+def test_a_planted_fault_is_reported(fault, report):
+    run = launch.run
+
+    def faulty(kernel, programs, arguments, *others):
+        if "out" in arguments:
+            arguments |= {"out": arguments["out"][:, :-1]} if fault == "overrun" else {"out_h": 0}
+        run(kernel, programs, arguments, *others)
+
+    with (
+        executed("sm80", processors=2),
+        mock.patch.object(launch, "run", faulty),
+        pytest.raises(RuntimeError, match=report),
+    ):
+        check(_case("padded", 128), outputs, "triton")
