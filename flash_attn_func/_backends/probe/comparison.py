@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ..protocol import Declined
-from ..triton.target import fp32_precision
 
 _TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 1e-2, torch.float32: 2e-4, torch.float64: 1e-9}
 _TF32_TOLERANCE = 1e-2
@@ -36,6 +35,14 @@ def errors_as_faults() -> Iterator[None]:
         raise Fault(f"it raised {type(error).__name__}: {first_line}") from None
 
 
+def uses_tf32(dtype: torch.dtype) -> bool:
+    if dtype is not torch.float32:
+        return False
+    from ..triton.target import fp32_precision  # back ends are imported on first use
+
+    return fp32_precision() == "tf32"
+
+
 def size_of(expected: Tensor) -> float:
     return max(_SMALLEST_SIZE, float(expected.nan_to_num(0.0, 0.0, 0.0).abs().max()))
 
@@ -47,10 +54,11 @@ def require_close(
     largest expected value."""
     if actual.shape != expected.shape:
         raise Fault(f"{name} has shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
-    uses_tf32 = dtype is torch.float32 and fp32_precision() == "tf32"
-    tolerance = _TF32_TOLERANCE if uses_tf32 else _TOLERANCES[dtype]
+    tolerance = _TF32_TOLERANCE if uses_tf32(dtype) else _TOLERANCES[dtype]
     limit = tolerance * (size_of(expected) if size is None else size)
-    errors = (actual - expected).abs().masked_fill(actual == expected, 0.0)
+    # A score_mod may give NaN, or scores so large that float32 cannot hold their lse any closer.
+    agrees = torch.isclose(actual.double(), expected, rtol=1e-6, atol=0.0, equal_nan=True)
+    errors = (actual - expected).abs().masked_fill(agrees, 0.0)
     errors = errors.nan_to_num(torch.inf, torch.inf)
     wrong = int((errors > limit).sum())
     if wrong:

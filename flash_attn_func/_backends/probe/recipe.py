@@ -114,7 +114,8 @@ def _recipe(problem: Problem, lengths: Lengths) -> Recipe:
     page, table = _page_size(problem), problem.layout.block_table
     if table is not None and table.shape[-1] > 1:  # so that a sequence crosses a page's end
         lengths = lengths._replace(keys=(lengths.keys[0] + page, *lengths.keys[1:]))
-    if any(ROLES.get(slot.name, slot.name) not in _AXES for slot in header.slots):
+    has_unknown = any(ROLES.get(slot.name, slot.name) not in _AXES for slot in header.slots)
+    if has_unknown or problem.options.program is not None:
         lengths = _within_the_call(problem, lengths)
     sizes = _sizes(problem, lengths, page)
     pairs = zip(header.slots, tensors, strict=True)
@@ -134,7 +135,7 @@ def _page_size(problem: Problem) -> int:
 
 
 def _within_the_call(problem: Problem, lengths: Lengths) -> Lengths:
-    """An operand of unknown meaning, such as a table, may cover only the call's own positions."""
+    """A program, or an operand of unknown meaning, may hold only at the call's own positions."""
     sequences, queries, keys = 1, problem.q.shape[-3], problem.k.shape[-3]
     if problem.layout.cu_seqlens_q is not None:
         sequences = problem.layout.cu_seqlens_q.shape[-1] - 1
@@ -206,6 +207,8 @@ def _options(problem: Problem, lengths: Lengths) -> Options:
         softcap=_SOFTCAP if options.softcap else 0.0,
         dropout_p=_DROPOUT if options.dropout_p else 0.0,
         backend=None,
+        program_floats=(),  # the call's own serve, but new ones need no new probe
+        program_integers=(),
     )
 
 
@@ -221,6 +224,8 @@ def _window(problem: Problem) -> tuple[int, int]:
     if _has_one_known_diagonal(problem):
         left_is_idle = problem.offset - left + problem.q.shape[-3] <= 1
         right_is_idle = problem.offset + right + 1 >= problem.k.shape[-3]
+    if problem.options.program is not None:  # which may hold only within the call's own window
+        return min(left, _LEFT), min(right, _RIGHT)
     if left != UNBOUNDED:
         left = _FAR if left_is_idle else _LEFT
     if right > 0:
@@ -238,7 +243,7 @@ def _offset(problem: Problem, lengths: Lengths, left: int, right: int) -> int | 
     own, diagonal = problem.k.shape[-3] - problem.q.shape[-3], lengths.keys[0] - lengths.queries[0]
     if offset in (0, own):
         return 0 if offset == 0 else diagonal
-    if right == 0 and left != _LEFT and offset + 1 >= problem.k.shape[-3]:
+    if right == 0 and left in (UNBOUNDED, _FAR) and offset + 1 >= problem.k.shape[-3]:
         return lengths.keys[0]  # causal, yet it hides nothing
     reach = right if right == _RIGHT else 0
     edge = offset + (problem.options.window_right if reach else 0)

@@ -25,7 +25,10 @@ def sample(recipe: Recipe, call: Problem) -> Problem:
     made: dict[Slot, Tensor] = {}
     for operand in recipe.operands:
         if operand.shape is None:
-            made[operand.slot] = _from_the_call(operand.slot, given[operand.slot], call, generator)
+            own = given[operand.slot].detach()[(slice(2),) * len(call.batch_shape)]
+            if operand.slot.name == "sequence_ids":
+                own = own[..., : len(recipe.lengths.queries)]
+            made[operand.slot] = _from_the_call(own.cpu(), operand.slot, generator)
             continue
         values = _values(operand, recipe.lengths, generator).to(operand.dtype)
         if operand.heads_first:
@@ -38,7 +41,9 @@ def sample(recipe: Recipe, call: Problem) -> Problem:
         recipe.options,
         result_layout=recipe.result_layout,
     )
-    problem = header.problem(made.values())
+    problem = header.problem(made.values()).with_options(
+        program_floats=call.options.program_floats, program_integers=call.options.program_integers
+    )
     if problem.packed and recipe.lengths.queries == recipe.lengths.keys:
         shared = problem.layout._replace(cu_seqlens_k=problem.layout.cu_seqlens_q)
         return problem._replace(layout=shared)
@@ -52,8 +57,7 @@ def converted(problem: Problem, convert: Callable[[Tensor], Tensor]) -> Problem:
     return header.problem([copies[id(tensor)] for tensor in tensors])
 
 
-def _from_the_call(slot: Slot, tensor: Tensor, call: Problem, generator: torch.Generator) -> Tensor:
-    own = tensor.detach()[(slice(2),) * len(call.batch_shape)].cpu()
+def _from_the_call(own: Tensor, slot: Slot, generator: torch.Generator) -> Tensor:
     if not own.is_floating_point():
         return own
     if slot.term:

@@ -78,7 +78,8 @@ class _Trial(NamedTuple):
 
     def compare_pass(self, problem: Problem) -> None:
         problem = problem._replace(saved=self._saved(problem))
-        _compare(problem, self.actual(problem), self.expected(problem))
+        expected = self.expected(problem)  # first, so that no kernel meets a program's bad index
+        _compare(problem, self.actual(problem), expected)
 
     def _saved(self, problem: Problem) -> Saved:
         """The tiled engine's, since a derivative may follow any back end's forward pass."""

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from ..._torch_internals.cuda_attention import flash_replacement
 from ..protocol import Declined
-from ..triton.target import fp32_precision
-from .comparison import Fault
+from .comparison import Fault, uses_tf32
 from .isolation import is_capturing, is_isolated, run_isolated
 
 VARIABLE = "FLASH_ATTN_FUNC_PROBE"
@@ -56,7 +55,7 @@ def switches(dtype: torch.dtype) -> Hashable:
     return (
         flash_replacement(),
         torch.are_deterministic_algorithms_enabled(),
-        dtype is torch.float32 and fp32_precision(),
+        uses_tf32(dtype),
         torch.version.hip and str(_rocm_library()),
     )
 

@@ -97,6 +97,29 @@ def test_a_paged_probe_crosses_a_page(stand_in):
     assert_all_passed()
 
 
+@pytest.mark.usefixtures("caught")
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_program_is_proved_once_within_its_own_tables(stand_in, packed):
+    def step(gain):
+        def attend(q, k, v, table):
+            def score_mod(score, b, h, i, j):
+                return gain * score + table[b, h, i - j]
+
+            options = {"window_size": (4, 0), "score_mod": score_mod}
+            if not packed:
+                return (fa.flash_attn_func(q, k, v, **options),)
+            offsets = offsets_of([20] * 5)
+            tensors = (x.flatten(0, 1) for x in (q, k, v))
+            return (fa.flash_attn_varlen_func(*tensors, offsets, offsets, 20, 20, **options),)
+
+        curvatures(attend, (*qkv(20, batch=5), randn(5, 4, 5)))
+        return len(verdicts.outcomes)
+
+    assert step(0.7) == step(0.8)
+    assert all(problem.options.program_floats for problem in stand_in)
+    assert_all_passed()
+
+
 def test_an_unknown_operand_keeps_its_values_and_bounds_the_sizes():
     table = randn(3, 20, 30)
     call = dense_request(*qkv(20, 30, batch=3)).problem.with_inputs(captured={"table": table})
