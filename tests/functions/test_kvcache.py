@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import func
 
@@ -128,6 +128,9 @@ def plain(call, dtype):
     ],
 )
 def test_matches_a_loop(dtype, device, simulate):
+    share = 4 if simulate in ("flash_attn_3", "aten_flash") else 1  # which share the CPU's route
+
+    @settings(max_examples=settings.default.max_examples // share)
     @given(steps(dtype, device))
     def test(call):
         expected = plain(call, torch.float64)

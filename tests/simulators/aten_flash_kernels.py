@@ -36,7 +36,7 @@ def forward(
         return out, lse, state.view(torch.uint64), state[0].clone().view(torch.uint64), dmask
     if cu_q is not None:
         by_token, lse = lse, unwritten(len(cu_q) - 1, len(lse), max_q, dtype=lse.dtype)
-        for numbers, rows, _ in groups(cu_q, cu_k):
+        for numbers, rows, _ in groups(cu_q, cu_q):
             lse[numbers, :, : rows.shape[1]] = by_token[:, rows].transpose(0, 1)
     return out, lse, state[0].clone(), state[1].clone(), dmask
 

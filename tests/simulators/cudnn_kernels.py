@@ -45,7 +45,11 @@ def can_use(params, debug=False):
 
 
 def _check(q, k, v, bias, p, scale):
-    require(bias is None and not p, "not simulated")
+    require(not p, "not simulated")
+    if bias is not None:
+        require(bias.dtype is q.dtype, "the bias would be reinterpreted")
+        require(bias.dim() == 4 and bias.shape[1] in (1, q.shape[1]), "the bias has other heads")
+        require_aligned(bias=bias)
     require(q.dtype in (torch.float16, torch.bfloat16), "cuDNN takes float16 and bfloat16")
     require(_takes_head_dims(q.shape[3], v.shape[3]), "No execution plans support the graph")
     require(k.shape[2] > 1, "cuDNN SDPA does not support key/value sequence length 1")
@@ -55,9 +59,10 @@ def _check(q, k, v, bias, p, scale):
     require_grid(*q.shape[:2])
 
 
-def _scores(q, k, causal, scale):
+def _scores(q, k, bias, causal, scale):
     """The causal mask starts in the top-left corner."""
     scores = heads_first(q, q.shape[2]) @ heads_first(k, q.shape[2]).mT * scale
+    scores = scores if bias is None else scores + bias
     later = torch.arange(k.shape[1]) > torch.arange(q.shape[1])[:, None]
     return scores.masked_fill(later, -torch.inf) if causal else scores
 
@@ -67,7 +72,12 @@ def forward(q, k, v, bias, wants_lse, p=0.0, causal=False, return_debug_mask=Fal
     _check(q, k, v, bias, p, scale)
     require(wants_lse and not return_debug_mask, "not simulated")
     tokens_q, tokens_k, tokens_v = (x.transpose(1, 2) for x in (q, k, v))
-    values, lse, _ = softmax_forward(_scores(tokens_q, tokens_k, causal, scale), tokens_v)
+    values, lse, _ = softmax_forward(_scores(tokens_q, tokens_k, bias, causal, scale), tokens_v)
+    no_key = lse == -torch.inf  # unspecified, so assume the worst
+    values, lse = (
+        values.masked_fill(no_key.mT[..., None], torch.nan),
+        lse.masked_fill(no_key, torch.nan),
+    )
     order = sorted(range(4), key=lambda axis: -q.stride(axis))
     out = torch.empty_permuted((*q.shape[:3], v.shape[3]), order, dtype=q.dtype)
     out.copy_(values.transpose(1, 2))
@@ -88,13 +98,13 @@ def backward(
     dims = q.shape[3], v.shape[3]
     require(max(dims) <= 128 or dims in ((192, 128), (256, 256)), "No execution plans")
     require_aligned(dout=dout, out=out)
-    key = q.dtype, causal, *((x.shape, x.stride()) for x in (q, k, v))
+    key = q.dtype, causal, *((x.shape, x.stride()) for x in (q, k, v, bias) if x is not None)
     strides = backward_plans.setdefault(key, [x.stride() for x in (out, dout, lse)])
     out, dout, lse = (
         x.as_strided(x.shape, planned) for x, planned in zip((out, dout, lse), strides, strict=True)
     )
     tensors = [x.transpose(1, 2) for x in (dout, q, k, v, out)]
-    scores = _scores(*tensors[1:3], causal, scale)
+    scores = _scores(*tensors[1:3], bias, causal, scale)
     dq, dk, dv = softmax_backward(scores, scale, *tensors, lse.flatten(2))
     pairs = zip((q, k, v), (with_atomics_noise(dq), dk, dv), strict=True)
     return tuple(torch.empty_like(x).copy_(gradient.transpose(1, 2)) for x, gradient in pairs)
