@@ -54,7 +54,7 @@ def _is_better_paged(q: Tensor, step: Step) -> bool:
     for name in selection.candidates(problem):
         if "q_segments" in selection.load(name).features:
             return False
-        if selection.why_not_after_probe(name, problem) is None:
+        if selection.reads_pages_in_place(name, problem):
             return True
     return False
 
