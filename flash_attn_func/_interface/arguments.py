@@ -107,8 +107,12 @@ def packed_request(
             block_table=as_block_table(block_table, cu_k.shape[1] - 1, q.device)
         )
     request = _request(q.unsqueeze(0), k, v, layout, longest_q, longest_k, **options)
-    if block_table is not None and is_recorded(*named(request.problem.inputs[0]).values()):
-        return request._replace(problem=with_pages_copied(request.problem))
+    if block_table is None:
+        return request
+    problem = request.problem
+    # Who draws a dropout mask must not depend on whether autograd records the call.
+    if problem.options.dropout_p or is_recorded(*named(problem.inputs[0]).values()):
+        return request._replace(problem=with_pages_copied(problem))
     return request
 
 
