@@ -45,6 +45,7 @@ def compiler(_workers):
 def executor(_workers):
     """As `compiler`, for tests that use `execution.executed`."""
     pytest.importorskip("ttsem")
+    pytest.importorskip("triton", minversion="3.8")  # 3.2 cannot print the IR as ttsem reads it
 
 
 def pytest_pyfunc_call(pyfuncitem):

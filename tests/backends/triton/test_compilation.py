@@ -37,13 +37,12 @@ def _needs(architecture, *values):
 
 
 def _assert_sound(kernel, architecture):
-    used = resources(kernel)
-    assert used.shared <= GPUS[architecture].shared_memory
-    assert (used.product is not None) == (kernel.name in SWEEPING), kernel.name
-    if architecture.startswith("sm"):
-        atomics = re.search(r"\b(atom|red)\.(global|gpu|relaxed|acq_rel)", kernel.asm["ptx"])
-        assert not atomics, kernel.name
-    return used
+    code = kernel.asm["ptx" if architecture.startswith("sm") else "amdgcn"]
+    assert kernel.metadata.shared <= GPUS[architecture].shared_memory
+    has_products = re.search(r"wgmma|mma\.sync|v_mfma", code) is not None
+    assert has_products == (kernel.name in SWEEPING), kernel.name
+    atomics = r"\b(atom|red)\.(global|gpu|relaxed|acq_rel)|\b(global|buffer)_atomic"
+    assert not re.search(atomics, code), kernel.name
 
 
 @pytest.mark.parametrize(
@@ -54,9 +53,10 @@ def test_every_kernel_fits_and_uses_tensor_cores(architecture, dtype, dim):
         differentiate("curvature", *_tensors(dim=dim, dtype=dtype))
     assert {kernel.name for kernel in launched} == {*SWEEPING, "row_deltas"}
     for kernel in launched:
-        used = _assert_sound(kernel, architecture)
+        _assert_sound(kernel, architecture)
         assert not re.search(r"(ld|st)\.global\S*\.[bu]16", kernel.asm["ptx"]), "not vectorised"
         if kernel.name in SWEEPING:
+            used = resources(kernel)
             assert used.product == ("HGMMA" if architecture == "sm90" else "HMMA")
             assert "cp.async" in kernel.asm["ptx"], "not pipelined"
             assert used.spills < 0.05 * used.instructions

@@ -7,7 +7,7 @@ import torch
 from torch import func
 
 import flash_attn_func as fa
-from flash_attn_func._backends.triton import launch, target
+from flash_attn_func._backends.triton import launch
 
 from ...support.cases import Case
 from ...support.compare import check, outputs, probes
@@ -90,13 +90,8 @@ def _case(name, dim):
     return Learned(0, torch.bfloat16, "cpu", packing="", strides="heads first", **fields)
 
 
-def _needs_support(architecture):
-    reason = target.why_not_for(architecture)
-    return pytest.param(architecture, marks=pytest.mark.skipif(bool(reason), reason=str(reason)))
-
-
 @pytest.mark.parametrize(("name", "dim"), [("padded", 128), ("biased", 64), ("packed", 64)])
-@pytest.mark.parametrize("architecture", [*map(_needs_support, ("sm80", "sm90", "sm100"))])
+@pytest.mark.parametrize("architecture", ["sm80", "sm90", "sm100"])
 def test_every_pass(architecture, name, dim):
     """With so few processors, heads take turns at the mask, and a kv head is shared out."""
     with (

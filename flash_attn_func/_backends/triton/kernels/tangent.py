@@ -115,7 +115,7 @@ def tangent(
                     scale, softcap, t_mask, t_slopes, slope_index,
                 )  # fmt: skip
                 mean += tl.sum(moved, 1)
-                if keys.dtype != tl.float32 or PRECISION == "tf32":
+                if PRECISION == "tf32" or keys.dtype != tl.float32:
                     moved = _rounded(moved, keys.dtype)
                 rounded_mean += tl.sum(moved, 1)
                 values = load_tile(v, v_b, v_s, v_h, batch, key, kv_head, valid, V_DIM, V_WIDTH)
