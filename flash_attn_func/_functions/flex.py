@@ -78,7 +78,7 @@ def flex_attention(
 
     largest = None
     if return_aux.max_scores:
-        largest = _largest_scores(query, key, scale, enable_gqa, score_mod, mask_mod)
+        largest = _largest_scores(lse, query, key, scale, enable_gqa, score_mod, mask_mod)
     return out, AuxOutput(lse=lse if return_aux.lse else None, max_scores=largest)
 
 
@@ -113,6 +113,7 @@ def heads_first_flex(
 
 
 def _largest_scores(
+    lse: Tensor,
     query: Tensor,
     key: Tensor,
     scale: float | Tensor | None,
@@ -120,13 +121,14 @@ def _largest_scores(
     score_mod: ScoreMod | None,
     mask_mod: MaskMod | None,
 ) -> Tensor:
-    """logsumexp(c S) / c is within log(keys) / c of the largest S, and a power of 2 is exact."""
+    """logsumexp(c S) / c is within log(keys) / c of the largest S, and a power of 2 is exact.
+
+    Where c S would overflow, the plain logsumexp is that close already.
+    """
     sharpness = 2.0 ** (64 if query.dtype is torch.float64 else 32)
-    lowest = -torch.finfo(torch.promote_types(query.dtype, torch.float32)).max / sharpness
 
     def sharpened(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        modified = score if score_mod is None else score_mod(score, b, h, q_idx, kv_idx)
-        return torch.where(modified == -torch.inf, modified, modified.clamp(min=lowest) * sharpness)
+        return (score if score_mod is None else score_mod(score, b, h, q_idx, kv_idx)) * sharpness
 
-    _, lse = heads_first_flex(query, key, key, scale, enable_gqa, sharpened, mask_mod)
-    return lse.detach() / sharpness
+    _, sharp = heads_first_flex(query, key, key, scale, enable_gqa, sharpened, mask_mod)
+    return torch.where(sharp.isfinite(), sharp / sharpness, lse).detach()

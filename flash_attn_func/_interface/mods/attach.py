@@ -48,15 +48,15 @@ def _as_int64(number: int) -> int:
 
 def _as_operand(tensor: Tensor, q: Tensor, float_dtype: torch.dtype) -> Tensor:
     if tensor.is_meta and not q.is_meta:
-        raise TypeError(
+        raise ValueError(
             "score_mod or mask_mod uses a tensor on the meta device, as it does if it passes an "
             "argument to code that cannot be recorded, such as a scripted or compiled function"
         )
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
-    if not (is_dense and is_ordinary_type(tensor)) or tensor.is_complex():
+    if not (is_dense and is_ordinary_type(tensor)):
         raise TypeError(
-            "score_mod and mask_mod may capture only plain, dense and real tensors, "
-            f"got a {type(tensor).__name__} of {tensor.dtype}"
+            "score_mod and mask_mod may capture only plain, dense tensors, "
+            f"got a {type(tensor).__name__} with layout {tensor.layout}"
         )
     if tensor.dim() > MOST_AXES:
         raise ValueError(

@@ -6,6 +6,7 @@ Dynamo traces this file, so it only logs, in plain tuples. `translation.py` does
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +15,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._problem import accumulation_dtype
-from ..._torch_internals import derivative_modes, unrecorded
+from ..._torch_internals import derivative_modes, never_compiled, unrecorded
+from ..._torch_internals.dynamo import trace_progress
 from . import vocabulary
 from .vocabulary import Reference, Step, refusal
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _POSITIONS = ("batch", "head", "query", "key")
+_LOST_DERIVATIVE = "an autograd.Function or a no_grad block, whose derivative would be lost"
 
 
 class Recording(NamedTuple):
@@ -32,6 +35,20 @@ class Recording(NamedTuple):
 
 
 def record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
+    """Dynamo traces the functions whole or not at all, since only then is nothing overlooked."""
+    if torch.compiler.is_dynamo_compiling():
+        trace, functions = trace_progress()
+        recording = _record(score_mod, mask_mod, q)
+        if torch.compiler.is_dynamo_compiling() and trace_progress()[0] == trace:
+            if trace_progress()[1] != functions:
+                raise refusal(_LOST_DERIVATIVE)
+            return recording
+    elif "torch._dynamo" not in sys.modules:
+        return _record(score_mod, mask_mod, q)
+    return _record_uncompiled(score_mod, mask_mod, q)
+
+
+def _record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
     recorder = _Recorder(q)
     score = mask = None
     if score_mod is not None:
@@ -40,6 +57,9 @@ def record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
         mask = recorder.result_of("mask_mod", mask_mod, _POSITIONS)
     steps = tuple(recorder.steps)
     return Recording(steps, (score, mask), recorder.tensors, recorder.floats, recorder.integers)
+
+
+_record_uncompiled = never_compiled(_record)
 
 
 class _Recorder(TorchFunctionMode):
@@ -80,7 +100,7 @@ class _Recorder(TorchFunctionMode):
         if name in vocabulary.QUESTIONS:
             return func(*args, **kwargs)
         if derivative_modes() != self.modes:
-            raise refusal("an autograd.Function or a no_grad block, whose derivative would be lost")
+            raise refusal(_LOST_DERIVATIVE)
         if name == "getitem":
             return self._index(*args)
         if name in vocabulary.CONVERSIONS_TO_OTHER and args[0] not in self.traced:

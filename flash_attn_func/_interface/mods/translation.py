@@ -125,6 +125,8 @@ class _Translator:
     def _load(self, table: Reference, *indices: Reference) -> Value:
         what, position, dtype = table
         assert dtype is not None
+        if dtype.is_complex:
+            raise refusal(f"a tensor of {dtype}")
         typed = [self.typed(index) for index in indices]
         for index in typed:
             if index.value.kind != "int":

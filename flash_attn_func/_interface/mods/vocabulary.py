@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ _CASTS = {
 }  # fmt: skip
 CONVERSIONS_TO_OTHER = ("to", "type_as")
 CONVERSIONS = (*_CASTS, *CONVERSIONS_TO_OTHER, "type", "as_tensor")
-_KNOWN = frozenset(PROMOTED + FLOATING + COMPARISONS + PREDICATES + LIKE_THE_FIRST + CONVERSIONS)
+KNOWN = frozenset(PROMOTED + FLOATING + COMPARISONS + PREDICATES + LIKE_THE_FIRST + CONVERSIONS)
 
 # What a placeholder answers by itself.
 QUESTIONS = frozenset(
@@ -73,12 +74,12 @@ _ALIASES = {
     "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg",
     "absolute": "abs", "sgn": "sign", "clip": "clamp", "fix": "trunc", "special_expit": "sigmoid",
     "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne",
-    "data": "detach",
 }  # fmt: skip
 
 
-def refusal(what: str) -> TypeError:
-    return TypeError(f"score_mod and mask_mod cannot use {what}")
+def refusal(what: str) -> ValueError:
+    """Not a TypeError, which a tensor's operators would swallow."""
+    return ValueError(f"score_mod and mask_mod cannot use {what}")
 
 
 def name_of(func: Any) -> str:
@@ -91,6 +92,8 @@ def name_of(func: Any) -> str:
     name: str = func.__name__
     if name == "__get__":
         name = func.__self__.__name__
+    if getattr(func, "__module__", None) == "_operator":  # as Dynamo passes them
+        name = f"__{name.removesuffix('_')}__"
     if name == "where" and func is not torch.where:
         return "tensor_where"
     if name.endswith("_") and not name.endswith("__"):
@@ -104,7 +107,7 @@ def require_known(name: str) -> None:
             f"the value of a tensor ({name}), as `if`, `and`, `min` or a list index does; "
             "use torch.where, &, torch.minimum or a captured tensor"
         )
-    if name.removesuffix("_") not in _KNOWN:
+    if name.removesuffix("_") not in KNOWN:
         raise refusal(f"the operation {name}")
 
 
@@ -140,5 +143,5 @@ def result_dtype(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> torc
         raise refusal(f"the reduction {name}")
     rounds = name == "div" and kwargs.get("rounding_mode") is not None
     numbers = [x for x in values if not (x is None or isinstance(x, (Tensor, bool, str)))]
-    has_float = any(not hasattr(x, "__index__") for x in numbers)
+    has_float = not all(isinstance(x, (Integral, torch.SymInt)) for x in numbers)
     return promoted(dtypes, bool(numbers), has_float or (name in FLOATING and not rounds))

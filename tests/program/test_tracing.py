@@ -1,0 +1,191 @@
+"""Programs under torch.compile, export, checkpoints and the FLOP counter."""
+
+import io
+
+import pytest
+import torch
+from torch import func
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import flash_attn_func as fa
+
+from ..support.compare import curvatures, gradients
+from ..support.tools import qkv, randn
+from .test_recording import Reversed, ReversedAlias
+
+pytestmark = pytest.mark.usefixtures("_on_tiled")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def biased(module, q, k, v, table, gain=0.5):
+    length = q.shape[1]
+
+    def score_mod(score, b, h, i, j):
+        score *= b + 1
+        score = score + table[h][(i - j).clamp(-3, 3)]
+        return torch.where(i == j, 0.0, score.tanh() * gain)
+
+    def mask_mod(b, h, i, j):
+        return (j <= i) | (j >= length - 2)
+
+    return module.flash_attn_func(q, k, v, score_mod=score_mod, mask_mod=mask_mod)
+
+
+def inputs(length=6):
+    return (*qkv(length), randn(4, 7))
+
+
+def loss(module):
+    return lambda *tensors: biased(module, *tensors).square().sum()
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_compiled_step(backend):
+    tensors = inputs()
+    compiled = torch.compile(loss(fa), backend=backend, fullgraph=True)
+    found = gradients(lambda *x: (compiled(*x),), tensors)
+    assert_close(found, gradients(lambda *x: (loss(fa.reference)(*x),), tensors))
+
+
+def test_compiled_per_sample_curvature():
+    *tensors, table = inputs()
+
+    def derivative(module):
+        def product(table):
+            gradient = func.grad(lambda table: loss(module)(*tensors, table))
+            return func.jvp(gradient, (table,), (table.cos(),))[1]
+
+        return func.vmap(product)
+
+    tables = torch.stack([table, table.sin()])
+    compiled = torch.compile(derivative(fa), backend="aot_eager", fullgraph=True)
+    assert_close(compiled(tables), derivative(fa.reference)(tables))
+
+
+def test_one_graph_serves_every_length_and_table():
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(loss(fa), backend=counter, fullgraph=True, dynamic=True)
+    for length in (9, 12, 31):
+        tensors = inputs(length)
+        assert_close(compiled(*tensors), loss(fa.reference)(*tensors))
+    assert counter.frame_count == 1
+
+
+def test_a_compiled_call_follows_a_number_that_changes():
+    tensors = inputs()
+    compiled = torch.compile(lambda gain: biased(fa, *tensors, gain), backend="aot_eager")
+    for gain in (0.5, 2.0, -1.0):
+        assert_close(compiled(gain), biased(fa.reference, *tensors, gain))
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "message"),
+    [
+        (lambda s, b, h, i, j: s.lgamma(), "lgamma"),
+        (lambda s, b, h, i, j: s if i > j else -s, "__bool__"),
+        (lambda s, b, h, i, j: Reversed.apply(s), "autograd.Function"),
+        (lambda s, b, h, i, j: ReversedAlias.apply(s), "autograd.Function"),
+    ],
+)
+def test_a_compiled_call_refuses_what_an_eager_one_does(score_mod, message):
+    compiled = torch.compile(
+        lambda *x: fa.flash_attn_func(*x, score_mod=score_mod), backend="eager"
+    )
+    with pytest.raises(Exception, match=message):
+        compiled(*qkv(requires_grad=True))
+
+
+def test_a_graph_break_inside_a_function():
+    def score_mod(score, b, h, i, j):
+        score = score.sin()
+        torch._dynamo.graph_break()
+        return score + table[h, i]
+
+    *tensors, table = inputs()
+    compiled = torch.compile(
+        lambda *x: fa.flash_attn_func(*x, score_mod=score_mod), backend="eager"
+    )
+    assert_close(compiled(*tensors), fa.reference.flash_attn_func(*tensors, score_mod=score_mod))
+
+
+def test_compiled_flex_attention():
+    block_mask = create_block_mask(lambda b, h, i, j: i >= j, 1, 1, 6, 6, "cpu", BLOCK_SIZE=4)
+    q, table = randn(2, 4, 6, 4), randn(4, 11)
+
+    def attend(q, table):
+        return (fa.flex_attention(q, q, q, lambda s, b, h, i, j: s + table[h, i - j], block_mask),)
+
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    assert_close(gradients(compiled, (q, table)), gradients(attend, (q, table)))
+
+
+class Biased(torch.nn.Module):
+    def forward(self, q, k, v, table):
+        return biased(fa, q, k, v, table)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_saved_program_has_every_derivative_at_any_length(strict):
+    length = {1: torch.export.Dim("length", min=3)}
+    shapes = length, length, length, None
+    file = io.BytesIO()
+    torch.export.save(
+        torch.export.export(Biased(), inputs(), dynamic_shapes=shapes, strict=strict), file
+    )
+    file.seek(0)
+    loaded, tensors = torch.export.load(file).module(), inputs(11)
+    found = curvatures(lambda *x: (loaded(*x),), tensors)
+    assert_close(found, curvatures(lambda *x: (biased(fa.reference, *x),), tensors))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_gives_a_captured_parameter_its_gradient(reentrant):
+    *tensors, table = inputs()
+    expected = func.grad(loss(fa.reference), 3)(*tensors, table)
+    table.requires_grad_()
+    tensors[0].requires_grad_()
+    checkpoint(lambda *x: loss(fa)(*x, table), *tensors, use_reentrant=reentrant).backward()
+    assert_close(table.grad, expected)
+
+
+def test_torch_autograds_own_transforms():
+    *tensors, table = inputs()
+
+    def derivatives(module):
+        def of_table(table):
+            return loss(module)(*tensors, table)
+
+        with forward_ad.dual_level():
+            dual = of_table(forward_ad.make_dual(table, table.cos()))
+            tangent = forward_ad.unpack_dual(dual).tangent
+        return tangent, torch.autograd.functional.hessian(of_table, table, vectorize=True)
+
+    assert_close(derivatives(fa), derivatives(fa.reference))
+
+
+def test_an_integer_tensor_can_be_mapped():
+    tensors, documents = qkv(), torch.tensor([[0, 0, 0, 1, 1, 2], [0, 1, 1, 1, 1, 1]])
+
+    def attend(module, ids):
+        return module.flash_attn_func(*tensors, mask_mod=lambda b, h, i, j: ids[i] == ids[j])
+
+    expected = torch.stack([attend(fa.reference, ids) for ids in documents])
+    assert_close(func.vmap(lambda ids: attend(fa, ids))(documents), expected)
+
+
+def test_flops_are_those_of_the_plain_call():
+    def flops(attend):
+        with FlopCounterMode(display=False) as counter:
+            attend(*qkv(requires_grad=True)).sum().backward()
+        return counter.get_total_flops()
+
+    assert flops(lambda *x: biased(fa, *x, randn(4, 7))) == flops(fa.flash_attn_func) > 0
