@@ -5,7 +5,6 @@ import io
 import pytest
 import torch
 from torch import func
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
@@ -72,12 +71,11 @@ def test_compiled_per_sample_curvature():
 
 
 def test_one_graph_serves_every_length_and_table():
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(loss(fa), backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(loss(fa), backend="aot_eager", fullgraph=True, dynamic=True)
     for length in (9, 12, 31):
         tensors = inputs(length)
-        assert_close(compiled(*tensors), loss(fa.reference)(*tensors))
-    assert counter.frame_count == 1
+        with torch._dynamo.config.patch(error_on_recompile=length != 9):
+            assert_close(compiled(*tensors), loss(fa.reference)(*tensors))
 
 
 def test_a_compiled_call_follows_a_number_that_changes():

@@ -12,6 +12,7 @@ SELF_CONTAINED = [
     "docs/api.md",
     "docs/function.md",
     "docs/transforms.md",
+    "docs/mods.md",
     "docs/compile.md",
 ]
 
