@@ -1,5 +1,6 @@
 """The compiled kernels, executed in bfloat16 against the float64 reference."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -90,8 +91,19 @@ def _case(name, dim):
     return Learned(0, torch.bfloat16, "cpu", packing="", strides="heads first", **fields)
 
 
-@pytest.mark.parametrize(("name", "dim"), [("padded", 128), ("biased", 64), ("packed", 64)])
-@pytest.mark.parametrize("architecture", ["sm80", "sm90", "sm100"])
+_RUNS = [
+    ("sm80", "padded", 128),
+    ("sm80", "biased", 64),
+    ("sm90", "padded", 128),
+    ("sm90", "biased", 64),
+    ("sm90", "packed", 64),
+    ("sm100", "padded", 128),
+]
+if os.environ.get("HYPOTHESIS_PROFILE") == "explore":  # sm100 compiles three times slower
+    _RUNS += [("sm80", "packed", 64), ("sm100", "biased", 64), ("sm100", "packed", 64)]
+
+
+@pytest.mark.parametrize(("architecture", "name", "dim"), _RUNS)
 def test_every_pass(architecture, name, dim):
     """With so few processors, heads take turns at the mask, and a kv head is shared out."""
     with (

@@ -83,7 +83,8 @@ def survey(
         store_rows(seen, 1, key_flags + token, partners > 0)
         count = tl.sum(partners, 0)
         is_whole = count == queries * tl.minimum(other_tokens - token, BLOCK)
-        tl.store(kinds + block, tl.where(is_whole, WHOLE, PARTIAL).to(tl.int8), count > 0)
+        kind = tl.where(is_whole, WHOLE, tl.where(count > 0, PARTIAL, HIDDEN))
+        tl.store(kinds + block, kind.to(tl.int8))
     store_rows(seen, tl.max(met, 1), query_flags + first, owned)
 
 
@@ -113,8 +114,9 @@ def plan_tiles(
                 kind = tl.load(kinds + offsets, token < other_tokens, HIDDEN)
                 is_whole &= kind == WHOLE
                 is_live |= kind != HIDDEN
-        is_edge = is_live & ~is_whole
-        wholes, partials = is_whole.to(tl.int32), is_edge.to(tl.int32)
+        wholes = is_whole.to(tl.int32)
+        partials = is_live.to(tl.int32) - wholes
+        is_edge = partials != 0
         tl.store(plan + entry + PLAN_HEADER + interior + tl.cumsum(wholes, 0) - 1, tile, is_whole)
         tl.store(plan + entry_last - edges - tl.cumsum(partials, 0) + 1, tile, is_edge)
         interior += tl.sum(wholes, 0)
