@@ -91,16 +91,13 @@ def _case(name, dim):
     return Learned(0, torch.bfloat16, "cpu", packing="", strides="heads first", **fields)
 
 
+# Compiling takes most of the time, so only sm90 gets every call by default.
 _RUNS = [
-    ("sm80", "padded", 128),
-    ("sm80", "biased", 64),
-    ("sm90", "padded", 128),
-    ("sm90", "biased", 64),
-    ("sm90", "packed", 64),
-    ("sm100", "padded", 128),
+    (architecture, name, dim)
+    for architecture in ("sm80", "sm90", "sm100")
+    for name, dim in (("padded", 128), ("biased", 64), ("packed", 64))
+    if architecture == "sm90" or name == "padded" or os.getenv("HYPOTHESIS_PROFILE") == "explore"
 ]
-if os.environ.get("HYPOTHESIS_PROFILE") == "explore":  # sm100 compiles three times slower
-    _RUNS += [("sm80", "packed", 64), ("sm100", "biased", 64), ("sm100", "packed", 64)]
 
 
 @pytest.mark.parametrize(("architecture", "name", "dim"), _RUNS)
