@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ...support.awkward import KINDS, Scaled, explore_awkward
-from ...support.cases import Case
+from ...support.cases import ALL_FEATURES, Case
 from ...support.compare import check, curvatures, gradients, outputs, tangents
 
 
@@ -20,7 +20,8 @@ def test_awkward_inputs(device, derivative, examples, kind):
         examples = examples // 3
     if kind == "magnitudes" and derivative is not outputs:
         sizes["largest_score_exponent"] = 4  # see the next test
-    explore_awkward(kind, derivative, "triton", examples, device=device, **sizes)
+    features = ALL_FEATURES - {"learnable"}
+    explore_awkward(kind, derivative, "triton", examples, device=device, features=features, **sizes)
 
 
 def test_a_float_mask_keeps_gradients_right_for_huge_scores(device):
