@@ -50,11 +50,7 @@ class FlashAttnFunc(LeanFunction):
         ctx.header = header
         rng_state = auxiliary[0] if header.options.kernel_dropout else None
         ctx.save_for_backward(*tensors, out, lse, rng_state)
-        # torch keeps what is saved for forward mode if the call ends in an exception, as a
-        # checkpoint's rerun does, and an output would then keep its own node alive for good.
-        # `jvp` runs before the call returns, so weak references serve for those.
-        ctx.save_for_forward(*tensors)
-        ctx.outputs = weakref.ref(out), weakref.ref(lse)
+        ctx.save_for_forward(*tensors, out, lse)
         header.contexts.append(weakref.ref(ctx))
 
     @staticmethod
@@ -81,8 +77,8 @@ class FlashAttnFunc(LeanFunction):
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Gradients:
         # An outer forward-mode level sees only Functions here, not tensor ops, so the results
         # must leave untouched.
-        out, lse = (reference() for reference in ctx.outputs)
-        problem = ctx.header.problem(ctx.saved_tensors)
+        *tensors, out, lse = ctx.saved_tensors
+        problem = ctx.header.problem(tensors)
         problem = problem._replace(saved=Saved(out=out, lse=lse), return_dmask=False)
         results = run_differentiably(jvp_problem(problem, ctx.header.problem(tangents)))
         return tuple([results.get(name) for name in ctx.header.results])
@@ -148,10 +144,12 @@ def apply_function(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor
     try:
         return function.apply(header, *tensors)
     except BaseException:
-        # Older releases of torch then keep the outputs that were to be saved for backward too.
+        # A checkpoint's rerun ends so. torch then keeps what was to be saved, and a saved output
+        # would keep its own node alive for good.
         for reference in header.contexts:
             if (ctx := reference()) is not None:
                 ctx.save_for_backward()
+                ctx.save_for_forward()
         raise
 
 

@@ -122,7 +122,7 @@ def heads_first_attention(
 
     if query.shape[-1] == 0:  # every score is 0
         query, key = (torch.nn.functional.pad(x, (0, 1)) for x in (query, key))
-    if value.shape[-1] == 0 or any(size == 0 for size in leading):
+    if value.shape[-1] == 0 or 0 in leading:
         nothing = sum(x[..., :0].sum() for x in (query, key, value))  # stays on the graph
         return query.new_zeros((*leading, lengths[0], value.shape[-1])) + nothing
 
@@ -177,23 +177,21 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
     for name, tensor in named.items():
         if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
             raise TypeError(f"{name} must be a dense tensor, got {describe(tensor)}")
-        if tensor.dim() < 2:
-            raise ValueError(
-                f"{name} must have shape (..., length, dim), got {tuple(tensor.shape)}"
-            )
+    q, k, v = query.shape, key.shape, value.shape
+    for name, sizes in zip(named, (q, k, v), strict=True):
+        if len(sizes) < 2:
+            raise ValueError(f"{name} must have shape (..., length, dim), got {tuple(sizes)}")
 
     def error(requirement: str) -> ValueError:
         shapes = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in named.items())
         return ValueError(f"{requirement}, got {shapes}")
 
-    if query.shape[-1] != key.shape[-1]:
+    if q[-1] != k[-1]:
         raise error("query and key must have one last dimension")
-    if key.shape[-2] != value.shape[-2]:
+    if k[-2] != v[-2]:
         raise error("key and value must have one length")
-    if query.dim() == key.dim() == value.dim() and (
-        query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
-    ):
-        return tuple(query.shape[:-2])
+    if len(q) == len(k) == len(v) and q[:-2] == k[:-2] == v[:-2]:
+        return tuple(q[:-2])
     rank = max(tensor.dim() for tensor in named.values())
     shapes = [[1] * (rank - x.dim()) + list(x.shape[:-2]) for x in named.values()]
     if enable_gqa and rank > 2:
@@ -203,9 +201,9 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
                 raise error("the heads of key and value must divide the heads of query")
             shape[-1] = heads
     leading = []
-    for sizes in zip(*shapes, strict=True):
-        full = next((size for size in sizes if size != 1), sizes[0])
-        if any(size != full and size != 1 for size in sizes):
+    for axis in zip(*shapes, strict=True):
+        full = next((size for size in axis if size != 1), axis[0])
+        if any(size != full and size != 1 for size in axis):
             hint = "" if enable_gqa else " (grouped heads need enable_gqa=True)"
             raise error(f"the leading axes must broadcast{hint}")
         leading.append(full)

@@ -19,15 +19,14 @@ from .value_checks import check_sequence_offsets
 
 def run_below_autograd(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Run a pass and record no derivative. Tracers, profilers and subclasses see an operator."""
-    tokens_first, operands = header.tokens_first(tensors)
+    # Transposed with view tracking on, a Function's result could not be edited in place.
     if dispatch_is_idle(tensors) or (not below_autograd and all(map(has_values, tensors))):
-        results: Sequence[Tensor] = tuple(run_kernel(tokens_first.problem(operands)).values())
-    else:
-        with below_autograd():
-            results = call_operator(tokens_first, operands)
-    if not header.heads_first:
-        return results
-    with plain_tensor_ops(tensors[0]):  # a Function's result that is a view cannot be edited
+        with plain_tensor_ops(tensors[0]):
+            tokens_first, operands = header.tokens_first(tensors)
+            return header.in_own_layout(tuple(_results(tokens_first.problem(operands)).values()))
+    with below_autograd():
+        results = call_operator(*header.tokens_first(tensors))
+    with plain_tensor_ops(tensors[0]):
         return header.in_own_layout(results)
 
 

@@ -5,47 +5,47 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .operands import ROLES
 from .problem import Problem, Results
 
-
-def _stacked(problem: Problem) -> str:
-    """The names of the gradients that share one tensor, a letter each."""
-    names = problem.result_layout
-    if names not in ("kv", "qkv") or not problem.needs.issuperset(names):
-        return ""
-    return names if getattr(problem, names[0]).shape == problem.k.shape == problem.v.shape else ""
+_SOURCES = {"out": "q", "q": "q", "k": "k", "v": "v"}  # the input that each result may follow
+_STACKS = {"kv": ("k", "v"), "qkv": ("q", "k", "v")}
 
 
-def _follows_input(problem: Problem, name: str) -> bool:
-    return problem.result_layout == "like_inputs" and ROLES.get(name) in ("rows", "keys")
+def _stacked(problem: Problem) -> tuple[str, ...]:
+    """The gradients that share one tensor."""
+    names = _STACKS.get(problem.result_layout)
+    if names is None or not problem.needs.issuperset(names):
+        return ()
+    return names if getattr(problem, names[0]).shape == problem.k.shape == problem.v.shape else ()
 
 
 def new_results_as_wanted(problem: Problem) -> Results:
     """`Problem.new_results`, uninitialised, for a back end that can write with any strides."""
-    if problem.result_layout == "contiguous":
-        return problem.new_results(torch.empty)
+    if problem.result_layout == "like_inputs":
+        return _like_inputs(problem)
     stacked = _stacked(problem)
-    rest = problem._replace(needs=problem.needs.difference(stacked)) if stacked else problem
-    results = rest.new_results(torch.empty)
-    if stacked:
-        *outer, heads, dim = problem.k.shape
-        whole = problem.k.new_empty((*outer, len(stacked), heads, dim))
-        results.update(zip(stacked, whole.unbind(-3), strict=True))
-    for name, result in results.items():
-        if _follows_input(problem, name):
-            like = getattr(problem, "q" if name == "out" else name)
-            if like.stride(-2) > like.stride(-3):
-                *_, length, heads, dim = result.shape
-                strides = (*result.stride()[:-3], dim, length * dim, 1)
-                results[name] = result.as_strided(result.shape, strides)
+    if not stacked:
+        return problem.new_results(torch.empty)
+    results = problem._replace(needs=problem.needs.difference(stacked)).new_results(torch.empty)
+    *outer, heads, dim = problem.k.shape
+    whole = problem.k.new_empty((*outer, len(stacked), heads, dim))
+    return results | dict(zip(stacked, whole.unbind(-3), strict=True))
+
+
+def _like_inputs(problem: Problem) -> Results:
+    results = problem.new_results(torch.empty)
+    for name in results.keys() & _SOURCES:
+        *_, along_length, along_heads, _ = getattr(problem, _SOURCES[name]).stride()
+        if along_heads > along_length:
+            shape, strides = results[name].shape, results[name].stride()
+            results[name].as_strided_(shape, (*strides[:-3], shape[-1], shape[-3] * shape[-1], 1))
     return results
 
 
 def as_wanted(problem: Problem, name: str, result: Tensor) -> Tensor:
     """The result itself if its caller can use it as it is stored, else a contiguous copy."""
-    if result.is_contiguous() or (len(name) == 1 and name in _stacked(problem)):
-        return result
-    if _follows_input(problem, name) and result.transpose(-3, -2).is_contiguous():
-        return result
-    return result.contiguous()
+    if problem.result_layout == "like_inputs":
+        is_usable = name in _SOURCES and result.transpose(-3, -2).is_contiguous()
+    else:
+        is_usable = name in _stacked(problem)
+    return result if is_usable else result.contiguous()

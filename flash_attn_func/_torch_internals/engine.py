@@ -22,6 +22,9 @@ _KeySet = private("torch._C.DispatchKeySet", _SPEED)
 _excluding = private("torch._C._ExcludeDispatchKeyGuard", _SPEED)
 _unwrap_if_dead = private("torch._C._functorch.unwrap_if_dead", _SPEED)
 _transformed_call = private("torch._functorch.autograd_function.custom_function_call", _SPEED)
+_innermost_transform = private(
+    "torch._functorch.pyfunctorch.retrieve_current_functorch_interpreter", _SPEED
+)
 _will_execute = private(
     "torch._C._will_engine_execute_node", "skipping unused gradients", lambda node: True
 )
@@ -90,6 +93,19 @@ def dispatch_is_idle(tensors: Sequence[Tensor]) -> bool:
 
 
 _CAN_SHORTEN = first_missing(_unwrap_if_dead, _transformed_call) is None and TRANSFORMS_ARE_KNOWN
+_KEYS_OF_TRANSFORMS = (
+    "FuncTorchDynamicLayerFrontMode",
+    "FuncTorchDynamicLayerBackMode",
+    "FuncTorchVmapMode",
+)
+_UNUSUAL_UNDER_A_TRANSFORM = _other_bits("BackendSelect", "ADInplaceOrView", *_KEYS_OF_TRANSFORMS)
+
+
+def _only_transforms_watch(tensors: Sequence[Tensor]) -> bool:
+    """Whether torch would hand a Function's call straight to the innermost transform."""
+    if not (_SEES_KEYS and _innermost_transform) or has_torch_function(tensors):
+        return False
+    return not _as_bits(_added_keys()) & _UNUSUAL_UNDER_A_TRANSFORM
 
 
 class LeanFunction(torch.autograd.Function):
@@ -102,11 +118,13 @@ class LeanFunction(torch.autograd.Function):
     def apply(cls, header: object, *tensors: Tensor) -> Any:
         if not _CAN_SHORTEN:
             return super().apply(header, *tensors)
-        if transforms_active():
-            return _transformed_call(cls, header, *tensors)
         # A tensor may outlive the transform that wrapped it, as those in vjp's closure do.
-        plain = map(_unwrap_if_dead, tensors)
-        return super(torch.autograd.Function, cls).apply(header, *plain)  # type: ignore[misc]
+        live = map(_unwrap_if_dead, tensors)
+        if not transforms_active():
+            return super(torch.autograd.Function, cls).apply(header, *live)  # type: ignore[misc]
+        if _only_transforms_watch(tensors):
+            return _innermost_transform().process(_transformed_call, (cls, header, *live), {})
+        return _transformed_call(cls, header, *tensors)
 
 
 def backward_will_reach(node: Any) -> bool:

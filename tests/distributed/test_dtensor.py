@@ -425,6 +425,7 @@ def test_bad_calls_raise_on_every_rank():
     by_batch = {name: place(x, BY_BATCH) for name, x in tensors.items()}
     strided = DTensor.from_local(tensors["k"], mesh_of(), [_StridedShard(1, split_factor=2)])
     elsewhere = place(tensors["k"], WHOLE, WHOLE, mesh=mesh_of(1, 2))
+    replicated = place(randn(2), WHOLE)
     bad_calls = [
         ("k must be a DTensor because q is one", by_heads | {"k": tensors["k"]}),
         ("q must be a DTensor because sinks is one", tensors | {"sinks": place(randn(2), WHOLE)}),
@@ -439,6 +440,11 @@ def test_bad_calls_raise_on_every_rank():
         ),
         ("batch axis of k must have size 2", by_batch | {"k": place(tensors["k"][:1], WHOLE)}),
         ("q must have shape", by_batch | {"q": place(tensors["q"][0], WHOLE)}),
+        ("mask_mod cannot be combined with DTensors", by_heads | {"mask_mod": torch.ge}),
+        (
+            "may capture only plain, dense tensors, got a DTensor",
+            tensors | {"score_mod": lambda s, b, h, i, j: s + replicated[h]},
+        ),
         ("dropout_p must be", by_heads | {"dropout_p": 1.0}),
     ]
     for message, arguments in bad_calls:
