@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,5 +46,7 @@ def _common_tensor(parts: Sequence[Tensor]) -> Tensor | None:
     shape = (*first.shape[:-2], len(parts), *first.shape[-2:])
     if first.storage_offset() or first.untyped_storage().nbytes() != len(parts) * first.nbytes:
         return None
-    whole = first.as_strided((len(parts) * first.numel(),), (1,)).view(shape)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    # Not a view, which its owner could not edit in place.
+    whole = first.new_empty(0).set_(first.untyped_storage(), 0, shape, strides)
     return whole if all(map(Tensor.is_set_to, parts, whole.unbind(-3))) else None

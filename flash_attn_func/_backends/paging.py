@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._problem import Problem, Results, compact, present, unchanged
+from .scatter import add_rows, flat_index
 
 Run = Callable[[Problem], Results]
 
@@ -83,12 +84,6 @@ def run_gathered(problem: Problem, run_packed: Run) -> Results:
 
 
 def _summed_into_pool(gradient: Tensor, index: tuple[Tensor, ...], shape: torch.Size) -> Tensor:
-    flat = index[0]
-    for size, along in zip(shape[1:-2], index[1:], strict=True):
-        flat = flat * size + along
     pool = gradient.new_zeros((math.prod(shape[:-2]), *shape[-2:]))
-    tokens, rows = flat.expand(gradient.shape[:-2]).flatten(), gradient.flatten(0, -3)
-    # Each of the two adds in a fixed order on its kind of device.
-    if pool.is_cpu:
-        return pool.index_add_(0, tokens, rows).view(shape)
-    return pool.index_put_((tokens,), rows, accumulate=True).view(shape)
+    tokens = flat_index(shape[:-2], index).expand(gradient.shape[:-2]).flatten()
+    return add_rows(pool, tokens, gradient.flatten(0, -3)).view(shape)

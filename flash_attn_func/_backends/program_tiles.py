@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._problem import Problem, accumulation_dtype, captured_name, named, present
 from .._program import OPERATIONS, Node, needed, stage_of
+from .scatter import add_rows, flat_index
 
 _ONE = (1, 1, 1, 1)
 
@@ -78,14 +79,9 @@ class Evaluation:
 
     def add_at_load(self, total: Tensor, indices: Sequence[Tensor], gradient: Tensor) -> None:
         """Add each pair's gradient to the element of a contiguous tensor that the pair loaded."""
-        flat, *rest = self._safe_index(total, indices)
-        for size, index in zip(total.shape[1:], rest, strict=True):
-            flat = flat * size + index
-        summed = gradient.sum_to_size(flat.shape).flatten()
-        if total.is_cpu:  # each of the two adds in a fixed order on its kind of device
-            total.view(-1).index_add_(0, flat.flatten(), summed)
-        else:
-            total.view(-1).index_put_((flat.flatten(),), summed, accumulate=True)
+        flat = flat_index(total.shape, self._safe_index(total, indices))
+        summed = gradient.sum_to_size(flat.shape).to(total.dtype)
+        add_rows(total.view(-1), flat.flatten(), summed.flatten())
 
     def _value(self, node: Node, operands: list[Tensor], scores: Sequence[Tensor | None]) -> Tensor:
         if node.op in OPERATIONS:

@@ -36,8 +36,9 @@ def as_mask_mod(block_mask: Any, query: Tensor, key: Tensor) -> MaskMod:
     def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         row, head = (0 if partial.shape[0] == 1 else b), (0 if partial.shape[1] == 1 else h)
         block = row, head, q_idx // height, kv_idx // width
-        visible = partial[block] & own(b, h, q_idx, kv_idx)
-        return visible if full is None else full[block] | visible
+        # Read first, since the function may change its arguments in place.
+        is_partial, is_full = partial[block], False if full is None else full[block]
+        return is_full | (is_partial & own(b, h, q_idx, kv_idx))
 
     return mask_mod
 

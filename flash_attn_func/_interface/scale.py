@@ -11,12 +11,8 @@ from .._torch_internals import may_carry_derivative
 from .scalars import as_float, describe
 from .tracing import is_readable
 
-_HALF_TYPES_ONLY = (
-    "flash_attn_2",
-    "aten_flash",
-    "flash_attn_3",
-    "aten_cudnn",
-)  # forced, they get the rounded product
+# Forced, these get the rounded product.
+_HALF_TYPES_ONLY = ("flash_attn_2", "flash_attn_3", "aten_flash", "aten_cudnn")
 _FLOAT32, _FLOAT64 = torch.finfo(torch.float32), torch.finfo(torch.float64)
 
 

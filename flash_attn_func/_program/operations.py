@@ -48,7 +48,7 @@ def _extremum_tangent(first_wins: Value, a: Value, b: Value, ta: Value, tb: Valu
 
 def _power_tangent(y: Value, a: Value, b: Value, ta: Value, tb: Value) -> Value:
     in_base = _times(ta, _times(b, apply("power", a, b - 1)))
-    return in_base + _times(tb, _times(y, apply("log", a)))
+    return in_base + _times(tb, _times(y, where(apply("equal", a, 0), 0, apply("log", a))))
 
 
 def _by_any_divisor(divide: Callable[..., Tensor], by_minus_one: int) -> Callable[..., Tensor]:

@@ -168,5 +168,9 @@ def _doubts(graph: Graph) -> list[Value]:
         elif node.op in ("and", "or") and node.kind == "bool":  # one operand can settle these
             for operand, own in zip(operands, inherited, strict=True):
                 doubt &= own | (operand if node.op == "and" else ~operand)
+        elif node.op == "add" and node.kind == "float":  # as can a chosen -inf
+            for operand, own in zip(operands, inherited, strict=True):
+                if operand.node.op == "where" and not doubt.is_literal(False):
+                    doubt &= own | ~((operand < 0) & apply("equal", operand * 0.5, operand))
         doubts.append(doubt)
     return doubts

@@ -87,6 +87,12 @@ def test_a_packed_gradient_can_be_differentiated_and_mapped(written, name):
     assert_close(derivatives(fa), derivatives(fa.reference))
 
 
+def test_a_packed_gradient_can_be_edited(written):
+    packed = _leaf(2, 5, 3, 2, 4)
+    (gradient,) = torch.autograd.grad(fa.flash_attn_qkvpacked_func(packed).sum(), packed)
+    assert gradient.detach_().mul_(packed).requires_grad
+
+
 def test_the_flash_functions_give_contiguous_results_for_transposed_input(written):
     tensors = [_leaf(2, 3, 5, 4).transpose(1, 2) for _ in "qkv"]
     out = fa.flash_attn_func(*tensors)

@@ -141,6 +141,17 @@ def test_a_block_mask_means_its_blocks_and_its_function_only_in_partial_ones():
     assert_close(found, reference(*tensors, mask_mod=meaning))
 
 
+def test_a_mask_may_change_its_arguments_in_place():
+    def mask_mod(b, h, i, j):
+        h *= 0
+        return i >= j
+
+    block_mask, tensors = blocks(lambda b, h, i, j: (i >= j) & (j // 16 >= h)), heads_first()
+    expected = fa.flex_attention(*tensors, block_mask=block_mask)
+    block_mask.mask_mod = mask_mod
+    assert_close(fa.flex_attention(*tensors, block_mask=block_mask), expected)
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

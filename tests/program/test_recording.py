@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import fx
 from torch.testing import assert_close
 
@@ -14,6 +15,7 @@ from ..support.tools import Calls, assert_like_reference, qkv, randn
 pytestmark = pytest.mark.usefixtures("_on_tiled")
 
 TABLE = torch.arange(24, dtype=torch.float64).view(4, 6).sin()
+EMBEDDING = torch.nn.Embedding.from_pretrained(TABLE)
 
 
 class Reversed(torch.autograd.Function):
@@ -32,9 +34,35 @@ class ReversedAlias(Reversed):
         return x
 
 
+class ReversedInPlace(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x
+
+
 def in_no_grad(s, b, h, i, j):
     with torch.no_grad():
         return s * 2
+
+
+def with_a_changing_tensor(s, b, h, i, j):
+    frequency = torch.ones(4, dtype=torch.float64)
+    for _ in range(3):
+        s = s + (frequency[h] * (i - j)).sin()
+        frequency *= 2
+    return s
+
+
+def through_an_alias(s, b, h, i, j):
+    alias = s.to(s.dtype).contiguous()
+    alias *= 2
+    return s
+
+
+def through_a_detached_alias(s, b, h, i, j):
+    s.detach().mul_(2)
+    return s
 
 
 def too_long(s, b, h, i, j):
@@ -68,7 +96,11 @@ def too_long(s, b, h, i, j):
         (lambda s, b, h, i, j: Reversed.apply(s), ValueError, "autograd.Function"),
         (lambda s, b, h, i, j: ReversedAlias.apply(s), ValueError, "autograd.Function"),
         (lambda s, b, h, i, j: None, TypeError, "score_mod must return a tensor, got None"),
+        (lambda s, b, h, i, j: ReversedInPlace.apply(s), ValueError, "autograd.Function"),
+        (lambda s, b, h, i, j: s + torch.rand(()), ValueError, "rand, which would draw once"),
+        (lambda s, b, h, i, j: F.embedding(h, TABLE, 0)[j], ValueError, "with padding_idx"),
         (in_no_grad, ValueError, "no_grad"),
+        (through_a_detached_alias, ValueError, "in place on what detach"),
         (too_long, ValueError, "1024 operations, got 1101"),
         (
             lambda s, b, h, i, j: sum(randn(4)[h] for _ in range(33)),
@@ -119,6 +151,8 @@ with torch.inference_mode():
         lambda s, b, h, i, j: s + MADE_FOR_INFERENCE.add(0)[h, j],
         lambda s, b, h, i, j: TABLE[h, j],
         lambda s, b, h, i, j: i * j,
+        with_a_changing_tensor,
+        through_an_alias,
         lambda s, b, h, i, j: 0.5,
         lambda s, b, h, i, j: s,
     ],
@@ -138,6 +172,7 @@ def test_functions_as_people_write_them(score_mod):
     [
         (lambda s, b, h, i, j: s + TABLE[h, :][j], lambda s, b, h, i, j: s + TABLE[h, j]),
         (lambda s, b, h, i, j: s + TABLE[h, ...][j], lambda s, b, h, i, j: s + TABLE[h, j]),
+        (lambda s, b, h, i, j: s + EMBEDDING(h)[j], lambda s, b, h, i, j: s + TABLE[h, j]),
         (lambda s, b, h, i, j: s * TABLE[0, 1:2], lambda s, b, h, i, j: s * TABLE[0, 1]),
         (lambda s, b, h, i, j: s + MADE_FOR_INFERENCE[h, j], lambda s, b, h, i, j: s + TABLE[h, j]),
     ],

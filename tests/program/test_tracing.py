@@ -15,7 +15,7 @@ import flash_attn_func as fa
 
 from ..support.compare import curvatures, gradients
 from ..support.tools import qkv, randn
-from .test_recording import Reversed, ReversedAlias
+from .test_recording import EMBEDDING, Reversed, ReversedAlias, with_a_changing_tensor
 
 pytestmark = pytest.mark.usefixtures("_on_tiled")
 
@@ -89,6 +89,7 @@ def test_a_compiled_call_follows_a_number_that_changes():
     ("score_mod", "message"),
     [
         (lambda s, b, h, i, j: s.lgamma(), "lgamma"),
+        (lambda s, b, h, i, j: s + s.data, "data"),
         (lambda s, b, h, i, j: s if i > j else -s, "__bool__"),
         (lambda s, b, h, i, j: Reversed.apply(s), "autograd.Function"),
         (lambda s, b, h, i, j: ReversedAlias.apply(s), "autograd.Function"),
@@ -100,6 +101,39 @@ def test_a_compiled_call_refuses_what_an_eager_one_does(score_mod, message):
     )
     with pytest.raises(Exception, match=message):
         compiled(*qkv(requires_grad=True))
+
+
+@torch.compiler.allow_in_graph
+def opaque(x):
+    return x.sin()
+
+
+ACTIVATION = torch.nn.LeakyReLU(0.2)
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "fullgraph"),
+    [
+        (lambda s, b, h, i, j: s + opaque(s), False),
+        (lambda s, b, h, i, j: ACTIVATION(s) + EMBEDDING(h)[j], True),
+        (with_a_changing_tensor, True),
+    ],
+)
+def test_compiled_functions_as_people_write_them(score_mod, fullgraph):
+    def attend(module):
+        return lambda *x: (module.flash_attn_func(*x, score_mod=score_mod),)
+
+    compiled, tensors = torch.compile(attend(fa), backend="eager", fullgraph=fullgraph), qkv()
+    assert_close(gradients(compiled, tensors), gradients(attend(fa.reference), tensors))
+
+
+def test_a_compiled_call_follows_an_exponent_that_changes():
+    def attend(module, exponent):
+        return module.flash_attn_func(*tensors, score_mod=lambda s, *_: s.tanh() ** exponent)
+
+    tensors, compiled = qkv(), torch.compile(attend, backend="eager", fullgraph=True)
+    for exponent in (2, 3):
+        assert_close(compiled(fa, exponent), attend(fa.reference, exponent))
 
 
 def test_a_graph_break_inside_a_function():

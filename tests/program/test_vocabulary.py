@@ -43,7 +43,7 @@ def in_place(x, y):
 X = torch.tensor([-2.5, -1.0, -0.3, 0.0, 0.0, 0.4, 1.0, 1.5, 3.25], dtype=torch.float64)
 Y = torch.tensor([0.7, -1.0, -2.0, 1.25, -0.5, 0.4, 3.0, -0.75, 2.0], dtype=torch.float64)
 UNARY = "neg abs sign square floor ceil trunc round frac relu exp exp2 expm1 sin cos tan atan sinh "
-UNARY += "cosh tanh asinh erf erfc sigmoid clone detach positive zeros_like ones_like"
+UNARY += "cosh tanh asinh erf sigmoid clone detach positive zeros_like ones_like"
 BINARY = "add sub rsub mul div remainder fmod minimum maximum min max atan2 logaddexp hypot"
 ON_FLOATS = {
     **{name: lambda x, y, name=name: getattr(torch, name)(x) * y for name in UNARY.split()},
@@ -76,6 +76,7 @@ ON_FLOATS = {
         x * x.new_ones(()) + y.new_zeros(()) + x.new_full((), 3.0) * torch.full_like(x, 2)
     ),
     "numpy's numbers": lambda x, y: x * np.float64(0.3) + y * np.int64(2) + x.new_tensor(0.5),
+    "new_tensor": lambda x, y: x * y.new_tensor(x),
     "special": lambda x, y: torch.special.expit(x) * torch.special.exp2(y),
     "through an integer": lambda x, y: x * (x * y).long() + x.to(torch.int32).type_as(y),
     "predicates": lambda x, y: (
@@ -160,6 +161,7 @@ def test_the_buckets_of_t5_fall_where_torch_puts_them():
         (lambda x: torch.where(x > 0, x.sqrt(), 0.0), [0, 0.25]),
         (lambda x: torch.where(x > 0, x.log(), x), [1, 0.25]),
         (lambda x: x.clamp(min=0) ** 1.5, [0, 3]),
+        (lambda x: (x > 0).double() ** (x + 1), [0, 0]),
     ],
 )
 def test_a_branch_that_is_not_taken_gives_no_nan(function, slopes):

@@ -41,6 +41,13 @@ WAYS_TO_HIDE = {
         "attn_mask": torch.full((LENGTH, LENGTH), -torch.inf, device=table.device).triu(1),
     },
     "score": _by_score,
+    "an added -inf": lambda table: {
+        "score_mod": lambda s, b, h, i, j: (
+            s * ((i - j).abs() + 1).to(s.dtype).rsqrt()
+            + table[(i - j) * (1 + 99 * (j > i))]
+            + torch.where(i >= j, 0.0, -torch.inf)
+        )
+    },
 }
 
 
@@ -101,3 +108,21 @@ def assert_bad_index_is_an_error(backend, name, dtype=torch.float32):
     q, k, v, table = _tensors(dtype, "cpu")
     with fa.use_backend(backend), pytest.raises(IndexError, match="out of range, or divides"):
         fa.flash_attn_func(q, k, v, causal=True, **BAD_AT_ONE_PAIR[name](table))
+
+
+def assert_a_long_sum_is_accurate(backend, length=2048, device="cpu"):
+    """Each row of weights adds up to 1, and nearly all pairs share one element of the table."""
+    q, table = torch.zeros(1, length, 1, 16, device=device), torch.zeros(3, device=device)
+
+    def total(table):
+        def score_mod(s, b, h, i, j):
+            return s + table[(i - j).clamp(0, 2)]
+
+        return fa.flash_attn_func(q, q, q, causal=True, score_mod=score_mod, return_lse=True)[
+            1
+        ].sum()
+
+    with fa.use_backend(backend):
+        assert_accurate(
+            torch.func.grad(total)(table).sum(), torch.tensor(float(length)).double().to(device)
+        )

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..._problem import Results, present
+from ..._problem import ROLES, Results, present
 from .. import dropout_hash
 from ..visibility import EVERYTHING, Tile, Visibility, add_at, cut
 
@@ -38,6 +38,9 @@ class Workspace:
         self.needs_scores = bool(problem.needs - {"v"})
         if "mask" in problem.needs:  # a broadcast mask sums many tiles
             self.results["mask"] = self.results["mask"].to(self.dtype)
+        if problem.q.device.type != "mps":  # one element may sum millions of pairs, one by one
+            for name in problem.needs.difference(ROLES):
+                self.results[name] = self.results[name].double()
         self._hashes = dropout_hash.hashes(problem) if problem.options.dropout_p else None
         self._memory: dict[str, Tensor] = {}
 
@@ -81,6 +84,7 @@ class Workspace:
         results, no_key = self.results, self.visibility.no_key
         if "mask" in results:
             results["mask"] = results["mask"].to(present(self.problem.mask).dtype)
+        results |= {name: results[name].to(self.dtype) for name in results.keys() - ROLES.keys()}
         if not self.problem.cotangents and no_key is not None:
             results["out"].masked_fill_(no_key.mT[..., None], 0.0)
             results["lse"].masked_fill_(no_key, -torch.inf if self.problem.kind == "forward" else 0)

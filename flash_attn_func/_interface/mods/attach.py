@@ -20,7 +20,7 @@ def with_program(problem: Problem, recording: Recording) -> Problem:
             f"score_mod and mask_mod may capture {MOST_TENSORS} tensors, "
             f"got {len(recording.tensors)}"
         )
-    translation = translate(recording.steps, recording.results, dtype)
+    translation = translate(recording.steps, recording.results, dtype, torch.get_default_dtype())
     if translation.text is None:
         return problem
     captured = {

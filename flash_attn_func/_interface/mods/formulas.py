@@ -210,7 +210,6 @@ FORMULAS: dict[str, Formula] = {
     "asinh": _asinh,
     "acosh": lambda input: log(input + sqrt((input - 1) * (input + 1))),
     "atanh": lambda input: 0.5 * (log1p(input) - log1p(-input)),
-    "erfc": lambda input: 1 - erf(input),
     "hypot": lambda input, other: sqrt(input * input + other * other),
     "logaddexp": _logaddexp,
     "relu": lambda input: where(input <= 0, 0, input),
@@ -253,7 +252,7 @@ FORMULAS: dict[str, Formula] = {
     "new_zeros": lambda input, size: _constant(input, 0),
     "new_ones": lambda input, size: _constant(input, 1),
     "new_full": lambda input, size, fill_value: fill_value,
-    "new_tensor": lambda input, data: data,
+    "new_tensor": lambda input, data: _rounding(_unary("detach"))(data),
 }
 # The parameter that is a bool whatever the others are, by position and by name.
 CONDITIONS = {

@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._problem import accumulation_dtype
-from ..._torch_internals import derivative_modes, never_compiled, unrecorded
-from ..._torch_internals.dynamo import trace_progress
+from ..._program.program import POSITIONS
+from ..._torch_internals import derivative_modes, never_compiled, unrecorded, version
+from ..._torch_internals.dynamo import stand_in, trace_progress
 from . import vocabulary
 from .vocabulary import Reference, Step, refusal
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-_POSITIONS = ("batch", "head", "query", "key")
 _LOST_DERIVATIVE = "an autograd.Function or a no_grad block, whose derivative would be lost"
 
 
@@ -37,11 +37,15 @@ class Recording(NamedTuple):
 def record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
     """Dynamo traces the functions whole or not at all, since only then is nothing overlooked."""
     if torch.compiler.is_dynamo_compiling():
-        trace, functions = trace_progress()
+        trace, functions, escapes = trace_progress()
         recording = _record(score_mod, mask_mod, q)
         if torch.compiler.is_dynamo_compiling() and trace_progress()[0] == trace:
             if trace_progress()[1] != functions:
                 raise refusal(_LOST_DERIVATIVE)
+            if trace_progress()[2] != escapes:
+                raise refusal(
+                    "an attribute such as .data, or an allow_in_graph function, when compiled"
+                )
             return recording
     elif "torch._dynamo" not in sys.modules:
         return _record(score_mod, mask_mod, q)
@@ -52,14 +56,22 @@ def _record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
     recorder = _Recorder(q)
     score = mask = None
     if score_mod is not None:
-        score = recorder.result_of("score_mod", score_mod, ("score", *_POSITIONS))
+        score = recorder.result_of("score_mod", score_mod, ("score", *POSITIONS))
     if mask_mod is not None:
-        mask = recorder.result_of("mask_mod", mask_mod, _POSITIONS)
+        mask = recorder.result_of("mask_mod", mask_mod, POSITIONS)
     steps = tuple(recorder.steps)
     return Recording(steps, (score, mask), recorder.tensors, recorder.floats, recorder.integers)
 
 
 _record_uncompiled = never_compiled(_record)
+
+
+def _was_marked_dirty(placeholder: Tensor) -> bool:
+    """Nothing else changes a placeholder's version, since no operation runs on it."""
+    if not placeholder.is_meta or placeholder.is_inference():
+        return False
+    changes = version(placeholder)
+    return isinstance(changes, int) and changes > 0
 
 
 class _Recorder(TorchFunctionMode):
@@ -71,6 +83,8 @@ class _Recorder(TorchFunctionMode):
         self.floats: list[float] = []
         self.integers: list[Any] = []  # which may be symbolic
         self.traced: dict[Tensor, int] = {}  # the step that each placeholder stands for
+        self.aliased: list[int] = []  # steps whose placeholders share their memory with another
+        self.copied = 0  # the first tensors are copies, which no code can change
         self.modes = derivative_modes()
 
     def result_of(self, name: str, function: object, parameters: tuple[str, ...]) -> Reference:
@@ -86,15 +100,23 @@ class _Recorder(TorchFunctionMode):
             result = function(*arguments)
         if not isinstance(result, (Tensor, bool, int, float)):
             raise TypeError(f"{name} must return a tensor, got {result!r}")
+        if not torch.compiler.is_dynamo_compiling() and any(map(_was_marked_dirty, self.traced)):
+            raise refusal(_LOST_DERIVATIVE)
         return self._reference(result)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not self._has_placeholder([*args, *kwargs.values()]):
-            return func(*args, **kwargs)
         name = vocabulary.name_of(func)
+        if name in vocabulary.TAKE_INPLACE and len(args) > 1 and isinstance(args[-1], bool):
+            args, kwargs = args[:-1], {**kwargs, "inplace": args[-1]}
+        if not self._has_placeholder([*args, *kwargs.values()]):
+            if name in vocabulary.RANDOM:
+                raise refusal(f"{name}, which would draw once for all pairs")
+            if vocabulary.writes(name, kwargs):
+                self._keep_present_values()
+            return func(*args, **kwargs)
         if name == "device":
             return self.device
         if name in vocabulary.QUESTIONS:
@@ -103,20 +125,27 @@ class _Recorder(TorchFunctionMode):
             raise refusal(_LOST_DERIVATIVE)
         if name == "getitem":
             return self._index(*args)
+        if name == "embedding":
+            return self._embedding(*args, **kwargs)
         if name in vocabulary.CONVERSIONS_TO_OTHER and args[0] not in self.traced:
             return args[0].to(args[1].dtype)  # such as table.to(score)
         return self._operation(name, args, kwargs)
 
     def _operation(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         vocabulary.require_known(name)
-        is_in_place = name.endswith("_") or kwargs.get("inplace", False)
+        is_in_place = vocabulary.writes(name, kwargs)
         name = name.removesuffix("_")
         dtype = vocabulary.result_dtype(name, args, kwargs)
+        if name in vocabulary.MAY_RETURN_SELF and dtype is args[0].dtype and not kwargs.get("copy"):
+            return args[0]
         if name in vocabulary.CONVERSIONS:
             args, kwargs = args[:1], {}
         positional = [self._reference(value) for value in args]
-        if name == "pow" and len(args) == 2 and type(args[1]) is int and 0 <= args[1] <= 16:
-            positional[1] = ("constant", int(args[1]), None)  # a few multiplications
+        if name == "pow" and len(args) == 2 and type(args[1]) is int:
+            # A few multiplications. Comparing also settles an exponent that Dynamo made symbolic.
+            positional[1:] = [
+                ("constant", n, None) for n in range(17) if n == args[1]
+            ] or positional[1:]
         named = [
             (key, self._reference(value))
             for key, value in kwargs.items()
@@ -124,10 +153,33 @@ class _Recorder(TorchFunctionMode):
         ]
         result = self._placeholder((name, dtype, tuple(positional), tuple(named)))
         if not is_in_place:
+            if name == "detach":
+                self.aliased += [self.traced[args[0]], self.traced[result]]
             return result
+        if "out" in kwargs or (args[0] in self.traced and self.traced[args[0]] in self.aliased):
+            raise refusal(f"{name} with out=, or in place on what detach() has shared")
         self._placeholder(("to", args[0].dtype, (self._reference(result),), ()))
         self.traced[args[0]] = len(self.steps) - 1
         return args[0]
+
+    def _embedding(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Tensor:
+        if padding_idx is not None or max_norm is not None or scale_grad_by_freq or sparse:
+            raise refusal("an embedding with padding_idx, max_norm, scale_grad_by_freq or sparse")
+        return self._index(weight, input)
+
+    def _keep_present_values(self) -> None:
+        """The program reads its tensors later, and what is about to change may be one of them."""
+        self.tensors[self.copied :] = [tensor.clone() for tensor in self.tensors[self.copied :]]
+        self.copied = len(self.tensors)
 
     def _index(self, table: Tensor, key: Any) -> Tensor:
         """Fewer indices than axes give a row, which only more indices can use."""
@@ -152,9 +204,9 @@ class _Recorder(TorchFunctionMode):
 
     def _placeholder(self, step: Step, shape: Sequence[int] = ()) -> Tensor:
         # Code that escapes the recording then yields a meta tensor, which is refused.
-        # Dynamo refuses such code by itself, and would show this device to the function.
+        # Dynamo would show that device to the function, so `record` looks at its graph instead.
         if torch.compiler.is_dynamo_compiling():
-            placeholder = torch.empty(shape, dtype=step[1], device=self.device)
+            placeholder = stand_in(shape, step[1], self.device)
         else:
             with unrecorded():
                 placeholder = torch.empty(shape, dtype=step[1], device="meta")

@@ -40,8 +40,9 @@ def translate(
     steps: tuple[Step, ...],
     results: tuple[Reference | None, Reference | None],
     float_dtype: torch.dtype,
+    default_dtype: torch.dtype,
 ) -> Translation:
-    translator = _Translator(float_dtype)
+    translator = _Translator(float_dtype, default_dtype)
     for step in steps:
         translator.add(step)
     score, mask = (None if result is None else translator.typed(result) for result in results)
@@ -71,8 +72,8 @@ def _finished(graph: Graph, score: int | None, mask: int | None) -> Translation:
 
 
 class _Translator:
-    def __init__(self, float_dtype: torch.dtype) -> None:
-        self.graph, self.float_dtype = Graph(), float_dtype
+    def __init__(self, float_dtype: torch.dtype, default_dtype: torch.dtype) -> None:
+        self.graph, self.float_dtype, self.default_dtype = Graph(), float_dtype, default_dtype
         self.values: list[_Typed] = []
 
     def add(self, step: Step) -> None:
@@ -175,7 +176,7 @@ class _Translator:
             references = [*positional, *(reference for _, reference in named)]
             tensors = [its for _, _, its in references if its is not None]
             has_float = any(what == "float" for what, _, _ in references)
-            dtype = vocabulary.promoted(tensors, True, has_float)
+            dtype = vocabulary.promoted(tensors, True, has_float, self.default_dtype)
             # A narrow integer is compared with a number as it is.
             return dtype if dtype.is_floating_point else torch.int64
         return torch.int64 if dtype is torch.bool and name not in _TAKES_BOOLS else dtype

@@ -29,7 +29,7 @@ PROMOTED = (
 FLOATING = (
     "div", "rdiv", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10",
     "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh",
-    "acosh", "atanh", "erf", "erfc", "sigmoid", "log_sigmoid", "softplus", "silu", "gelu", "elu",
+    "acosh", "atanh", "erf", "sigmoid", "log_sigmoid", "softplus", "silu", "gelu", "elu",
     "leaky_relu", "hardtanh", "logaddexp", "hypot",
 )  # fmt: skip
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -53,6 +53,9 @@ KNOWN = frozenset(PROMOTED + FLOATING + COMPARISONS + PREDICATES + LIKE_THE_FIRS
 QUESTIONS = frozenset(
     {"dtype", "shape", "ndim", "dim", "size", "numel", "is_floating_point", "repr", "format"}
 )
+MAY_RETURN_SELF = (*CONVERSIONS, "contiguous", "positive")
+TAKE_INPLACE = ("relu", "leaky_relu", "elu", "silu", "hardtanh")  # as their last argument
+RANDOM = ("rand", "randn", "randint")
 IDLE_KEYWORDS = ("dtype", "device", "inplace", "memory_format")
 _BRANCHES = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "is_nonzero")
 
@@ -69,7 +72,7 @@ _ALIASES = {
     **{f"__{name}__": name for name in ("rrshift", "neg", "abs", "getitem", "repr", "format")},
     **{f"__{name}__": name for name in COMPARISONS},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
-    **{f"special_{name}": name for name in ("exp2", "expm1", "log1p", "erf", "erfc", "round")},
+    **{f"special_{name}": name for name in ("exp2", "expm1", "log1p", "erf", "round")},
     "__rtruediv__": "rdiv", "__invert__": "bitwise_not", "__pos__": "positive",
     "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg",
     "absolute": "abs", "sgn": "sign", "clip": "clamp", "fix": "trunc", "special_expit": "sigmoid",
@@ -89,7 +92,7 @@ def name_of(func: Any) -> str:
     """
     if is_operator(func):  # whose last name says nothing of what it computes
         return f"torch.ops.{func}"
-    name: str = func.__name__
+    name: str = getattr(func, "__name__", type(func).__name__)
     if name == "__get__":
         name = func.__self__.__name__
     if getattr(func, "__module__", None) == "_operator":  # as Dynamo passes them
@@ -111,19 +114,26 @@ def require_known(name: str) -> None:
         raise refusal(f"the operation {name}")
 
 
+def writes(name: str, kwargs: dict[str, Any]) -> bool:
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    return is_in_place or name == "__setitem__" or "out" in kwargs or kwargs.get("inplace", False)
+
+
 def selects_everything(index: object) -> bool:
     if isinstance(index, slice):
         return index.start is None and index.stop is None and index.step is None
     return index is Ellipsis
 
 
-def promoted(tensors: Sequence[torch.dtype], has_int: bool, has_float: bool) -> torch.dtype:
+def promoted(
+    tensors: Sequence[torch.dtype], has_int: bool, has_float: bool, default_dtype: torch.dtype
+) -> torch.dtype:
     """A Python number counts only if no tensor is of its kind."""
     dtype = torch.bool
     for other in tensors:
         dtype = torch.promote_types(dtype, other)
     if has_float and not dtype.is_floating_point:
-        return torch.get_default_dtype()
+        return default_dtype
     return torch.int64 if has_int and dtype is torch.bool else dtype
 
 
@@ -144,4 +154,5 @@ def result_dtype(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> torc
     rounds = name == "div" and kwargs.get("rounding_mode") is not None
     numbers = [x for x in values if not (x is None or isinstance(x, (Tensor, bool, str)))]
     has_float = not all(isinstance(x, (Integral, torch.SymInt)) for x in numbers)
-    return promoted(dtypes, bool(numbers), has_float or (name in FLOATING and not rounds))
+    is_floating = has_float or (name in FLOATING and not rounds)
+    return promoted(dtypes, bool(numbers), is_floating, torch.get_default_dtype())
