@@ -103,7 +103,7 @@ def too_long(s, b, h, i, j):
         (through_a_detached_alias, ValueError, "in place on what detach"),
         (too_long, ValueError, "1024 operations, got 1101"),
         (
-            lambda s, b, h, i, j: sum(randn(4)[h] for _ in range(33)),
+            lambda s, b, h, i, j: sum(torch.ones(4)[h] for _ in range(33)),
             ValueError,
             "32 tensors, got 33",
         ),
