@@ -14,6 +14,7 @@ from ._functions.flex import flex_attention
 from ._functions.kvcache import flash_attn_with_kvcache
 from ._functions.merge import merge_attention
 from ._functions.sdpa import scaled_dot_product_attention
+from ._functions.weights import attention_weights
 from ._ops.flops import unmasked_flop_mapping
 from ._settings import use_backend
 from .integrations._patch_flash_attn import patch_flash_attn
@@ -22,6 +23,7 @@ from .integrations._replace_sdpa import replace_sdpa
 __version__ = "0.1.0"
 
 __all__ = [
+    "attention_weights",
     "distributed",
     "explain",
     "flash_attn_func",

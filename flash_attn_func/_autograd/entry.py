@@ -22,7 +22,7 @@ from .functions import run_differentiably
 
 
 def differentiable_forward(problem: Problem) -> Results:
-    """The forward pass, with every derivative. Tracers record it as one operator."""
+    """A pass that a public function asks for, with every derivative. Tracers see one operator."""
     if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
         return run_differentiably(problem)
     header, tensors = flatten(problem)

@@ -274,10 +274,22 @@ def test_arguments_that_would_be_ignored_are_refused(argument):
         ours(**padded_tokens("left"), **{argument: torch.zeros(3)})
 
 
-def test_asking_for_attention_weights_warns():
-    ours, _ = model_pair("llama")
-    with pytest.warns(UserWarning, match="output_attentions"):
-        ours(**padded_tokens("left"), output_attentions=True)
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "gpt2", "bert", "t5", "vit"])
+def test_attention_weights(name):
+    inputs = inputs_for(name, "none" if name == "gemma2" else "right")  # every row has a key
+
+    def weights(model):
+        result = model(**inputs, output_attentions=True)
+        return {f"{k} {i}": w for k in result if "attentions" in k for i, w in enumerate(result[k])}
+
+    ours, eager = map(weights, model_pair(name))
+    assert eager
+    assert_matches(ours, eager)
+
+
+def test_a_model_that_drops_the_request_for_weights_warns_in_training():
+    with pytest.warns(UserWarning, match=r"output_attentions.*model\.eval"):
+        model_pair("gpt2")[0].train()(**padded_tokens("left"), output_attentions=True)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -21,6 +21,7 @@ print(*sys.modules)
 
 def test_the_public_names():
     assert set(fa.__all__) == set(fa.reference.__all__) | {
+        "attention_weights",
         "distributed",
         "explain",
         "flex_attention",

@@ -33,6 +33,13 @@ class Recording(NamedTuple):
     floats: Sequence[float]
     integers: Sequence[int]
 
+    def with_query_positions(self, positions: Tensor) -> Recording:
+        """The functions then get positions[i] as the q_idx of row i."""
+        what = "tensor" if positions.numel() else "empty"
+        table: Reference = what, len(self.tensors), positions.dtype
+        steps = tuple((*x[:2], (table,), ()) if x[0] == "query" else x for x in self.steps)
+        return self._replace(steps=steps, tensors=[*self.tensors, positions])
+
 
 def record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
     """Dynamo traces the functions whole or not at all, since only then is nothing overlooked."""

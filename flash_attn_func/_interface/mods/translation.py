@@ -82,8 +82,10 @@ class _Translator:
             value = self.graph.leaf("score", "float", 0)
         elif name in POSITIONS:
             value = self.graph.leaf(name, "int")
+            if positional:  # a table of positions
+                value = self._load(positional[0], _Typed(value, dtype))
         elif name == "index":
-            value = self._load(*positional)
+            value = self._load(positional[0], *map(self.typed, positional[1:]))
         elif name in vocabulary.CONVERSIONS:
             value = self.cast(self.typed(positional[0]), dtype)
         else:
@@ -123,19 +125,18 @@ class _Translator:
         least, span = torch.iinfo(dtype).min, 2 ** (8 * dtype.itemsize)
         return ((value - least) & (span - 1)) + least
 
-    def _load(self, table: Reference, *indices: Reference) -> Value:
+    def _load(self, table: Reference, *indices: _Typed) -> Value:
         what, position, dtype = table
         assert dtype is not None
         if dtype.is_complex:
             raise refusal(f"a tensor of {dtype}")
-        typed = [self.typed(index) for index in indices]
-        for index in typed:
+        for index in indices:
             if index.value.kind != "int":
                 raise refusal(f"an index of {index.dtype}")
         if what == "empty":  # every index is out of range, which fails where a division by 0 does
             zero = self.graph.literal(0)
             return self.cast(_Typed(apply("floor_divide", zero, zero), torch.int64), dtype)
-        places = tuple(index.value.place for index in typed)
+        places = tuple(index.value.place for index in indices)
         return self.graph.add(Node("load", _kind(dtype), places, (position, 0)))
 
     def _operation(self, step: Step) -> Value:

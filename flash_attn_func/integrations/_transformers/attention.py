@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from typing import Any
 
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 
 from ..._backends.vendor.devices import HALF_TYPES
 from ..._functions.flash import flash_attn_func
+from ..._functions.weights import attention_weights
 from ..._interface.scalars import describe
 from ..._problem import UNBOUNDED
 from .compact_mask import decode, is_compact, marks_only_padding
 from .packing import split_at_offsets
+
+_CAPTURING_MODULE = "transformers.utils.output_capturing"
 
 
 def attention_forward(
@@ -25,15 +29,9 @@ def attention_forward(
     dropout: float = 0.0,
     scaling: float | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
-    """Takes (batch, heads, length, dim). Returns (batch, length, heads, dim), and no weights."""
+) -> tuple[Tensor, Tensor | None]:
+    """Takes (batch, heads, length, dim). Returns (batch, length, heads, dim), and any weights."""
     _refuse_what_would_be_ignored(attention_mask, kwargs)
-    if kwargs.get("output_attentions"):
-        warnings.warn(
-            "func_attention forms no attention weights; output_attentions=True needs "
-            "attn_implementation='eager'",
-            stacklevel=2,
-        )
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
     length_q, length_k = query.shape[2], key.shape[2]
@@ -55,18 +53,39 @@ def attention_forward(
     if kwargs.get("position_bias") is not None:
         options["attn_mask"] = _with_bias(options.get("attn_mask"), kwargs["position_bias"])
 
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    options |= {
+        "softmax_scale": scaling,
+        "softcap": kwargs.get("softcap") or 0.0,
+        "sinks": kwargs.get("s_aux"),
+    }
     out = flash_attn_func(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
+        q,
+        k,
+        v,
         dropout_p=dropout if module.training else 0.0,
-        softmax_scale=scaling,
-        softcap=kwargs.get("softcap") or 0.0,
         deterministic=kwargs.get("deterministic") or False,
-        sinks=kwargs.get("s_aux"),
         **options,
     )
-    return out.contiguous(), None
+    weights = attention_weights(q, k, **options) if _wants_weights(module, kwargs) else None
+    return out.contiguous(), weights
+
+
+def _wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    """Some models, such as GPT-2, do not pass the flag on, and collect the weights by a hook."""
+    if kwargs.get("output_attentions"):
+        return True
+    collector = getattr(sys.modules.get(_CAPTURING_MODULE), "_active_collector", None)
+    if collector is None or not any("attentions" in key for key in collector.get() or ()):
+        return False
+    if module.training and torch.is_grad_enabled():  # a checkpoint's rerun would have no collector
+        warnings.warn(
+            f"{type(module).__name__} does not pass output_attentions on, so func_attention gives "
+            "its weights only after model.eval()",
+            stacklevel=2,
+        )
+        return False
+    return True
 
 
 def _refuse_what_would_be_ignored(mask: Tensor | None, kwargs: dict[str, Any]) -> None:
