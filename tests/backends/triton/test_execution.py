@@ -1,6 +1,5 @@
 """The compiled kernels, executed in bfloat16 against the float64 reference."""
 
-import os
 from unittest import mock
 
 import pytest
@@ -91,16 +90,8 @@ def _case(name, dim):
     return Learned(0, torch.bfloat16, "cpu", packing="", strides="heads first", **fields)
 
 
-# Compiling takes most of the time, so only sm90 gets every call by default.
-_RUNS = [
-    (architecture, name, dim)
-    for architecture in ("sm80", "sm90", "sm100")
-    for name, dim in (("padded", 128), ("biased", 64), ("packed", 64))
-    if architecture == "sm90" or name == "padded" or os.getenv("HYPOTHESIS_PROFILE") == "explore"
-]
-
-
-@pytest.mark.parametrize(("architecture", "name", "dim"), _RUNS)
+@pytest.mark.parametrize(("name", "dim"), [("padded", 128), ("biased", 64), ("packed", 64)])
+@pytest.mark.parametrize("architecture", ["sm80", "sm90", "sm100"])
 def test_every_pass(architecture, name, dim):
     """With so few processors, heads take turns at the mask, and a kv head is shared out."""
     with (
