@@ -8,9 +8,12 @@ from pathlib import Path
 
 import torch
 
-from . import best_peer, growth, host_time, memory, report, rows, timing
+from . import best_peer, growth, host_time, memory, report, rows, score_functions, timing
 
-PARTS = ("targets", "best-peer", "sweep", "neighbours", "bf16", "kernels", "growth", "memory")
+PARTS = (
+    *("targets", "best-peer", "functions", "sweep", "neighbours", "bf16"),
+    *("kernels", "growth", "memory"),
+)
 
 
 def parse_arguments():
@@ -53,7 +56,7 @@ def main():
         timed = [timing.run_row(row, device, dtype, rounds) for row in chosen]
         if name == "targets" and not on_gpu:
             timed += host_time.rows(args.match, rounds)
-        has_targets = name in ("targets", "best-peer")
+        has_targets = name in ("targets", "best-peer", "functions")
         publish(name, f"{name}, {dtype}", timed, report.timing_table(timed, has_targets))
         return timed
 
@@ -62,6 +65,8 @@ def main():
         time_rows("targets", rows.GPU_ROWS if on_gpu else rows.CPU_ROWS, dtype)
     if "best-peer" in args.parts and not on_gpu:
         time_rows("best-peer", best_peer.TARGET_ROWS, dtype)
+    if "functions" in args.parts and not on_gpu:
+        time_rows("functions", score_functions.ROWS, dtype)
     if "sweep" in args.parts and not on_gpu:
         swept = {key: row for key, row in best_peer.SWEEP_ROWS.items() if args.match in row.name}
         timed = time_rows("sweep", swept.values(), dtype, min(args.rounds, 5))

@@ -12,10 +12,12 @@ import torch
 
 from . import work
 from .rows import DIM, HEADS, causal, causal_math, causal_sdpa
+from .score_functions import causal_with_table, with_table
 
 CONTENDERS = {
     "ours": causal,
     "ours with softcap": partial(causal, softcap=30.0),
+    "ours with a learned relative bias": causal_with_table,
     "fused SDPA": causal_sdpa,
     "math SDPA": causal_math,
 }
@@ -27,6 +29,7 @@ SWEEPS = [
     ("step", "math SDPA", _LENGTHS[:4]),
     ("step", "ours with softcap", (16384,)),
     ("hvp", "ours", (*_LENGTHS, 20480)),
+    ("hvp", "ours with a learned relative bias", (2048, 4096, 20480)),
     ("hvp", "math SDPA", _LENGTHS[:4]),
     ("gradients_over_shared_keys", "ours", (8192,)),
     ("third_derivative", "ours", (4096,)),
@@ -60,7 +63,10 @@ def _measure_here(kind, contender, length, device, dtype, threads):
 
     def prepared(tokens):
         data = work.Data((1, tokens, HEADS, DIM), device, dtype)
-        return getattr(work, kind)(CONTENDERS[contender], data)
+        attend = CONTENDERS[contender]
+        return getattr(work, kind)(
+            attend, with_table(data) if attend is causal_with_table else data
+        )
 
     prepared(128)()  # load libraries and compile kernels
     function = prepared(int(length))

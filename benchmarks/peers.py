@@ -47,7 +47,7 @@ def flash_attn():
     return module and module.flash_attn_func
 
 
-def causal_flex_attention(length, device):
+def causal_flex_attention(length, device, score_mod=None):
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     blocks = create_block_mask(lambda b, h, i, j: i >= j, None, None, length, length, device)
@@ -55,7 +55,7 @@ def causal_flex_attention(length, device):
 
     def attend(q, k, v):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return compiled(q, k, v, block_mask=blocks).transpose(1, 2)
+        return compiled(q, k, v, score_mod, block_mask=blocks).transpose(1, 2)
 
     return attend
 

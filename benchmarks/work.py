@@ -36,7 +36,8 @@ def _leaves(data):
 
 
 def _gradient(attend, data):
-    return func.grad(lambda *qkv: (attend(*qkv) * data.cotangent).sum(), argnums=(0, 1, 2))
+    argnums = tuple(range(len(data.qkv)))
+    return func.grad(lambda *qkv: (attend(*qkv) * data.cotangent).sum(), argnums)
 
 
 def forward(attend, data):

@@ -5,34 +5,40 @@ from __future__ import annotations
 import torch
 
 from ..._problem import Problem, Results, features
+from ..._program import stage_of
 from ..folding import run_folded
 from ..protocol import Backend, Declined
 from ..tiled.dmask import dropout_mask
 from .binding import MOST_TERMS
+from .formulas import source_of
 from .loading import Kernels
 from .passes import launch_pass
 from .toolchain import VARIANTS, Unavailable, Variant, has_amx
 
 kernels = Kernels()
-_VARIANTS = {tuple(variant): variant for variant in VARIANTS}  # faster to find than to make
+_VARIANTS = {variant[:3]: variant for variant in VARIANTS}  # faster to find than to make
 
 
 def run_native(problem: Problem) -> Results:
     try:
         kernel = kernels.get(_variant(problem))
+        program = None if problem.options.program is None else kernels.get(_program(problem))
     except Unavailable as error:
         raise Declined(str(error)) from None
     if not problem.return_dmask:
-        return launch_pass(kernel, problem)
+        return launch_pass(kernel, program, problem)
     if len(problem.batch_shape) > 1:
         return run_folded(problem, run_native)
-    return launch_pass(kernel, problem) | {"dmask": dropout_mask(problem)}
+    return launch_pass(kernel, program, problem) | {"dmask": dropout_mask(problem)}
 
 
 def _unavailable(problem: Problem) -> str | None:
     if not problem.q.is_cpu:
         return f"it runs on cpu, not {problem.q.device.type}"
-    return kernels.obstacle(_variant(problem))
+    obstacle = kernels.obstacle(_variant(problem))
+    if obstacle is not None or problem.options.program is None:
+        return obstacle
+    return kernels.obstacle(_program(problem))
 
 
 def _declines(problem: Problem) -> str | None:
@@ -58,6 +64,10 @@ def _variant(problem: Problem) -> Variant:
     return _VARIANTS[real, len(problem.inputs), bool(problem.cotangents)]
 
 
+def _program(problem: Problem) -> Variant:
+    return _variant(problem)._replace(program=source_of(stage_of(problem)))
+
+
 BACKEND = Backend(
     passes=("forward", "backward", "tangent", "curvature", "higher"),
     most_terms=MOST_TERMS,
@@ -65,6 +75,8 @@ BACKEND = Backend(
     | features.PACKING
     | features.SEGMENTS
     | features.DROPOUT
+    | features.PROGRAM
+    | {features.DERIVATIVE_IN_CAPTURED}
     | {"q_offsets", "block_table", "softcap", "deterministic", features.MAPPED_AXES}
     | {"mask", features.derivative_in("mask"), "slopes", features.derivative_in("slopes")},
     run=run_native,

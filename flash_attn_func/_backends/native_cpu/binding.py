@@ -6,12 +6,14 @@ import ctypes
 from array import array
 from collections.abc import Mapping, Sequence
 from ctypes import c_double, c_int64, c_void_p
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from ..._problem import Problem, named
+from ..._problem import Problem, captured_position, named
+from ..._program import FAULT, check_operands, read_program
+from ..._program.program import MOST_AXES, MOST_TENSORS
 from .. import dropout_hash
 from . import threads
 from .loading import Kernel
@@ -27,7 +29,7 @@ _DTYPES = {
     torch.int64: 6,
 }
 MOST_TERMS = 4
-_DONE, _OUT_OF_MEMORY, _BAD_OPERANDS = range(3)
+_DONE, _OUT_OF_MEMORY, _BAD_OPERANDS, _POOL_FAILED, _PROGRAM_FAULT = range(5)
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -43,8 +45,9 @@ class _Outputs(ctypes.Structure):
 
 
 class _Layout(ctypes.Structure):
-    _fields_ = _fields(
-        c_void_p, "q_segments kv_segments q_offsets cu_seqlens_q cu_seqlens_k seeds block_table"
+    _fields_ = (
+        *_fields(c_void_p, "q_segments kv_segments q_offsets cu_seqlens_q cu_seqlens_k seeds"),
+        *_fields(c_void_p, "block_table sequence_ids"),
     )
 
 
@@ -68,6 +71,15 @@ class _ThreadPool(ctypes.Structure):
     _fields_ = _fields(c_void_p, "torch_parallel_for gomp_parallel")
 
 
+class _ProgramCall(ctypes.Structure):
+    _fields_ = (
+        ("make", c_void_p),
+        ("captured", c_void_p * MOST_TENSORS * MOST_TERMS),
+        ("gradients", c_void_p * MOST_TENSORS),
+        *_fields(c_void_p, "floats integers"),
+    )
+
+
 class _Call(ctypes.Structure):
     _fields_ = (
         ("inputs", _Inputs * MOST_TERMS),
@@ -78,12 +90,15 @@ class _Call(ctypes.Structure):
         ("options", _Options),
         ("schedule", _Schedule),
         ("pool", _ThreadPool),
+        ("program", c_void_p),
     )
 
 
 def operands_of(problem: Problem) -> tuple[Tensor | None, ...]:
     """Every field that the kernel reads, in one fixed order."""
     groups: Any = (*problem.inputs, *problem.cotangents, problem.layout)
+    if problem.options.program is not None:
+        return tuple(tensor for group in groups for tensor in named(group).values())
     return sum(groups, ())
 
 
@@ -91,18 +106,34 @@ class Call:
     """Describes a pass to the kernel. It can be launched again on other tensors of the same
     shapes, strides and dtypes, by one thread at a time."""
 
-    def __init__(self, problem: Problem, schedule: Schedule, results: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        program: Kernel | None,
+        schedule: Schedule,
+        results: Mapping[str, Tensor],
+    ) -> None:
         self.schedule = schedule
         self._fields = fields = _Call()
         self._operands: list[array[int]] = []  # in the order of `operands_of`, then the results
         groups: list[tuple[Any, Any]] = [*zip(fields.inputs, problem.inputs, strict=False)]
         groups += [*zip(fields.cotangents, problem.cotangents, strict=False)]
-        for structure, group in (*groups, (fields.layout, problem.layout)):
+        if program is not None:
+            self._describe_program(problem, program)
+        for term, (structure, group) in enumerate((*groups, (fields.layout, problem.layout))):
             for name, tensor in named(group).items():
-                setattr(structure, name, self._describe(tensor, is_summed=False))
+                operand = self._describe(tensor, is_summed=False)
+                if (position := captured_position(name)) is None:
+                    setattr(structure, name, operand)
+                else:
+                    self._program.captured[term][position] = operand
         targets = fields.gradients if problem.cotangents else fields.outputs
         for name, result in results.items():
-            setattr(targets, name, self._describe(result, is_summed=name in schedule.copies))
+            operand = self._describe(result, is_summed=name in schedule.copies)
+            if (position := captured_position(name)) is None:
+                setattr(targets, name, operand)
+            else:
+                self._program.gradients[position] = operand
 
         self._units = array("q", schedule.unit_sizes), array("q", schedule.unit_is_summed)
         fields.options = _options(problem)
@@ -118,6 +149,17 @@ class Call:
             threads=schedule.threads,
         )
         fields.pool = _ThreadPool(*threads.entry_points())
+
+    def _describe_program(self, problem: Problem, program: Kernel) -> None:
+        _check_captured(problem)
+        options = problem.options
+        self._numbers = array("d", options.program_floats), array("q", options.program_integers)
+        self._program = _ProgramCall(
+            make=ctypes.cast(cast(Any, program), c_void_p),
+            floats=_address(self._numbers[0]),
+            integers=_address(self._numbers[1]),
+        )
+        self._fields.program = ctypes.addressof(self._program)
 
     def _describe(self, tensor: Tensor, is_summed: bool) -> int:
         """An Operand without its data. A summed gradient has a leading axis for its copies."""
@@ -138,8 +180,25 @@ class Call:
             raise _error(status, problem)
 
 
-def _address(integers: array[int]) -> int:
-    return integers.buffer_info()[0]
+def _address(numbers: array[Any]) -> int:
+    return numbers.buffer_info()[0]
+
+
+def _check_captured(problem: Problem) -> None:
+    """What csrc/shapes.h does for the other operands."""
+    assert problem.options.program is not None
+    check_operands(problem, read_program(problem.options.program))
+    batch, values = problem.batch_shape, problem.inputs[0].captured or {}
+    for term in problem.inputs:
+        for name, x in (term.captured or {}).items():
+            value, rows = values.get(name), x.shape[: len(batch)]
+            if (
+                value is None
+                or not len(batch) <= x.dim() <= len(batch) + MOST_AXES
+                or (x.dtype, x.shape[len(batch) :]) != (value.dtype, value.shape[len(batch) :])
+                or any(own == 0 or full % own for own, full in zip(rows, batch, strict=True))
+            ):
+                raise _error(_BAD_OPERANDS, problem)
 
 
 def _options(problem: Problem) -> _Options:
@@ -162,6 +221,8 @@ def _options(problem: Problem) -> _Options:
 def _error(status: int, problem: Problem) -> Exception:
     if status == _OUT_OF_MEMORY:
         return MemoryError("the native_cpu kernel could not allocate its scratch memory")
+    if status == _PROGRAM_FAULT:
+        return IndexError(FAULT)
     if status == _BAD_OPERANDS:
         operands = named(problem.inputs[0]) | named(problem.layout)
         listed = ", ".join(f"{name} {x.dtype} {tuple(x.shape)}" for name, x in operands.items())

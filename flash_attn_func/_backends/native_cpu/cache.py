@@ -84,6 +84,7 @@ def _is_sound(path: Path) -> bool:
 def _recipe(variant: Variant) -> str:
     files = [path for path in toolchain.SOURCES.iterdir() if path.suffix in (".h", ".cpp")]
     sources = [path.read_text(encoding="utf-8") for path in sorted(files)]
+    sources.append(variant.program or "")
     return _digest("\0".join([*sources, *toolchain.flags(variant), toolchain.describe_machine()]))
 
 

@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 from . import cache, toolchain
 from .toolchain import Unavailable, Variant
@@ -32,7 +33,7 @@ class Kernels:
         if variant not in self._obstacles:
             try:
                 path = _find(variant)
-                kernel = self._build(variant) if path is None else _load(path)
+                kernel = self._build(variant) if path is None else _load(path, variant)
                 return self._loaded.setdefault(variant, kernel)
             except Unavailable as error:
                 self._obstacles[variant] = str(error)
@@ -70,8 +71,11 @@ class Kernels:
                 cache.folder(),
             )
         try:
-            return _load(cache.build(variant, compiler))
+            return _load(cache.build(variant, compiler), variant)
         except Unavailable as error:
+            if variant.program is not None:  # which says nothing of other programs
+                _log.warning("flash_attn_func: 'native_cpu' declines a function, as %s", error)
+                raise
             self._failed_build = str(error)
             _log.warning("flash_attn_func: back end 'native_cpu' is unusable, as %s", error)
             raise
@@ -87,10 +91,12 @@ def _find(variant: Variant) -> Path | None:
     return cache.find(variant, compiler)
 
 
-def _load(path: Path) -> Kernel:
+def _load(path: Path, variant: Variant) -> Kernel:
+    """A program's entry point is only for the kernel to call."""
+    name = "attend" if variant.program is None else "make_program"
     try:
-        kernel = ctypes.CDLL(str(path)).attend  # releases the GIL while it runs
+        kernel = getattr(ctypes.CDLL(str(path)), name)  # releases the GIL while it runs
     except (OSError, AttributeError) as error:
         raise Unavailable(f"its kernel does not load: {error}") from None
     kernel.argtypes, kernel.restype = [ctypes.c_void_p], ctypes.c_int32
-    return kernel
+    return cast(Kernel, kernel)

@@ -10,29 +10,31 @@ from torch import Tensor
 from ..._problem import Problem, Results, accumulation_dtype, flatten, new_results_as_wanted
 from .binding import Call, operands_of
 from .loading import Kernel
-from .schedule import Schedule, plan, useful_threads
+from .schedule import Schedule, input_named, is_captured, plan, useful_threads
 
 # A pass too small for a second thread takes less time to run than to plan and describe, so its
 # Call is kept. One that is in use is not in here, which keeps threads apart.
 _small_calls: dict[Hashable, Call] = {}
 _MOST_SMALL_CALLS = 256
+# A captured tensor's gradient may be a few long sums, so it is in float64 up to this size.
+_MOST_WIDE_ELEMENTS = 2**20
 
 
-def launch_pass(kernel: Kernel, problem: Problem) -> Results:
+def launch_pass(kernel: Kernel, program: Kernel | None, problem: Problem) -> Results:
     operands = operands_of(problem)
     tensors = [x for x in operands if x is not None]
     if any(map(Tensor.is_neg, tensors)):  # a sign that is not in memory
         header, flat = flatten(problem)
-        return launch_pass(kernel, header.problem([x.resolve_neg() for x in flat]))
+        return launch_pass(kernel, program, header.problem([x.resolve_neg() for x in flat]))
 
     key = None
-    if useful_threads(problem) <= 1:
+    if program is None and useful_threads(problem) <= 1:
         layouts = [x if x is None else (x.shape, x.stride(), x.dtype) for x in operands]
         key = problem.options, problem.needs, problem.result_layout, *layouts
     call = _small_calls.pop(key, None)
     schedule = plan(problem) if call is None else call.schedule
     results = _new_results(problem, schedule)
-    call = call or Call(problem, schedule, results)
+    call = call or Call(problem, program, schedule, results)
     call.launch(kernel, problem, [*tensors, *results.values()])
     if key is not None:
         if len(_small_calls) >= _MOST_SMALL_CALLS:
@@ -41,7 +43,7 @@ def launch_pass(kernel: Kernel, problem: Problem) -> Results:
 
     for name, copies in schedule.copies.items():
         total = results[name].sum(0) if copies > 1 else results[name][0]
-        results[name] = total.to(getattr(problem, name).dtype)
+        results[name] = total.to(input_named(problem, name).dtype)
     return results
 
 
@@ -54,7 +56,9 @@ def _new_results(problem: Problem, schedule: Schedule) -> Results:
         for name, result in results.items():
             result.fill_(-torch.inf if name == "lse" and problem.kind == "forward" else 0)
     for name, copies in schedule.copies.items():
+        x = input_named(problem, name)
         # A slope's gradient is one long sum, of a number for each row.
-        dtype = torch.float64 if name == "slopes" else accumulation_dtype(problem.q.dtype)
-        results[name] = problem.q.new_zeros((copies, *getattr(problem, name).shape), dtype=dtype)
+        is_wide = name == "slopes" or (is_captured(name) and x.numel() <= _MOST_WIDE_ELEMENTS)
+        dtype = torch.float64 if is_wide else accumulation_dtype(problem.q.dtype)
+        results[name] = problem.q.new_zeros((copies, *x.shape), dtype=dtype)
     return results

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._problem import Problem, named, present
+from ..._problem import Problem, captured_position, named, present
 from . import threads
 
 _MULTIPLICATIONS_PER_THREAD = 2**17  # fewer are done before another thread has woken
@@ -39,6 +39,15 @@ class Schedule(NamedTuple):
     key_parts: int
     threads: int
     copies: dict[str, int]  # of each gradient that is added to, rather than written once
+
+
+def is_captured(name: str) -> bool:
+    return captured_position(name) is not None
+
+
+def input_named(problem: Problem, name: str) -> Tensor:
+    x = problem.inputs[0]
+    return present(getattr(x, name) if name in x._fields else named(x)[name])
 
 
 def longest(problem: Problem) -> tuple[int, int]:
@@ -72,14 +81,16 @@ def plan(problem: Problem) -> Schedule:
     )
     summed_units = math.prod(size for size, flag in zip(sizes, is_summed, strict=True) if flag)
     # Packed sequences count by their share of the longest.
-    tasks = math.prod(sizes) // summed_units // sizes[-2] * (tokens // queries)
+    tasks = math.prod(sizes) // summed_units
+    if not is_summed[-2]:
+        tasks = tasks // sizes[-2] * (tokens // queries)
     rows = queries * (heads // kv_heads)
     most_unit_parts, most_row_parts = summed_units, rows // _FEWEST_ROWS
-    most_copies = _most_copies_of_mask(problem)
-    if min(most_unit_parts, count) > most_copies and not _sums_rows(problem, "mask"):
+    most_copies, sums_rows = _limit_on_copies(problem)
+    if min(most_unit_parts, count) > most_copies and not sums_rows:
         most_unit_parts = 1  # row parts alone need no copy of it
     unit_parts = _parts(tasks, count, min(most_unit_parts, most_copies))
-    if most_copies < count and (unit_parts > 1 or _sums_rows(problem, "mask")):
+    if most_copies < count and (unit_parts > 1 or sums_rows):
         most_row_parts = min(most_row_parts, most_copies // unit_parts)
     row_parts = _parts(tasks * unit_parts, count, most_row_parts)
     key_parts = _key_parts(tasks * unit_parts * row_parts, count, rows, keys)
@@ -90,7 +101,7 @@ def plan(problem: Problem) -> Schedule:
     for name, axes in summed_axes.items():
         if (axes and unit_parts > 1) or (row_parts > 1 and _sums_rows(problem, name)):
             copies[name] = unit_parts * row_parts
-        elif axes or name in ("mask", "slopes"):
+        elif axes or name not in ("q", "k", "v"):
             copies[name] = 1
     parts = unit_parts, row_parts, key_parts
     return Schedule(sizes, is_summed, *_inner_axis(problem), *parts, count, copies)
@@ -105,19 +116,24 @@ def _sums_rows(problem: Problem, name: str) -> bool:
     return mask_rows == 1 or (mask_heads == 1 and problem.q.shape[-2] > problem.k.shape[-2])
 
 
-def _most_copies_of_mask(problem: Problem) -> int:
-    """Of its gradient, which alone can be quadratic in size."""
-    if "mask" not in problem.needs:
-        return sys.maxsize
-    return max(2, _ELEMENTS_IN_COPIES // present(problem.mask).numel())
+def _limit_on_copies(problem: Problem) -> tuple[int, bool]:
+    """The most copies of the gradients that can be quadratic in size, and if one sums rows."""
+    names = [name for name in problem.needs if name == "mask" or is_captured(name)]
+    if not names:
+        return sys.maxsize, False
+    elements = sum(input_named(problem, name).numel() for name in names)
+    sums_rows = any(_sums_rows(problem, name) for name in names)
+    return max(2, _ELEMENTS_IN_COPIES // max(1, elements)), sums_rows
 
 
 def _summed_axes(problem: Problem, name: str) -> list[int]:
     """The axes along which several units add to one element of an input's gradient."""
-    shape, batch = getattr(problem, name).shape, problem.batch_shape
+    shape, batch = input_named(problem, name).shape, problem.batch_shape
     axes = [axis for axis, size in enumerate(batch) if shape[axis] != size]
     if name == "mask" and shape[-3] == 1 and problem.k.shape[-2] > 1:
         axes.append(len(batch) + 1)
+    if is_captured(name):  # any sequence and head may load any element
+        axes += [len(batch), len(batch) + 1]
     return axes
 
 
@@ -132,8 +148,8 @@ def _inner_axis(problem: Problem) -> tuple[int, bool]:
     shares_weights = all(
         _is_shared(x, axis) for n, x in operands.items() if n not in ("v", "seeds")
     )
-    # Softcap's derivatives need the scores, which are not kept.
-    return axis, shares_weights and not problem.options.softcap
+    # The derivatives of softcap and of a program need the scores, which are not kept.
+    return axis, shares_weights and not problem.options.softcap and not problem.options.program
 
 
 def _is_shared(tensor: Tensor, axis: int) -> bool:

@@ -18,7 +18,7 @@ _PATIENCE_SECONDS = 300
 # Never -ffast-math: it drops the handling of NaN, and changes subnormals for the whole process.
 _FLAGS = (
     *("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno"),
-    *("-shared", "-fPIC", "-fvisibility=hidden", "-Wno-psabi"),
+    *("-shared", "-fPIC", "-fvisibility=hidden", "-fno-rtti", "-Wno-psabi"),
 )
 
 
@@ -32,9 +32,11 @@ class Variant(NamedTuple):
     real: str  # "float" or "double"
     terms: int  # of each jet
     pullback: bool
+    program: str | None = None  # generated source, to build in place of the kernel that calls it
 
     def __str__(self) -> str:
-        return f"{self.real}-{'pullback' if self.pullback else 'pushforward'}-{self.terms}"
+        name = f"{self.real}-{'pullback' if self.pullback else 'pushforward'}-{self.terms}"
+        return name if self.program is None else f"program-{name}"
 
 
 VARIANTS = tuple(
@@ -92,12 +94,18 @@ def flags(variant: Variant) -> list[str]:
         f"-DVARIANT_REAL={variant.real}",
         f"-DVARIANT_TERMS={variant.terms}",
         f"-DVARIANT_PULLBACK={int(variant.pullback)}",
+        # Every pass, and the bounds, must round a mask's arithmetic alike.
+        *([] if variant.program is None else ["-ffp-contract=off"]),
         *_words(FLAGS_VARIABLE),
     ]
 
 
 def compile_to(target: Path, compiler: list[str], variant: Variant) -> None:
-    command = [*compiler, *flags(variant), str(SOURCES / "kernel.cpp"), "-o", str(target)]
+    source = SOURCES / "kernel.cpp"
+    if variant.program is not None:
+        source = target.with_name("program.cpp")
+        source.write_text(variant.program, encoding="utf-8")
+    command = [*compiler, *flags(variant), f"-I{SOURCES}", str(source), "-o", str(target)]
     try:
         result = subprocess.run(
             command,

@@ -88,6 +88,7 @@ class Block {
   Row row(Index r) const { return row_[r]; }
   Runs runs() const { return {run_.data(), run_.data() + runs_}; }
   Tiles tiles(Range keys) const { return {run_.data(), run_.data() + runs_, keys}; }
+  Tiles tiles() const { return tiles({0, unit_.k_tokens.size()}); }
 
   // The first key of the tile that a column lies in, or 0 if there is no such column.
   Index tile_start(Index column) const {

@@ -33,7 +33,8 @@ struct Outputs {
 
 template <class T>
 struct Layout {
-  T q_segments, kv_segments, q_offsets, cu_seqlens_q, cu_seqlens_k, seeds, block_table;
+  T q_segments, kv_segments, q_offsets, cu_seqlens_q, cu_seqlens_k, seeds, block_table,
+      sequence_ids;
 };
 
 struct Options {
@@ -62,7 +63,23 @@ struct ThreadPool {
   void (*gomp_parallel)(void (*work)(void*), void* context, unsigned threads, unsigned flags);
 };
 
-constexpr int MOST_TERMS = 4;
+constexpr int MOST_TERMS = 4, MOST_CAPTURED = 32;
+
+struct Call;
+class Unit;
+class Block;
+class Program;
+using MakeProgram = Program*(const Call&, const Unit&, const Block&, Index most_rows,
+                             Index most_columns);
+
+// score_mod and mask_mod. binding.py has checked that the tensors and numbers fit the program.
+struct ProgramCall {
+  MakeProgram* make;  // in the program's own library
+  const Operand* captured[MOST_TERMS][MOST_CAPTURED];
+  const Operand* gradients[MOST_CAPTURED];
+  const double* floats;
+  const Index* integers;
+};
 
 struct Call {
   Inputs<const Operand*> inputs[MOST_TERMS];
@@ -73,8 +90,9 @@ struct Call {
   Options options;
   Schedule schedule;
   ThreadPool pool;
+  const ProgramCall* program;  // or null
 };
 
-enum class Status : int32_t { DONE, OUT_OF_MEMORY, BAD_OPERANDS, POOL_FAILED };
+enum class Status : int32_t { DONE, OUT_OF_MEMORY, BAD_OPERANDS, POOL_FAILED, PROGRAM_FAULT };
 
 extern "C" __attribute__((visibility("default"))) Status attend(const Call* call);

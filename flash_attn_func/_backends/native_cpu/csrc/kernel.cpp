@@ -29,6 +29,8 @@ class Tasks {
       fail(Status::OUT_OF_MEMORY);
     } catch (const PoolFailure&) {
       fail(Status::POOL_FAILED);
+    } catch (const ProgramFault&) {
+      fail(Status::PROGRAM_FAULT);
     }
   }
 

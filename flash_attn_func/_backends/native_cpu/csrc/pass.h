@@ -23,6 +23,7 @@ class Pass {
   void run(const Index* place, Index part, Index row_part) {
     unit_.move_to(place, part);
     visibility_.start_unit();
+    if (program_.get()) program_.get()->start_unit();
     find_supports();
     has_weights_ = sizes_.kept_rows && repeats_weights(place, row_part);
     divide_keys();
@@ -38,6 +39,7 @@ class Pass {
     }
     if constexpr (PULLBACK) {
       in_each_part([](KeyPart& each) { each.dk.finish_unit(), each.dv.finish_unit(); });
+      if (program_.get()) program_.get()->finish_unit();
     }
   }
 
@@ -117,8 +119,8 @@ class Pass {
 
   void find_supports() {
     const Inputs<ViewJet>& x = unit_.inputs;
-    const Support scores =
-        q_.support() * support_of(x.k) + support_of(x.mask) + support_of(x.slopes);
+    const Support scores = q_.support() * support_of(x.k) + support_of(x.mask) +
+                           support_of(x.slopes) + captured_support_;
     weight_support_ = scores * scores;  // term 0 is in it, and there are two directions at most
     const Support d_weights = d_out_.support() * support_of(x.v);
     d_score_support_ = weight_support_ * (d_weights + support_of(unit_.cotangents.lse));
@@ -159,7 +161,7 @@ class Pass {
     const Index first = block_.first_row();
     for (Index r = rows.begin; r < rows.end; r++) {
       if (!has_weights_ || TERMS > 1) {
-        score_stage_.apply(block_.row(r), weights_.row(r), derivative_row(r));
+        score_stage_.apply(r, weights_.row(r), derivative_row(r));
       }
       if (!has_weights_) softmax_[r].find_peak(weights_.row(r), columns);
     }
@@ -239,7 +241,7 @@ class Pass {
       }
       softmax_[r].pull_back(weights_.row(r), d_scores_.row(r), d_lse, columns);
       if (!softmax_[r].has_key()) continue;
-      score_stage_.pull_back(row, d_scores_.row(r), derivative_row(r), weights_.row(r)[0]);
+      score_stage_.pull_back(r, d_scores_.row(r), derivative_row(r), weights_.row(r)[0]);
     }
   }
 
@@ -247,18 +249,36 @@ class Pass {
     return ScoreStage::has_derivative(call_) ? derivatives_.row(r) : JetRow{};
   }
 
+  static bool has_any(const Operand* const (&tensors)[MOST_CAPTURED]) {
+    for (const Operand* tensor : tensors) {
+      if (tensor) return true;
+    }
+    return false;
+  }
+
+  Support support_of_captured() const {
+    Support support;
+    for (int s = 0; call_.program && s < TERMS; s++) {
+      support.bits |= unsigned{has_any(call_.program->captured[s])} << s;
+    }
+    return support;
+  }
+
   static Index size_if(bool needed, Index size) { return needed ? size : 0; }
 
   const Call& call_;
   const Inputs<const Operand*>& wanted_ = call_.gradients;
-  const bool needs_d_scores_ = wanted_.q || wanted_.k || wanted_.mask || wanted_.slopes;
+  const bool needs_d_scores_ = wanted_.q || wanted_.k || wanted_.mask || wanted_.slopes ||
+                               (call_.program && has_any(call_.program->gradients));
+  const Support captured_support_ = support_of_captured();
   const Real scale_ = Real(call_.options.scale);
 
   Unit unit_{call_};
   const Sizes sizes_{call_, unit_};
   Block block_{unit_, sizes_.rows, sizes_.columns};
-  Visibility visibility_{call_, unit_, sizes_.columns};
-  ScoreStage score_stage_{call_, unit_, block_, visibility_, sizes_.columns};
+  const OwnProgram program_{call_, unit_, block_, sizes_.rows, sizes_.columns};
+  Visibility visibility_{call_, unit_, program_.get(), sizes_.columns};
+  ScoreStage score_stage_{call_, unit_, block_, visibility_, program_.get(), sizes_.columns};
   Dropout dropout_{call_, unit_, block_, sizes_.columns};
   Buffer<RowSoftmax> softmax_{sizes_.rows};
   Objects<KeyPart> parts_{call_.schedule.key_parts, call_, unit_, sizes_, needs_d_scores_};

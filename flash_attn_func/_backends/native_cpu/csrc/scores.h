@@ -1,6 +1,6 @@
 // The pointwise stage, from Z = scale Q K' to the scores S, and its pullback:
 //
-//     S = c tanh(Z / c) - slope * distance + mask, or -inf for a hidden pair
+//     S = score_mod(c tanh(Z / c)) - slope * distance + mask, or -inf for a hidden pair
 //
 // Every pass goes through here, on jets. The scale is in Q already.
 #pragma once
@@ -10,10 +10,11 @@
 class ScoreStage {
  public:
   ScoreStage(const Call& call, const Unit& unit, const Block& block, Visibility& visibility,
-             Index most_columns)
+             Program* program, Index most_columns)
       : unit_(unit),
         block_(block),
         visibility_(visibility),
+        program_(program),
         // A larger cap changes no score, and would make Z / c subnormal.
         softcap_(Real(min(call.options.softcap, IS_DOUBLE ? 1e280 : 1e28))),
         has_softcap_(call.options.softcap != 0),
@@ -23,18 +24,23 @@ class ScoreStage {
   static bool has_derivative(const Call& call) { return PULLBACK && call.options.softcap != 0; }
 
   // Turns a row of Z into S, in place.
-  ALWAYS_INLINE void apply(Row row, JetRow scores, JetRow derivative) {
-    if (has_softcap_ || unit_.inputs.slopes[0] || visibility_.has_bias()) {
-      modify(row, scores, derivative);
+  ALWAYS_INLINE void apply(Index r, JetRow scores, JetRow derivative) {
+    const Row row = block_.row(r);
+    if (program_) {
+      apply_program(r, scores, derivative);
+    } else if (has_softcap_ || adds()) {
+      modify(row, scores, derivative, CAP | ADD);
     }
     visibility_.hide_outside_band(block_, row, scores[0]);
   }
 
-  // Adds a row of dS to the gradients of the mask and the slopes, and turns it into dZ.
-  // The row must have a key.
-  ALWAYS_INLINE void pull_back(Row row, JetRow d_scores, JetRow derivative, const Real* weights) {
+  // Adds a row of dS to the gradients of the mask, the slopes and the captured tensors, and
+  // turns it into dZ. The row must have a key.
+  ALWAYS_INLINE void pull_back(Index r, JetRow d_scores, JetRow derivative, const Real* weights) {
+    const Row row = block_.row(r);
     if (unit_.gradients.mask) add_mask_gradient(row, d_scores[LAST]);
     if (unit_.gradients.slopes) add_slope_gradient(row, d_scores[LAST]);
+    if (program_) program_->pull_back(r, d_scores, weights);
     if (!has_softcap_) return;
     for (Index column = 0; column < block_.columns(); column += LANES) {
       const VectorJet d_raw = d_scores.at(column) * derivative.at(column);
@@ -43,10 +49,27 @@ class ScoreStage {
   }
 
  private:
-  NEVER_INLINE void modify(Row row, JetRow scores, JetRow derivative) {
-    const Real* bias = visibility_.has_bias() ? visibility_.bias(block_, row) : nullptr;
-    const bool has_slope = bool(unit_.inputs.slopes[0]), has_softcap = has_softcap_;
-    const bool mask_moves = read_mask_terms(row);
+  enum Step { CAP = 1, ADD = 2 };  // before score_mod, and after it
+
+  bool adds() const { return unit_.inputs.slopes[0] || visibility_.has_bias(); }
+  const Real* bias_of(Row row) {
+    return visibility_.has_bias() ? visibility_.bias(block_, row) : nullptr;
+  }
+
+  NEVER_INLINE void apply_program(Index r, JetRow scores, JetRow derivative) {
+    const Row row = block_.row(r);
+    if (TERMS == 1 && !PULLBACK && program_->has_fault(r, bias_of(row))) throw ProgramFault{};
+    if (has_softcap_) modify(row, scores, derivative, CAP);
+    program_->modify(r, scores);
+    if (adds()) modify(row, scores, derivative, ADD);
+    program_->hide(r, scores[0]);
+  }
+
+  NEVER_INLINE void modify(Row row, JetRow scores, JetRow derivative, int steps) {
+    const Real* bias = steps & ADD ? bias_of(row) : nullptr;
+    const bool has_softcap = steps & CAP && has_softcap_;
+    const bool has_slope = steps & ADD && unit_.inputs.slopes[0];
+    const bool mask_moves = steps & ADD && read_mask_terms(row);
     const JetRow mask_terms = mask_terms_.row(0);
     const Real softcap = softcap_, inverse_softcap = has_softcap ? 1 / softcap : 0;
     const double position = position_of(row);
@@ -140,6 +163,7 @@ class ScoreStage {
   const Unit& unit_;
   const Block& block_;
   Visibility& visibility_;
+  Program* const program_;
   const Real softcap_;
   const bool has_softcap_;
   JetMatrix mask_terms_;

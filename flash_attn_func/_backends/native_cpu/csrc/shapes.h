@@ -35,7 +35,7 @@ class ShapeCheck {
            bool(layout.q_segments) == bool(layout.kv_segments) &&
            (layout.seeds || call_.options.dropout_p == 0) && integers(layout.seeds, {}) &&
            integers(layout.q_segments, {queries}) && integers(layout.kv_segments, {keys}) &&
-           integers(layout.q_offsets, {sequences}) &&
+           integers(layout.q_offsets, {sequences}) && integers(layout.sequence_ids, {sequences}) &&
            integers(layout.cu_seqlens_q, {sequences + 1}) &&
            integers(layout.cu_seqlens_k, {sequences + 1}) && (!layout.block_table || pages_fit());
   }

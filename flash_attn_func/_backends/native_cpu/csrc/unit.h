@@ -58,7 +58,19 @@ class Unit {
     point(layout.cu_seqlens_k, call_.layout.cu_seqlens_k);
     point(layout.seeds, call_.layout.seeds);
     point(layout.block_table, call_.layout.block_table);
+    point(layout.sequence_ids, call_.layout.sequence_ids);
     find_sequence();
+  }
+
+  // Where the unit's batch row starts. A pool has its blocks in place of the last batch axis.
+  char* start_of(const Operand& operand, bool is_pool = false) const {
+    Index start = part_ * operand.copy_stride;
+    for (Index axis = 0; axis < call_.schedule.batch_axes - is_pool; axis++) {
+      const Index size = operand.size(axis), full = call_.schedule.unit_sizes[axis];
+      if (size == 1) continue;
+      start += (size == full ? place_[axis] : place_[axis] / (full / size)) * operand.stride(axis);
+    }
+    return operand.data + start * operand.item_size;
   }
 
   // Rows are ordered by query, then by head, so a block of them spans few queries.
@@ -136,16 +148,9 @@ class Unit {
     if (operand && operand->data) view = batch_row(*operand, is_pool);
   }
 
-  // A pool has its blocks in place of the last batch axis.
   NEVER_INLINE View batch_row(const Operand& operand, bool is_pool) const {
     const Index axes = call_.schedule.batch_axes;
-    Index start = part_ * operand.copy_stride;
-    for (Index axis = 0; axis < axes - is_pool; axis++) {
-      const Index size = operand.size(axis), full = call_.schedule.unit_sizes[axis];
-      if (size == 1) continue;
-      start += (size == full ? place_[axis] : place_[axis] / (full / size)) * operand.stride(axis);
-    }
-    View view{operand.data + start * operand.item_size, operand.dtype, operand.item_size};
+    View view{start_of(operand, is_pool), operand.dtype, operand.item_size};
     for (Index axis = axes; axis < operand.rank; axis++) {
       view.stride[axis - axes] = operand.size(axis) == 1 ? 0 : operand.stride(axis);
     }

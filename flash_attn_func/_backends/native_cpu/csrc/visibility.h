@@ -1,12 +1,13 @@
 // Which keys a block sees, and the bias that the mask and the segments give each of its rows.
 #pragma once
 
-#include "block.h"
+#include "program.h"
 
 class Visibility {
  public:
-  Visibility(const Call& call, const Unit& unit, Index most_columns)
+  Visibility(const Call& call, const Unit& unit, Program* program, Index most_columns)
       : unit_(unit),
+        program_(program),
         has_bias_(call.inputs[0].mask || call.layout.q_segments),
         bias_(has_bias_ ? most_columns : 0),
         tile_ids_(call.layout.q_segments ? divide_up(call.options.longest_k, TILE) : 0) {}
@@ -26,16 +27,20 @@ class Visibility {
     bias_is_valid_ = false;
     const Range top = unit_.band(block.row(0).query);
     const Range bottom = unit_.band(block.row(block.rows() - 1).query);
-    const Range band = {top.begin, bottom.end};
-    const bool has_padding = has_bias_ || band.begin % LANES || band.end % LANES;
+    Range band = {top.begin, bottom.end};
+    const bool has_padding = has_bias_ || program_ || band.begin % LANES || band.end % LANES;
     has_edges_ = has_padding || top.begin != bottom.begin || top.end != bottom.end;
     if (band.empty()) return;
-    if (!has_bias_) return block.add_keys(band);
+    if (!has_bias_ && !program_) return block.add_keys(band);
+    if (program_) band = program_->start_block(band);
+    if (band.empty()) return;
     IdBounds ids;
     for (Index r = 0; r < block.rows(); r++) ids.include(source_of(block.row(r)).segment);
     for (Index tile = band.begin / TILE; tile * TILE < band.end; tile++) {
       if (unit_.layout.kv_segments && !ids.overlaps(tile_ids_[tile])) continue;
-      const Range keys = trimmed(block, band.within({tile * TILE, (tile + 1) * TILE}));
+      Range keys = band.within({tile * TILE, (tile + 1) * TILE});
+      if (program_) keys = program_->trimmed(keys);
+      if (has_bias_ && !keys.empty()) keys = trimmed(block, keys);
       if (!keys.empty()) block.add_keys(keys);
     }
   }
@@ -134,6 +139,7 @@ class Visibility {
   }
 
   const Unit& unit_;
+  Program* const program_;
   const bool has_bias_;
   Buffer<Real> bias_;
   Source bias_source_ = {};

@@ -1,0 +1,58 @@
+// The values of a program, for several pairs at once. Its integers have 64 bits, so a vector holds
+// as many pairs as it would doubles.
+#pragma once
+
+#include "simd.h"
+
+namespace program {
+
+constexpr int WIDTH = VECTOR_BYTES / sizeof(int64_t);
+
+template <class T>
+struct PackType {
+  typedef T Type __attribute__((vector_size(WIDTH * sizeof(T))));
+  typedef T Unaligned __attribute__((vector_size(WIDTH * sizeof(T)), aligned(sizeof(T))));
+};
+template <class T>
+using Pack = typename PackType<T>::Type;
+
+using Reals = Pack<Real>;
+using Doubles = Pack<double>;
+using Ints = Pack<int64_t>;
+using Naturals = Pack<uint64_t>;  // whose arithmetic wraps
+using Bools = Ints;               // all ones or all zeros
+
+template <class To, class From>
+ALWAYS_INLINE To converted(From x) {
+  return __builtin_convertvector(x, To);
+}
+
+template <class T>
+ALWAYS_INLINE Pack<T> read(const T* from) {
+  return *reinterpret_cast<const typename PackType<T>::Unaligned*>(from);
+}
+template <class T>
+ALWAYS_INLINE void write(T* to, Pack<T> x) {
+  *reinterpret_cast<typename PackType<T>::Unaligned*>(to) = x;
+}
+
+template <class T>
+ALWAYS_INLINE Pack<T> all(T x) {
+  return x - Pack<T>{};
+}
+
+template <int... LANE>
+ALWAYS_INLINE Ints counting(std::integer_sequence<int, LANE...>) {
+  return Ints{LANE...};
+}
+ALWAYS_INLINE Ints counting_from(Index first) {
+  return first + counting(std::make_integer_sequence<int, WIDTH>{});
+}
+
+ALWAYS_INLINE uint64_t or_of_lanes(Naturals x) {
+  uint64_t bits = 0;
+  UNROLLED for (int lane = 0; lane < WIDTH; lane++) bits |= x[lane];
+  return bits;
+}
+
+}  // namespace program
