@@ -61,6 +61,7 @@ _STATEMENTS = {
     "set_score": "pairs.set_score({target}, {values});",
     "set_d_score": "pairs.set_d_score({target}, {values});",
     "set": "at.set<{scalar}>({table}, {values});",
+    "clear": "at.clear({table});",
     "add": "at.add({table}, {values});",
     "scatter": "at.tensors[{target}][GRADIENT].add({values});",
 }
@@ -93,7 +94,8 @@ def _body(routines: Routines, routine: Routine) -> list[str]:
     for place in routines.places_in(routine):
         node = routines.graph.nodes[place]
         if routines.is_hoisted_from(routine, place):
-            expression = _from_table(routines, node, routines.tables[place])
+            table = _table(routines, routines.tables[place])
+            expression = f"at.get<{_SCALARS[node.kind]}>({table})"
         else:
             expression = _expression(routines, node)
         lines.append(f"const auto v{place} = {expression};")
@@ -104,10 +106,6 @@ def _table(routines: Routines, table: int) -> str:
     return f"{routines.table_axes[table].upper()}, {table}"
 
 
-def _from_table(routines: Routines, node: Node, table: int) -> str:
-    return f"at.get<{_SCALARS[node.kind]}>({_table(routines, table)})"
-
-
 def _expression(routines: Routines, node: Node) -> str:
     scalar, operands = _SCALARS[node.kind], ", ".join(f"v{place}" for place in node.operands)
     if node.op == "literal":
@@ -116,7 +114,7 @@ def _expression(routines: Routines, node: Node) -> str:
     if node.op == "argument":
         return f"all({scalar}(at.{_NUMBERS[node.kind]}[{constants[0]}]))"
     if node.op == "sum":
-        return _from_table(routines, node, constants[0])
+        return f"at.sum({_table(routines, constants[0])})"
     if node.op == "to_int" and routines.graph.nodes[node.operands[0]].kind == "bool":
         return f"op::bool_to_int({operands})"
     return _EXPRESSIONS[node.op].format(*constants, operands=operands, kind=node.kind)
@@ -133,7 +131,7 @@ def _statement(routines: Routines, effect: Effect) -> str:
     action, target, values = effect
     return _STATEMENTS[action].format(
         target=target,
-        table=_table(routines, target) if action in ("set", "add") else None,
-        scalar=_SCALARS[values[0].kind],
+        table=_table(routines, target) if action in ("set", "clear", "add") else None,
+        scalar=_SCALARS[values[0].kind] if values else None,
         values=", ".join(f"v{value.place}" for value in values),
     )

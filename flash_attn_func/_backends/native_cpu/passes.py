@@ -16,8 +16,6 @@ from .schedule import Schedule, input_named, is_captured, plan, useful_threads
 # Call is kept. One that is in use is not in here, which keeps threads apart.
 _small_calls: dict[Hashable, Call] = {}
 _MOST_SMALL_CALLS = 256
-# A captured tensor's gradient may be a few long sums, so it is in float64 up to this size.
-_MOST_WIDE_ELEMENTS = 2**20
 
 
 def launch_pass(kernel: Kernel, program: Kernel | None, problem: Problem) -> Results:
@@ -56,9 +54,9 @@ def _new_results(problem: Problem, schedule: Schedule) -> Results:
         for name, result in results.items():
             result.fill_(-torch.inf if name == "lse" and problem.kind == "forward" else 0)
     for name, copies in schedule.copies.items():
-        x = input_named(problem, name)
-        # A slope's gradient is one long sum, of a number for each row.
-        is_wide = name == "slopes" or (is_captured(name) and x.numel() <= _MOST_WIDE_ELEMENTS)
+        # An element of these gradients can be one long sum, over every row.
+        is_wide = name == "slopes" or is_captured(name)
         dtype = torch.float64 if is_wide else accumulation_dtype(problem.q.dtype)
-        results[name] = problem.q.new_zeros((copies, *x.shape), dtype=dtype)
+        shape = input_named(problem, name).shape
+        results[name] = problem.q.new_zeros((copies, *shape), dtype=dtype)
     return results

@@ -22,7 +22,7 @@ from .hoisting import Axis, axes_of
 GRADIENT = MOST_TERMS  # in place of a tensor's term
 _HOISTED: tuple[Axis, ...] = ("head", "query", "key", "diagonal")
 _ON_PAIRS = ("visible", "fault", "bound", "modify", "pull_back", "scatter_query")
-Action = Literal["return", "judge", "set_score", "set_d_score", "set", "add", "scatter"]
+Action = Literal["return", "judge", "set_score", "set_d_score", "set", "clear", "add", "scatter"]
 
 
 class Effect(NamedTuple):
@@ -109,10 +109,10 @@ class Routines:
     def _emit(self, name: str, action: Action, target: int, *values: Value) -> None:
         self.by_name[name].effects.append(Effect(action, target, tuple(map(self._lower, values))))
 
-    def _new_table(self, axis: Axis, contents: Value) -> int:
+    def _new_table(self, axis: Axis, action: Action, *contents: Value) -> int:
         table = len(self.table_axes)
         self.table_axes.append(axis)
-        self._emit(f"tabulate_{axis}", "set", table, contents)
+        self._emit(f"tabulate_{axis}", action, table, *contents)
         return table
 
     def _pull_back(self) -> None:
@@ -148,20 +148,21 @@ class Routines:
         if axis == "pair":
             return self._emit("pull_back", "scatter", tensor, offset, gradient)
         # A row's sum gathers in one vector, which is emptied when the row ends.
-        axis, zero = "key" if axis == "head" else axis, self.graph.literal(0.0)
-        table = self._new_table("head" if axis == "query" else axis, zero)
+        axis = "key" if axis == "head" else axis
+        table = self._new_table("head" if axis == "query" else axis, "clear")
         total = self.graph.leaf("sum", "float", table)
         self._emit("pull_back", "add", table, gradient)
         self._emit(f"scatter_{axis}", "scatter", tensor, offset, total)
         if axis == "query":
-            self._emit("scatter_query", "set", table, zero)
+            self._emit("scatter_query", "clear", table)
 
     def _hoist(self) -> None:
         """A routine reads only the tables of routines that are listed before it."""
         for routine in reversed(self.by_name.values()):
             for place in self.places_in(routine):
                 if self.is_hoisted_from(routine, place) and place not in self.tables:
-                    self.tables[place] = self._new_table(self.axes[place], Value(self.graph, place))
+                    contents = Value(self.graph, place)
+                    self.tables[place] = self._new_table(self.axes[place], "set", contents)
 
 
 def _values(routine: Routine) -> list[Value]:

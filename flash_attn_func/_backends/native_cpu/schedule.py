@@ -121,7 +121,8 @@ def _limit_on_copies(problem: Problem) -> tuple[int, bool]:
     names = [name for name in problem.needs if name == "mask" or is_captured(name)]
     if not names:
         return sys.maxsize, False
-    elements = sum(input_named(problem, name).numel() for name in names)
+    # A captured tensor's is in float64.
+    elements = sum(input_named(problem, x).numel() * (1 + is_captured(x)) for x in names)
     sums_rows = any(_sums_rows(problem, name) for name in names)
     return max(2, _ELEMENTS_IN_COPIES // max(1, elements)), sums_rows
 

@@ -56,9 +56,9 @@ def test_hidden_tiles_of_keys_are_never_read():
 def test_shared_keys_reach_the_kernel_in_place(monkeypatch):
     (q, k, v), seen, launch = qkv(batch=3), [], native_cpu.launch_pass
 
-    def logged(kernel, problem, *rest):
+    def logged(kernel, program, problem, *rest):
         seen.append((problem.k.data_ptr(), problem.v.data_ptr(), problem.k.shape[0]))
-        return launch(kernel, problem, *rest)
+        return launch(kernel, program, problem, *rest)
 
     def gradients(module):
         loss = func.grad(lambda q: module.flash_attn_func(q, k, v).square().sum())

@@ -50,8 +50,12 @@ struct Place : Frame {
   ALWAYS_INLINE void set(Axis axis, int table, Pack<T> x) const {
     write(entry<T>(axis, table), x);
   }
+
+  // For a table in which a gradient gathers.
+  ALWAYS_INLINE Doubles sum(Axis axis, int table) const { return get<double>(axis, table); }
+  ALWAYS_INLINE void clear(Axis axis, int table) const { set<double>(axis, table, Doubles{}); }
   ALWAYS_INLINE void add(Axis axis, int table, Reals x) const {
-    set<Real>(axis, table, get<Real>(axis, table) + x);
+    set<double>(axis, table, sum(axis, table) + converted<Doubles>(x));
   }
 };
 

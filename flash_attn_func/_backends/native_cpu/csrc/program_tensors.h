@@ -37,9 +37,11 @@ struct Captured {
     return gather<Index, int64_t>(offsets);
   }
 
-  ALWAYS_INLINE void add(Ints offsets, Reals gradients) const {
-    if (dtype == Dtype::FLOAT64) return scatter<double>(offsets, gradients);
-    scatter<Real>(offsets, gradients);
+  // A gradient is summed in double, since every pair may add to the same element.
+  template <class Floating>
+  ALWAYS_INLINE void add(Ints offsets, Floating gradients) const {
+    double* totals = reinterpret_cast<double*>(data);
+    for (int lane = 0; lane < WIDTH; lane++) totals[offsets[lane]] += gradients[lane];
   }
 
  private:
@@ -50,12 +52,6 @@ struct Captured {
   template <class T, class Stored, int... LANE>
   ALWAYS_INLINE Pack<T> gather(Ints offsets, std::integer_sequence<int, LANE...>) const {
     return Pack<T>{reinterpret_cast<const Stored*>(data)[offsets[LANE]]...};
-  }
-
-  template <class Stored>
-  ALWAYS_INLINE void scatter(Ints offsets, Reals gradients) const {
-    Stored* totals = reinterpret_cast<Stored*>(data);
-    for (int lane = 0; lane < WIDTH; lane++) totals[offsets[lane]] += gradients[lane];
   }
 };
 
