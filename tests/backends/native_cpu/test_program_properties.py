@@ -30,3 +30,7 @@ def test_rows_without_a_key_give_zeros():
 @pytest.mark.parametrize("name", hidden_pairs.BAD_AT_ONE_PAIR)
 def test_a_bad_index_is_an_error(name):
     hidden_pairs.assert_bad_index_is_an_error("native_cpu", name)
+
+
+def test_a_long_sum_is_accurate():
+    hidden_pairs.assert_a_long_sum_is_accurate("native_cpu")
