@@ -98,7 +98,8 @@ def backward(
     dims = q.shape[3], v.shape[3]
     require(max(dims) <= 128 or dims in ((192, 128), (256, 256)), "No execution plans")
     require_aligned(dout=dout, out=out)
-    key = q.dtype, causal, *((x.shape, x.stride()) for x in (q, k, v, bias) if x is not None)
+    layouts = ((x.shape, x.stride()) for x in (q, k, v, bias) if x is not None)
+    key = q.dtype, causal, float(p).hex(), *layouts  # torch compares a key's bytes
     strides = backward_plans.setdefault(key, [x.stride() for x in (out, dout, lse)])
     out, dout, lse = (
         x.as_strided(x.shape, planned) for x, planned in zip((out, dout, lse), strides, strict=True)
