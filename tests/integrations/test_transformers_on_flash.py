@@ -32,6 +32,19 @@ def test_every_position_matches_the_dense_problem(name, padding):
         assert_matches(ours.float(), in_float32, tolerance=1e-2)
 
 
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_float32_weights_under_autocast(name):
+    model, inputs = model_pair(name, initializer_range=0.1)[0].float(), padded_tokens("right")
+    expected = logits_and_gradients(model, inputs)
+    with simulated_gpu("aten_flash") as launches:
+        mixed = torch.autocast("cpu", torch.float16)(model)
+        mixed.get_input_embeddings = model.get_input_embeddings
+        actual = logits_and_gradients(mixed, inputs)
+    assert set(launches) == {"varlen_fwd", "varlen_bwd"}
+    for ours, in_float32 in zip(actual, expected, strict=True):
+        assert_matches(ours, in_float32, tolerance=1e-2)
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("bert", torch.bool), ("xglm", torch.float16)])
 def test_only_a_model_that_expects_bools_gets_them(name, dtype):
     config, states = model_pair(name)[0].config, torch.empty(3, 11, 0, dtype=torch.float16)

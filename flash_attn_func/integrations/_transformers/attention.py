@@ -13,6 +13,7 @@ from ..._backends.vendor.devices import HALF_TYPES
 from ..._functions.flash import flash_attn_func
 from ..._functions.weights import attention_weights
 from ..._interface.scalars import describe
+from ..._interface.tensors import attention_dtype
 from ..._problem import UNBOUNDED
 from .compact_mask import decode, is_compact, marks_only_padding
 from .packing import split_at_offsets
@@ -103,7 +104,7 @@ def _suits_flash(query: Tensor, kwargs: dict[str, Any]) -> bool:
     """The flash kernels take padding as a mask of the keys, but not as segment ids. They copy the
     keys, which is not worth it for one query."""
     has_more = any(kwargs.get(name) is not None for name in ("position_bias", "cu_seq_lens_q"))
-    return query.dtype in HALF_TYPES and not has_more and query.shape[2] != 1
+    return attention_dtype(query) in HALF_TYPES and not has_more and query.shape[2] != 1
 
 
 def _is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
 from ..._backends.vendor.devices import HALF_TYPES
+from ..._interface.tensors import attention_dtype
 from ..._problem import UNBOUNDED
 from .compact_mask import encode
 from .mask_pattern import MaskFunction, read_pattern
@@ -58,10 +59,10 @@ def build_mask(
     banded = pattern.left != UNBOUNDED or pattern.right != UNBOUNDED
     if not banded and pattern.segments is None:
         # Ordinary masks, which suit the models that add a bias to theirs.
-        if real is not None and _flash_could_take_bools(kwargs):
-            return real[:, None, None]
         if real is not None:
             zero = torch.zeros((), dtype=kwargs.get("dtype"), device=device)
+            if _flash_could_take_bools(kwargs.get("config"), attention_dtype(zero)):
+                return real[:, None, None]
             return torch.where(real, zero, -torch.inf)[:, None, None]
         if kwargs.get("allow_is_bidirectional_skip"):
             return None
@@ -82,10 +83,9 @@ def build_mask(
     return encode(shape, device, (pattern.left, pattern.right), segments, offset, only_padding)
 
 
-def _flash_could_take_bools(kwargs: dict[str, Any]) -> bool:
+def _flash_could_take_bools(config: Any, dtype: torch.dtype) -> bool:
     """The flash kernels take half types, and a float mask could hold any bias."""
-    config = kwargs.get("config")
-    if config is None or kwargs.get("dtype") not in HALF_TYPES:
+    if config is None or dtype not in HALF_TYPES:
         return False
     return _leaves_the_mask_alone(config.__module__, type(config).__name__)
 
