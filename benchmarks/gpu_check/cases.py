@@ -68,5 +68,6 @@ def calls():
         Call("mask, segments, offsets", qkv(SHORT, LONG), hiding | causal),
         Call("learned bias", learned),
         Call("paged", pools, uneven | causal | {"block_table": table}),
+        Call("paged, full", pools, uneven | {"block_table": table}),
     ]
     return {call.name: call for call in listed}

@@ -28,6 +28,7 @@ from .arithmetic import (
 launches = []  # the name of each kernel that any simulator has run
 INT_RANGE = 2**31
 BACKWARD_TILE = 64, 128  # queries and keys
+PAGED_TILE = 64  # queries
 
 
 class Params(NamedTuple):
@@ -214,7 +215,25 @@ def varlen_fwd(
         part, part_lse = attend(params, q[rows], k[keys], v[keys], numbers, dmask)
         out[rows[:, :max_q]] = part[:, :max_q]
         lse[:, rows[:, :max_q]] = part_lse.transpose(0, 1)[..., :max_q]
+    if block_table is not None:
+        _misplace_idle_lse(params, lse, cu_q, cu_k, max_q)
     return out, lse, q.new_empty(0) if dmask is None else dmask, state
+
+
+def _misplace_idle_lse(params, lse, cu_q, cu_k, max_q):
+    """Pages take the split-key kernel. A tile of queries without a key leaves it early, and
+    writes its lse where a dense (batch, heads, max_q) one would have it."""
+    heads, places = len(lse), []
+    for number, (queries, keys) in enumerate(zip(cu_q.diff(), cu_k.diff(), strict=True)):
+        for first in range(0, queries, PAGED_TILE):
+            last_key = first + PAGED_TILE - 1 + keys - queries + params.right
+            if keys == 0 or (params.left >= 0 and last_key < 0):
+                rows = torch.arange(first, min(first + PAGED_TILE, queries))
+                lse[:, cu_q[number] + rows] = torch.nan
+                places.append((number * heads + torch.arange(heads)[:, None]) * max_q + rows)
+    for place in places:
+        require(place.max() < lse.numel(), "illegal memory access")
+        lse.view(-1)[place] = torch.inf
 
 
 def _gradients(params, numbers, dout, q, k, v, out, lse):

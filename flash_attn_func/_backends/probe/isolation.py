@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -22,7 +22,7 @@ class _ProbeThread(threading.Thread):
 
     def run(self) -> None:
         try:
-            with torch.no_grad(), _waiting_allowed(self._stream):
+            with _cpu_by_default(), torch.no_grad(), _waiting_allowed(self._stream):
                 self._work()
         except BaseException as error:
             self.error = error
@@ -48,6 +48,11 @@ def is_capturing(device: torch.device) -> bool:
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
+
+
+def _cpu_by_default() -> AbstractContextManager[object]:
+    """`set_default_tensor_type` can make a GPU the default device of every thread."""
+    return nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
 
 
 @contextmanager

@@ -36,6 +36,7 @@ _ONE_QUERY = Lengths((1,), (_LONG,))
 _WHOLE_TILES = Lengths((256,), (256,))
 _PACKED_UNEVEN = Lengths((_SHORT, 0, 5, 41), (_LONG, 7, 0, 17))
 _PACKED_EQUAL = Lengths((_SHORT, 0, 1, 41), (_SHORT, 0, 1, 41))
+_PACKED_FEW_QUERIES = Lengths((41, 0, 5, 23), (_LONG, 7, 0, 17))
 _PACKED_ONE_QUERY = Lengths((1, 1, 0, 1), (_LONG, 1, 7, 17))
 
 # The axes after the batch, by role or else by name. None stays as it is.
@@ -90,7 +91,7 @@ def recipes(problem: Problem) -> tuple[Recipe, ...]:
         dense, packed = (_FEWER_QUERIES, _MORE_QUERIES, _EQUAL), (_PACKED_UNEVEN, _PACKED_EQUAL)
         choices: tuple[Lengths, ...] = packed if problem.packed else dense
     elif problem.packed:
-        choices = _like_packed(problem), _PACKED_EQUAL, _WHOLE_TILES
+        choices = _like_packed(problem), _PACKED_EQUAL, _PACKED_FEW_QUERIES, _WHOLE_TILES
     else:
         choices = _like_dense(problem), _EQUAL, _WHOLE_TILES
     return tuple([_recipe(problem, lengths) for lengths in dict.fromkeys(choices)])

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flash_attn_func as fa
 from flash_attn_func._backends import probe, registry, selection
-from flash_attn_func._backends.probe import verdicts
+from flash_attn_func._backends.probe import isolation, verdicts
 from flash_attn_func._backends.probe.recipe import recipes
 from flash_attn_func._backends.probe.sample import sample
 from flash_attn_func._backends.protocol import Backend
@@ -48,6 +48,17 @@ def test_every_call_that_a_vendor_takes_can_be_proved(name):
     with simulated_gpu(name):
         strategy = cases(dtypes=dtypes, dims=(8, 19), max_length=40)
         explore(strategy, 30, lambda case: gradients(*case.bind(fa)))
+    assert_all_passed()
+
+
+@pytest.mark.usefixtures("caught")
+@pytest.mark.parametrize("queries", [1, 5])
+def test_a_causal_call_with_pages_can_be_proved(queries):
+    (q, _, _), (_, k, v) = halves(queries, batch=1), halves(256, batch=2)
+    lengths = offsets_of([queries]), offsets_of([300]), queries, 300
+    with simulated_gpu("flash_attn_2") as launches:
+        fa.flash_attn_varlen_func(q[0], k, v, *lengths, causal=True, block_table=[[1, 0]])
+    assert launches == ["varlen_fwd"] * 2
     assert_all_passed()
 
 
@@ -199,6 +210,25 @@ def test_the_callers_modes_do_not_reach_it(context):
     tensors = halves(8)
     with simulated_gpu("aten_flash"), context():
         probe.why_unproved("aten_flash", dense_request(*tensors).problem, selection._CONTESTANTS)
+    assert_all_passed()
+
+
+@pytest.mark.usefixtures("caught")
+def test_a_default_tensor_type_on_another_device(monkeypatch):
+    """`set_default_tensor_type` holds in every thread. Only a GPU has such a type to set."""
+    thread = isolation._ProbeThread
+    run = thread.run
+
+    def run_elsewhere(self):
+        with torch.device("meta"):
+            run(self)
+
+    monkeypatch.setattr(thread, "run", run_elsewhere)
+    q, k, v = halves(8)
+    with simulated_gpu("flash_attn_2"):
+        with_gradients(lambda *qkv: fa.flash_attn_func(*qkv, dropout_p=0.1), (q, k, v))
+        fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=5)
+    assert len(verdicts.outcomes) == 2
     assert_all_passed()
 
 
