@@ -23,6 +23,8 @@ lint: $(READY)
 		$(CXX) -std=c++17 -O2 $(CXX_WARNINGS) -DVARIANT_REAL=$$1 -DVARIANT_TERMS=$$2 \
 			-DVARIANT_PULLBACK=$$3 -c $(CSRC)/kernel.cpp -o /dev/null || exit; \
 	done
+	$(BIN)/python -m tests.backends.native_cpu.every_operation | $(CXX) -std=c++17 -O2 $(CXX_WARNINGS) \
+		-DVARIANT_REAL=float -DVARIANT_TERMS=1 -DVARIANT_PULLBACK=1 -I$(CSRC) -x c++ -c - -o /dev/null
 
 # Needs GCC. Python is not built with the sanitizers, so their runtime must be loaded before it.
 sanitize: $(READY)

@@ -280,7 +280,11 @@ def test_attention_weights(name):
 
     def weights(model):
         result = model(**inputs, output_attentions=True)
-        return {f"{k} {i}": w for k in result if "attentions" in k for i, w in enumerate(result[k])}
+        found = {
+            f"{k} {i}": w for k in result if "attentions" in k for i, w in enumerate(result[k])
+        }
+        slopes = torch.autograd.grad(result[0][:, 0].sin().sum(), list(found.values()))
+        return found | {f"slope in {key}": x for key, x in zip(found, slopes, strict=True)}
 
     ours, eager = map(weights, model_pair(name))
     assert eager

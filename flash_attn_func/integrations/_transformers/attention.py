@@ -60,16 +60,15 @@ def attention_forward(
         "softcap": kwargs.get("softcap") or 0.0,
         "sinks": kwargs.get("s_aux"),
     }
-    out = flash_attn_func(
-        q,
-        k,
-        v,
-        dropout_p=dropout if module.training else 0.0,
-        deterministic=kwargs.get("deterministic") or False,
-        **options,
-    )
-    weights = attention_weights(q, k, **options) if _wants_weights(module, kwargs) else None
-    return out.contiguous(), weights
+    dropout = dropout if module.training else 0.0
+    if _wants_weights(module, kwargs):
+        # Attribution methods differentiate in the weights, so the output must be made from them.
+        weights = torch.nn.functional.dropout(attention_weights(q, k, **options), dropout)
+        out = weights.unflatten(1, (value.shape[1], -1)) @ value.unsqueeze(2)
+        return out.flatten(1, 2).transpose(1, 2).contiguous(), weights
+    deterministic = kwargs.get("deterministic") or False
+    out = flash_attn_func(q, k, v, dropout_p=dropout, deterministic=deterministic, **options)
+    return out.contiguous(), None
 
 
 def _wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:
