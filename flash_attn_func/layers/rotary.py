@@ -14,7 +14,13 @@ from .._interface.scalars import LONGEST, as_bool, as_float, as_int, as_size, de
 from .._interface.tensors import as_broadcast, as_integers, check_rank, unpack
 from .._ops.value_checks import checked_indices
 from .._problem import accumulation_dtype, present
-from .._torch_internals import is_vmapped, may_carry_derivative, outside_transforms
+from .._torch_internals import (
+    has_values,
+    is_vmapped,
+    may_carry_derivative,
+    outside_transforms,
+    transforms_active,
+)
 
 __all__ = [
     "RotaryEmbedding",
@@ -95,9 +101,9 @@ def apply_rotary_emb_kv_(
 class RotaryEmbedding(nn.Module):
     """Rotates q and k in place, and keeps its tables of cos and sin between calls.
 
-    Subclasses of flash-attn's use the private names here too. The buffer `inv_freq` is disregarded,
-    and the frequencies computed afresh, after a cast from float32, or if it was made on the meta
-    device and no checkpoint holds it.
+    Subclasses of flash-attn's use the private names here too. The buffers `inv_freq` and `scale`
+    may be replaced, learned or mapped. Otherwise each is computed afresh after a cast to a half
+    type, or if it was made on the meta device and no checkpoint holds it.
 
     Args:
         dim: How many features of each head to rotate.
@@ -134,20 +140,25 @@ class RotaryEmbedding(nn.Module):
             raise ValueError(f"dim must be even and not negative, got {dim}")
         if not self.pos_idx_in_fp32:
             raise NotImplementedError("pos_idx_in_fp32=False, which rounds positions, is not taken")
+        self._made_on_meta: tuple[str, ...] = ()
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
         scale = None if scale_base is None else self._compute_scale(device)
         self.register_buffer("scale", scale, persistent=False)
         # No checkpoint holds the buffers, so loading one into a meta module leaves them as garbage.
-        self._built_on_meta = self.inv_freq.is_meta
-        self._seq_len_cached, self._tables_are_constant = 0, False
+        self._made_on_meta = ("inv_freq", "scale") if self.inv_freq.is_meta else ()
+        self._seq_len_cached, self._tables_serve_one_call = 0, False
+        self._table_sources: tuple[Tensor | None, Tensor | None] = None, None
         self._cos_cached: Tensor | None = None
         self._sin_cached: Tensor | None = None
         self._cos_k_cached: Tensor | None = None
         self._sin_k_cached: Tensor | None = None
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        if name == "inv_freq" and persistent:
-            self._built_on_meta = False  # a subclass keeps it in checkpoints
+        # Loaders assign empty memory to a meta buffer. Any later assignment brings values.
+        old = getattr(self, name, None)
+        if persistent or (isinstance(old, Tensor) and not old.is_meta):
+            self._made_on_meta = tuple(other for other in self._made_on_meta if other != name)
+            self._table_sources = None, None
         super().register_buffer(name, tensor, persistent)
 
     def forward(
@@ -183,6 +194,8 @@ class RotaryEmbedding(nn.Module):
         cos_k, sin_k = cos, sin = present(self._cos_cached), present(self._sin_cached)
         if self.scale is not None:
             cos_k, sin_k = present(self._cos_k_cached), present(self._sin_k_cached)
+        if self._tables_serve_one_call:  # they may hold a graph, or belong to a transform
+            self._cos_cached = self._sin_cached = self._cos_k_cached = self._sin_k_cached = None
         if kv is None:
             return apply_rotary_emb_qkv_(
                 qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q
@@ -206,30 +219,45 @@ class RotaryEmbedding(nn.Module):
     ) -> None:
         device = self.inv_freq.device if device is None else device
         dtype = torch.float32 if dtype is None else dtype
-        kept = self._cos_cached
+        kept, (kept_inv_freq, kept_scale) = self._cos_cached, self._table_sources
         fits = kept is not None and (kept.device, kept.dtype) == (device, dtype)
-        compiling, inv_freq = torch.compiler.is_compiling(), self.inv_freq
-        # Frequencies may be learned, or mapped over an ensemble. Their tables serve one call.
-        varies = inv_freq.requires_grad or (
-            not compiling and (is_vmapped(inv_freq) or may_carry_derivative(inv_freq))
-        )
-        if fits and seqlen <= self._seq_len_cached and self._tables_are_constant and not varies:
+        is_current = kept_inv_freq is self.inv_freq and kept_scale is self.scale
+        varies = _varies(self.inv_freq) or _varies(self.scale)
+        if fits and is_current and not varies and seqlen <= self._seq_len_cached:
             return None
-        self._tables_are_constant = not varies
+        if fits or self._tables_serve_one_call:  # later offsets and xPos's centre rest on it
+            seqlen = max(seqlen, self._seq_len_cached)
+        compiling = torch.compiler.is_compiling()
+        # A compiler cannot tell which tensors a transform has wrapped.
+        self._tables_serve_one_call = varies or (compiling and transforms_active())
+        self._table_sources = (
+            (None, None) if self._tables_serve_one_call else (self.inv_freq, self.scale)
+        )
         if compiling or varies:
             return self._build_tables(seqlen, device, dtype)
         with outside_transforms(), torch.inference_mode(False):  # the tables outlive both
             return self._build_tables(seqlen, device, dtype)
 
+    def _buffer_or(self, name: str, afresh: Tensor) -> Tensor:
+        buffer: Tensor = getattr(self, name)
+        is_garbage = name in self._made_on_meta
+        if _varies(buffer) or (buffer.dtype.itemsize >= 4 and not is_garbage):
+            return buffer.to(afresh.device)
+        if is_garbage and _holds_other_values(buffer, afresh):
+            warnings.warn(
+                f"RotaryEmbedding computes {name} afresh, as it was made on the meta device. To "
+                f"use the values that it now holds, assign them: module.{name} = module.{name}",
+                stacklevel=2,
+            )
+        return afresh
+
     def _build_tables(self, seqlen: int, device: torch.device, dtype: torch.dtype) -> None:
-        intact = self.inv_freq.dtype is torch.float32 and not self._built_on_meta
-        trusted = intact or isinstance(self.inv_freq, nn.Parameter) or not self._tables_are_constant
-        frequencies = self.inv_freq.to(device) if trusted else self._compute_inv_freq(device)
+        frequencies = self._buffer_or("inv_freq", self._compute_inv_freq(device))
         positions = torch.arange(seqlen, device=device, dtype=accumulation_dtype(dtype))[:, None]
         angles = positions * frequencies
         cos, sin = angles.cos(), angles.sin()
         if self.scale is not None and self.scale_base is not None:
-            scale = self.scale.to(device) if intact else self._compute_scale(device)
+            scale = self._buffer_or("scale", self._compute_scale(device))
             decay = scale ** ((positions - seqlen // 2) / self.scale_base)
             self._cos_k_cached, self._sin_k_cached = (
                 (cos / decay).to(dtype),
@@ -238,6 +266,28 @@ class RotaryEmbedding(nn.Module):
             cos, sin = cos * decay, sin * decay
         self._cos_cached, self._sin_cached = cos.to(dtype), sin.to(dtype)
         self._seq_len_cached = seqlen
+
+
+def _varies(source: Tensor | None) -> bool:
+    """Whether it is learned, or mapped over an ensemble. A frozen parameter may be an average."""
+    if source is None:
+        return False
+    if isinstance(source, nn.Parameter) or source.requires_grad:
+        return True
+    return not torch.compiler.is_compiling() and (
+        is_vmapped(source) or may_carry_derivative(source)
+    )
+
+
+def _holds_other_values(buffer: Tensor, afresh: Tensor) -> bool:
+    """Both buffers are positive and strictly monotonic, which empty memory hardly ever is."""
+    if torch.compiler.is_compiling() or buffer.dtype is not torch.float32:
+        return False
+    if not (has_values(buffer) and has_values(afresh)) or buffer.shape != afresh.shape:
+        return False
+    buffer = buffer.to(afresh.device)
+    is_orderly = (buffer > 0).all() and (buffer.diff() * afresh.diff() > 0).all()
+    return bool(is_orderly) and not torch.allclose(buffer, afresh)
 
 
 def _rotated(

@@ -104,6 +104,79 @@ def test_frequencies_that_are_learned_mapped_or_saved():
     torch.testing.assert_close(saved(qkv.clone()), expected(frequencies[0]))
 
 
+def by_formula(qkv, inv_freq, scale):
+    """xPos with a scale_base of 4, over five positions."""
+    positions = torch.arange(5)[:, None]
+    angles, decay = positions * inv_freq, scale ** ((positions - 2) / 4)
+    tables = [
+        table * factor for factor in (decay, 1 / decay) for table in (angles.cos(), angles.sin())
+    ]
+    return apply_rotary_emb_qkv_(qkv.clone(), *tables)
+
+
+@pytest.mark.parametrize(
+    ("name", "has_tables", "compiled"),
+    [
+        ("inv_freq", True, False),
+        ("scale", True, False),
+        ("inv_freq", True, True),
+        ("scale", False, True),
+    ],
+)
+def test_kept_tables_hide_no_change_of_a_buffer(name, has_tables, compiled):
+    module, qkv = RotaryEmbedding(8, scale_base=4), torch.randn(1, 5, 3, 1, 8)
+    buffers, other = dict(module.named_buffers()), torch.rand(4) + 0.5
+    if has_tables:
+        module(qkv.clone())
+
+    def ours(x):
+        return func.functional_call(module, {name: x}, (qkv.clone(),))
+
+    def expected(x):
+        return by_formula(qkv, **buffers | {name: x})
+
+    def with_tangent(f):
+        return lambda x: func.jvp(f, (x,), (torch.ones(4),))
+
+    for transform in (with_tangent, lambda f: func.grad(lambda x: f(x).sin().sum()), lambda f: f):
+        actual = transform(ours)
+        if compiled:
+            torch.compiler.reset()
+            actual = torch.compile(actual, backend="aot_eager", fullgraph=True)
+        torch.testing.assert_close(actual(other), transform(expected)(other))
+    torch.testing.assert_close(module(qkv.clone()), by_formula(qkv, **buffers))
+
+
+def test_frequencies_in_float64_are_used():
+    module, qkv = RotaryEmbedding(8, scale_base=4).double(), torch.randn(1, 5, 3, 1, 8).double()
+    module.inv_freq = torch.rand(4).double()
+    torch.testing.assert_close(module(qkv.clone()), by_formula(qkv, module.inv_freq, module.scale))
+
+
+def test_a_learned_module_can_be_copied_and_averaged():
+    module, qkv = RotaryEmbedding(8, scale_base=4), torch.randn(1, 5, 3, 1, 8)
+    module.inv_freq = torch.nn.Parameter(module.inv_freq)
+    module(qkv.clone())
+    average = copy.deepcopy(module).requires_grad_(False)
+    average(qkv.clone())
+    average.inv_freq.mul_(0.5)
+    expected = by_formula(qkv, module.inv_freq / 2, module.scale)
+    torch.testing.assert_close(average(qkv.clone()), expected)
+
+
+def test_frequencies_set_after_the_meta_device_are_used_or_reported():
+    default, qkv = RotaryEmbedding(8, scale_base=4), torch.randn(1, 5, 3, 1, 8)
+    with torch.device("meta"):
+        module = RotaryEmbedding(8, scale_base=4)
+    module.to_empty(device="cpu").scale.fill_(torch.nan)
+    module.inv_freq.copy_(default.inv_freq / 4)
+    with pytest.warns(UserWarning, match="computes inv_freq afresh"):
+        module(qkv.clone())
+    module.inv_freq = module.inv_freq
+    expected = by_formula(qkv, default.inv_freq / 4, default.scale)
+    torch.testing.assert_close(module(qkv.clone()), expected)
+
+
 def test_bad_arguments():
     qkv = torch.randn(2, 5, 3, 2, 8)
     with pytest.raises(ValueError, match="needs max_seqlen"):
