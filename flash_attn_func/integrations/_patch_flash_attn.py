@@ -51,7 +51,7 @@ class FlashAttnPatch:
         _take_back(self._added)
 
 
-def patch_flash_attn(*, flash_attn_3: bool = True) -> FlashAttnPatch:
+def patch_flash_attn(*, flash_attn_3: bool | None = None) -> FlashAttnPatch:
     """Replace flash-attn's attention, padding and rotary functions with ours, process-wide.
 
     Where flash-attn is absent or its binary will not load, `import flash_attn` gives a stand-in.
@@ -59,20 +59,32 @@ def patch_flash_attn(*, flash_attn_3: bool = True) -> FlashAttnPatch:
     whatever it got. Calling it again changes nothing.
 
     Args:
-        flash_attn_3: Do the same for FlashAttention-3's `flash_attn_interface`. Pass False for code
-            that prefers that module, but expects the (out, lse) of its early releases.
+        flash_attn_3: Do the same for FlashAttention-3's `flash_attn_interface`. Many libraries
+            prefer that module once it imports, and drop dropout or windows there. So by default it
+            gets a stand-in only where flash-attn needs one too.
 
     Example:
         >>> with patch_flash_attn():
         ...     from flash_attn import flash_attn_qkvpacked_func
         >>> out = flash_attn_qkvpacked_func(torch.randn(2, 16, 3, 4, 8), causal=True)
     """
-    wanted = (_patch_fa2, _patch_fa3) if as_bool("flash_attn_3", flash_attn_3) else (_patch_fa2,)
+    if flash_attn_3 is not None:
+        flash_attn_3 = as_bool("flash_attn_3", flash_attn_3)
     with _lock:
-        added: list[Callable[[], Undo]] = [patch for patch in wanted if patch not in _in_place]
-        for patch in added:
-            _in_place[patch] = patch()
+        added = _apply(_patch_fa2)
+        if flash_attn_3 is None:
+            fa2_works = bool(flash_attn_2.patched_functions)
+            flash_attn_3 = not fa2_works or _imported("flash_attn_interface") is not None
+        if flash_attn_3:
+            added += _apply(_patch_fa3)
     return FlashAttnPatch(added)
+
+
+def _apply(patch: Callable[[], Undo]) -> list[Callable[[], Undo]]:
+    if patch in _in_place:
+        return []
+    _in_place[patch] = patch()
+    return [patch]
 
 
 def _take_back(patches: Iterable[Callable[[], Undo]]) -> None:
@@ -128,7 +140,7 @@ def _patch_fa3() -> Undo:
         warnings.warn(
             "patch_flash_attn() leaves flash_attn_interface as it is: its functions differ from "
             "those of flash-attention 2.8.2 and later. Pass flash_attn_3=False to silence this.",
-            stacklevel=3,
+            stacklevel=4,
         )
         pairs = []
     return _replace(pairs, _FA3_PACKAGES)

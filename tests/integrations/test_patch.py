@@ -122,7 +122,17 @@ def test_its_separate_passes_stay(launches):
         assert interface._flash_attn_backward is own
 
 
-def test_a_flash_attn_3_that_works(monkeypatch):
+def test_a_library_that_prefers_flash_attn_3_stays_on_a_working_flash_attn(launches):
+    with fa.patch_flash_attn():
+        with pytest.raises(ModuleNotFoundError):
+            importlib.import_module("flash_attn_interface")
+        with fa.patch_flash_attn(flash_attn_3=True):
+            from flash_attn_interface import flash_attn_func
+        assert "flash_attn_interface" not in sys.modules
+    assert flash_attn_func is flash_attn_3_interface.flash_attn_func
+
+
+def test_a_flash_attn_3_that_works(launches, monkeypatch):
     theirs = hopper_module("flash_attn_interface")
     monkeypatch.setitem(sys.modules, "flash_attn_interface", theirs)
     before = dict(vars(theirs))
