@@ -36,9 +36,16 @@ def _expected(op, kinds, operands, dtype):
     return result.to(dtype if is_float else torch.int64)
 
 
+def test_in_float64():
+    _check_every_operation(torch.float64)
+
+
 @pytest.mark.usefixtures("at_each_width")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_every_operation(dtype):
+def test_in_float32():
+    _check_every_operation(torch.float32)
+
+
+def _check_every_operation(dtype):
     operands = {
         "bool": _operands([False, True], [False, True], torch.bool),
         "int": _operands([0, *INTEGERS], INTEGERS, torch.int64),
