@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..._problem import Problem, Results, features
+from ..._program import stage_of
 from ..protocol import Backend
 from ..tiled.dmask import dropout_mask
 from . import target
@@ -24,6 +25,9 @@ def _declines(problem: Problem) -> str | None:
         return f"its {problem.kind} kernel takes head dims up to {limit} in {q.dtype}, got {dim}"
     if max(q.shape[1], k.shape[1]) > _MOST_TOKENS:
         return f"it takes up to {_MOST_TOKENS} tokens in a batch row"
+    is_repeatable = problem.options.deterministic or torch.are_deterministic_algorithms_enabled()
+    if is_repeatable and problem.options.program is not None and stage_of(problem).gradients:
+        return "it sums a captured tensor's gradient with atomics, which is not deterministic"
     return None
 
 
@@ -41,8 +45,10 @@ BACKEND = Backend(
     | features.PACKING
     | features.SEGMENTS
     | features.DROPOUT
+    | features.PROGRAM
     | {"q_offsets", "softcap", "deterministic", "mask", "slopes"}
-    | {features.derivative_in("mask"), features.derivative_in("slopes")},
+    | {features.derivative_in("mask"), features.derivative_in("slopes")}
+    | {features.DERIVATIVE_IN_CAPTURED},
     run=_run_triton,
     unavailable=lambda problem: target.why_not_on(problem.q.device),
     declines=_declines,

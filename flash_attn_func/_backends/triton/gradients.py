@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._problem import Inputs, Outputs, Problem, Results, all_zero, named, present
-from . import bias_gradients, kernels
+from . import bias_gradients, captured, kernels
 from .bias_gradients import MatrixGradient
 from .operands import (
     ABSENT,
@@ -28,6 +28,7 @@ _NO_RESULTS: Arguments = {
     **dict.fromkeys(("d_slopes", "d_key_bias", "d_mask", "dlse")),
     **dict.fromkeys(("run", "round_first", "round_size", "members"), 1),
     "ADD_TO_MASK": False,
+    "TO_CAPTURED": False,
 }
 
 
@@ -69,10 +70,17 @@ class _Pullback:
         self._g, self._tg = as_operand(g.out, sweeps.dtype), as_operand(tg.out, sweeps.dtype)
         self._dlse, self._t_dlse = in_float32(g.lse), in_float32(tg.lse)
         self._gradients = sweeps.new_results(frozenset(wanted & {"q", "k", "v"}))
+        inputs = named(sweeps.problem.inputs[0])
+        self._captured = {
+            name: sweeps.zeros(*inputs[name].shape, dtype=torch.float64)
+            for name in (captured.with_gradients(sweeps.stage) if sweeps.stage else ())
+        }
         self._shared = _NO_RESULTS | self._u.bias | self._statistics()
+        self._shared |= captured.tensor_arguments(self._captured, "gradient", sweeps.batch)
 
     def run(self) -> Results:
         results, problem = self._by_query() | self._by_key(), self._sweeps.problem
+        results |= {name: total.float() for name, total in self._captured.items()}
         for name, gradient in self._gradients.items():
             results[name] = without_padding(gradient, getattr(problem, name).shape[3])
         return results
@@ -114,12 +122,12 @@ class _Pullback:
         return delta
 
     def _by_query(self) -> Results:
-        """Writes dq, and returns the gradients of the bias that this sweep finds."""
+        """Writes dq, and returns the other gradients that this sweep finds."""
         sweeps, u, sweep = self._sweeps, self._u, f"{self._name} dq"
         dq = self._gradients.get("q")
         slope_terms = sweeps.new_statistic() if "slopes" in self._wanted else None
         mask_gradient = MatrixGradient(sweeps, sweep) if self._mask_form == "matrix" else None
-        if dq is None and slope_terms is None and mask_gradient is None:
+        if dq is None and slope_terms is None and mask_gradient is None and not self._captured:
             return {}
 
         arguments = self._shared | with_strides(
@@ -128,6 +136,7 @@ class _Pullback:
         )  # fmt: skip
         dlse = None if slope_terms is None else self._t_dlse
         arguments.update(d_slopes=slope_terms, dlse=dlse, BY_KEY=False)
+        arguments.update(TO_CAPTURED=bool(self._captured))
         results = {}
         if mask_gradient is None:
             sweeps.run(sweep, kernels.pullback, arguments)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._problem import Inputs, present
+from ..._problem import Inputs, all_zero, present
+from ..._program import FAULT
+from ..._torch_internals import assert_on_device
 from . import kernels
 from .operands import (
     ABSENT,
@@ -43,15 +45,23 @@ class Direction(NamedTuple):
 def read_direction(sweeps: Sweeps, u: Inputs) -> Direction:
     bias = mask_arguments("t_mask", u.mask, sweeps.batch, sweeps.keys)
     bias["t_slopes"] = in_float32(u.slopes)
-    moves_scores = any(tangent is not None for tangent in (u.q, u.k, u.mask, u.slopes))
+    moves_scores = not all_zero(u._replace(v=None))
     q, k, v = (as_operand(tangent, sweeps.dtype) for tangent in (u.q, u.k, u.v))
     return Direction(q, k, v, bias, moves_scores)
 
 
 def forward(sweeps: Sweeps, out: Tensor, lse: Tensor, log2_total: Tensor | None = None) -> None:
     arguments = with_strides(q=sweeps.q, k=sweeps.k, v=sweeps.v, out=new_operand(out))
-    arguments.update(lse=lse, log2_total=log2_total)
+    may_fault = sweeps.stage is not None and sweeps.stage.fault is not None
+    fault = sweeps.zeros(1, dtype=torch.int32) if may_fault else None
+    arguments.update(lse=lse, log2_total=log2_total, fault=fault)
     sweeps.run("forward", kernels.forward, arguments)
+    if fault is None:
+        return
+    if not fault.is_cpu:
+        assert_on_device(fault == 0, FAULT)
+    elif fault.any():
+        raise IndexError(FAULT)
 
 
 def tangent(sweeps: Sweeps, u: Direction, softmax: Softmax, t_out: Tensor, t_lse: Tensor) -> None:
@@ -63,10 +73,10 @@ def tangent(sweeps: Sweeps, u: Direction, softmax: Softmax, t_out: Tensor, t_lse
 
 
 def _saved_is_too_coarse(sweeps: Sweeps) -> bool:
-    """A float mask can round the row's total out of lse. And dropout's factor is rounded into a
-    half-precision out, whose products then fail to cancel in a row with one dominant key."""
+    """A float mask or a score_mod can round the row's total out of lse. And dropout's factor is
+    rounded into a half out, whose products then fail to cancel in a row with one dominant key."""
     is_half = sweeps.dtype.itemsize == 2
-    return sweeps.has_float_mask or (is_half and sweeps.problem.options.dropout_p > 0)
+    return sweeps.has_scores_of_any_size or (is_half and sweeps.problem.options.dropout_p > 0)
 
 
 def _new_working_outputs(sweeps: Sweeps) -> tuple[Tensor, Tensor]:
@@ -81,7 +91,7 @@ def find_softmax(sweeps: Sweeps) -> Softmax:
         saved = sweeps.problem.saved
         return Softmax(as_operand(saved.out, sweeps.dtype), present(in_float32(saved.lse)))
     out, lse = _new_working_outputs(sweeps)
-    log2_total = sweeps.new_statistic() if sweeps.has_float_mask else None
+    log2_total = sweeps.new_statistic() if sweeps.has_scores_of_any_size else None
     forward(sweeps, out, lse, log2_total)
     return Softmax(new_operand(out), lse, log2_total)
 

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ..._problem import UNBOUNDED, Inputs, Problem, Results, new_results_as_wanted, present
+from ..._program import stage_of
 from .. import dropout_hash
 from ..protocol import Declined
-from . import configs, kernels, launch, target
+from . import captured, configs, kernels, launch, target
 from .configs import Config
+from .inlining import inlined
 from .operands import (
     FAR,
     PLAN_HEADER,
@@ -34,6 +36,14 @@ class _Survey(NamedTuple):
     seen: Tensor  # (rows, heads, Sq + Sk): the tokens that take part
 
 
+def _tile_count(side: Arguments, size: int) -> int:
+    """Of own tokens in a batch row, as `locate` numbers them."""
+    tokens: int = side["own_tokens"]
+    if side["own_offsets"] is None:
+        return -(-tokens // size)
+    return tokens // size + int(side["sequences"]) + 1
+
+
 class Sweeps:
     """What the sweeps of one pass share."""
 
@@ -45,13 +55,19 @@ class Sweeps:
         self.dim, self.v_dim = padded(dim), padded(v_dim)
         self.q, self.k, self.v = (as_operand(tensor, self.dtype) for tensor in (q, k, v))
         self.has_float_mask = mask is not None and mask.is_floating_point()
+        stage = self.stage = None if problem.options.program is None else stage_of(problem)
+        self._has_mask_mod = stage is not None and stage.visible is not None
+        self._has_score_mod = stage is not None and bool(stage.scores)
+        self.has_scores_of_any_size = self.has_float_mask or self._has_score_mod
         found = target.of(self.device)
         assert found is not None
         self.target = found
         self._shared = self._score_arguments() | self._dropout_arguments()
         self._shared |= mask_arguments("mask", mask, self.batch, self.keys)
+        if stage is not None:
+            self._shared |= captured.program_arguments(problem)
         self._survey = None
-        if mask is not None or problem.layout.q_segments is not None:
+        if mask is not None or problem.layout.q_segments is not None or self._has_mask_mod:
             self._survey = self._run_survey()
         self._plans: dict[tuple[bool, int, int], Arguments] = {}
 
@@ -103,17 +119,30 @@ class Sweeps:
         if config.split and own.get("dy") is not None and own["dx"] is not None:
             parts = [arguments | {"dy": None}, arguments | {"dx": None, "d_key_bias": None}]
         for part in parts:
-            launch.run(kernel, programs, part, self.device, options)
+            self._launch(kernel, programs, part, options)
+
+    def _launch(
+        self, kernel: Any, programs: int, arguments: Arguments, options: launch.Options
+    ) -> None:
+        """Launch a kernel that has hooks. Every kernel must round a program's values alike."""
+        if self.stage is not None:
+            kernel, options = inlined(kernel, self.stage), options._replace(enable_fp_fusion=False)
+        launch.run(kernel, programs, arguments, self.device, options)
 
     def _score_arguments(self) -> Arguments:
         problem, softcap = self.problem, float(self.problem.options.softcap)
+        is_coarse = self.dtype.itemsize == 2 and 0 < softcap <= _LARGEST_COARSE_CAP
         return {
             "group": self.heads // self.kv_heads,
             "scale": float(problem.scale),
             "softcap": softcap or None,
             "slopes": in_float32(problem.slopes),
             "FLOAT_MASK": self.has_float_mask,
-            "COARSE_TANH": self.dtype.itemsize == 2 and 0 < softcap <= _LARGEST_COARSE_CAP,
+            "COARSE_TANH": is_coarse and not self._has_score_mod,  # which may magnify the error
+            "MASK_MOD": self._has_mask_mod,
+            "SCORE_MOD": self._has_score_mod,
+            "ANY_SIZE": self.has_scores_of_any_size,
+            "captured": None,
             "PRECISION": target.dot_precision(self.target.architecture, self.dtype),
             "DIM": self.dim,
             "WIDTH": tile_width(self.dim),
@@ -165,34 +194,36 @@ class Sweeps:
         """Batch rows and heads that see the same keys share one."""
         layout, mask = self.problem.layout, self._shared["mask"]
         mask_rows, heads = (1, 1) if mask is None else mask.shape[:2]
-        rows = mask_rows if layout.q_segments is None and layout.q_offsets is None else self.batch
+        varies_by = captured.mask_varies_by(self.problem, self.stage) if self.stage else set()
+        by_row = layout.q_segments, layout.q_offsets, layout.cu_seqlens_q
+        rows_differ = "batch" in varies_by or any(tensor is not None for tensor in by_row)
+        rows = self.batch if rows_differ else mask_rows
+        heads = self.heads if "head" in varies_by else heads
+        side = self._side_arguments(by_key=False)
         block = configs.survey_block(self.target.architecture)
-        query_blocks, key_blocks = -(-self.queries // block), -(-self.keys // block)
+        query_blocks, key_blocks = _tile_count(side, block), -(-self.keys // block)
         survey = _Survey(
             self.zeros(rows, heads, query_blocks, key_blocks, dtype=torch.int8),
             self.zeros(rows, heads, self.queries + self.keys, dtype=torch.int32),
         )
-        arguments = self._shared | self._side_arguments(by_key=False) | survey._asdict()
+        arguments = self._shared | side | survey._asdict()
         arguments.update(plan_heads=heads, mask_sharing=rows // mask_rows, BLOCK=block)
-        self.run_small(kernels.survey, rows * heads * query_blocks, arguments)
+        arguments.update(query_blocks=query_blocks)
+        self._launch(kernels.survey, rows * heads * query_blocks, arguments, launch.Options())
         return survey
 
     def _plan(self, config: Config, side: Arguments, by_key: bool) -> Arguments:
         """The own tiles and, after a survey, the live tiles of the other side for each."""
-        own_tokens, other_tokens = side["own_tokens"], side["other_tokens"]
-        if side["own_offsets"] is None:
-            tiles = -(-own_tokens // config.own)
-        else:  # as `locate` numbers them
-            tiles = own_tokens // config.own + side["sequences"] + 1
+        tiles = _tile_count(side, config.own)
         tiling = {"tiles": tiles, "OWN": config.own, "OTHER": config.other}
         if self._survey is None:
             return {**tiling, "plan": None, "seen": None, "plan_sharing": 1, "plan_heads": 1}
         blocks, seen = self._survey
-        rows, heads, _, key_blocks = blocks.shape
-        entry = PLAN_HEADER + -(-other_tokens // config.other)
+        rows, heads, query_blocks, key_blocks = blocks.shape
+        entry = PLAN_HEADER + -(-side["other_tokens"] // config.other)
         plan = self.empty(rows * heads * tiles, entry, dtype=torch.int32)
-        own_step, other_step = (1, key_blocks) if by_key else (key_blocks, 1)
-        arguments = dict(side, blocks=blocks, own_step=own_step, other_step=other_step, plan=plan)
+        arguments = dict(side, blocks=blocks, query_blocks=query_blocks, key_blocks=key_blocks)
+        arguments.update(plan=plan, plan_heads=heads, by_key=int(by_key))
         arguments.update(tiles=tiles, own_size=config.own, other_size=config.other)
         arguments.update(BLOCK=configs.survey_block(self.target.architecture))
         self.run_small(kernels.plan_tiles, rows * heads * tiles, arguments)

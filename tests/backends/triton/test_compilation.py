@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +15,7 @@ import flash_attn_func as fa
 from flash_attn_func._backends import registry, selection
 from flash_attn_func._backends.triton import configs, target
 
+from ...support.compare import curvatures
 from ...support.tools import qkv
 
 pytest.importorskip("triton")
@@ -98,6 +100,27 @@ def test_every_option_compiles(architecture):
         if kernel.name in SWEEPING and architecture == "sm90":
             # With a float mask, each sweep must round the scores as the one that found the peak.
             assert not _fused_operands(kernel, "ex2"), kernel.name
+
+
+def _with_program(q, k, v, table, reach):
+    def score_mod(s, b, h, i, j):
+        return s.tanh() * (reach / 8) + table[h, (i - j) % len(table[0])]
+
+    def mask_mod(b, h, i, j):
+        return ~(i // reach < j // reach)
+
+    return (fa.flash_attn_func(q, k, v, score_mod=score_mod, mask_mod=mask_mod),)
+
+
+def test_a_program_compiles_once_for_any_numbers_and_tensors():
+    binaries = set()
+    for table, reach in ((torch.zeros(4, 16), 16), (torch.zeros(3, 9)[:, 1::2].T, 1)):
+        with dry_run("sm90") as launched, _with_small_tiles(), fa.use_backend("triton"):
+            curvatures(partial(_with_program, reach=reach), (*_tensors(dim=16), table))
+        binaries.add(tuple(kernel.hash for kernel in launched))
+    assert len(binaries) == 1
+    assert {kernel.name for kernel in launched} == {*SWEEPING, "row_deltas", "survey", "plan_tiles"}
+    assert any(re.search(r"\b(atom|red)\.\S*add\.f64", kernel.asm["ptx"]) for kernel in launched)
 
 
 def test_softcap_and_dropout_less_than_double_a_loop():

@@ -16,6 +16,7 @@ pytest.importorskip("triton")
 pytest.importorskip("ttsem")
 
 from .execution import executed
+from .test_programs import crowded
 
 pytestmark = pytest.mark.usefixtures("executor")
 
@@ -99,6 +100,12 @@ def test_every_pass(architecture, name, dim):
         mock.patch("flash_attn_func._backends.triton.gradients._FEWEST_VISITS", 1),
     ):
         check(_case(name, dim), every_pass, "triton")
+
+
+def test_every_pass_of_a_program():
+    lengths = {"lengths_q": (9, 0, 130), "lengths_k": (2, 4, 140)}
+    with executed("sm90", processors=2):
+        check(crowded("packed", "cpu", torch.bfloat16, 64, **lengths), every_pass, "triton")
 
 
 @pytest.mark.parametrize(

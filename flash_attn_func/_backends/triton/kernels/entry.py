@@ -7,6 +7,8 @@ from typing import Any
 
 import triton
 
+from ..captured import PREFIX
+
 # Read one element at a time, and often views at odd addresses.
 _SMALL_TENSORS = {
     "own_offsets",
@@ -29,5 +31,9 @@ def kernel(function: Callable[..., None]) -> Any:
     An integer's annotation fixes its width. operands.py says how loads stay vectorised.
     """
     types = function.__annotations__
-    unspecialised = [n for n in types if types[n].startswith("tl.int") or n in _SMALL_TENSORS]
+    unspecialised = [
+        name
+        for name, kind in types.items()
+        if kind.startswith("tl.int") or name in _SMALL_TENSORS or name.startswith(PREFIX)
+    ]
     return triton.jit(function, do_not_specialize=unspecialised)

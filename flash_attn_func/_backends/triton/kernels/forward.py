@@ -6,11 +6,22 @@ import triton.language as tl
 
 from .dropout import kept
 from .entry import kernel
-from .geometry import band, locate, nth_tile, plan_entry, plan_row, reach, seen_rows, tile_count
+from .geometry import (
+    band,
+    locate,
+    nth_tile,
+    own_tile,
+    plan_entry,
+    plan_row,
+    reach,
+    seen_rows,
+    tile_count,
+)
 from .masks import visibility
 from .memory import load_rows, load_tile, row_index, store_rows, store_tile
+from .mods import faulty_pairs, mask_mod, score_mod
 from .products import accumulate, products
-from .scores import LN_2, distances, exponential, scores
+from .scores import LN_2, biased, capped, distances, exponential
 
 
 @kernel
@@ -19,7 +30,7 @@ def forward(
     k: tl.tensor, k_b: tl.int64, k_s: tl.int32, k_h: tl.int64,
     v: tl.tensor, v_b: tl.int64, v_s: tl.int32, v_h: tl.int64,
     out: tl.tensor, out_b: tl.int64, out_s: tl.int32, out_h: tl.int64,
-    lse: tl.tensor, log2_total: tl.tensor,
+    lse: tl.tensor, log2_total: tl.tensor, fault: tl.tensor,
     group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
     query_hashes: tl.tensor, key_hashes: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor,
     COARSE_TANH: tl.constexpr, PRECISION: tl.constexpr,
@@ -31,9 +42,11 @@ def forward(
     mask: tl.tensor, mask_sharing: tl.int32,
     mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
     plan: tl.tensor, seen: tl.tensor, plan_sharing: tl.int32, plan_heads: tl.int32,
+    captured: tl.tensor, MASK_MOD: tl.constexpr, SCORE_MOD: tl.constexpr, ANY_SIZE: tl.constexpr,
     MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Given `log2_total`, it writes lse in two parts, the peak and that, as `weights` reads it."""
+    """Given `log2_total`, it writes lse in two parts, the peak and that, as `weights` reads it.
+    Programs that meet one of `faulty_pairs` all write 1 to `fault`."""
     batch, sequence, head, first, own_start, own_length, other_start, other_length = locate(
         tl.program_id(0), tiles, own_heads, sequences,
         own_tokens, other_tokens, own_offsets, other_offsets, OWN, False,
@@ -47,8 +60,9 @@ def forward(
     owned = first + tl.arange(0, OWN) < own_length
     query, kv_head = own_start + first, head // group
     row = plan_row(batch, head, plan_sharing, plan_heads)
-    entry, entry_last = plan_entry(row, first, tiles, other_tokens, OWN, OTHER)
-    _own_flags, flags = seen_rows(row, own_tokens, other_tokens, False)
+    tile = own_tile(tl.program_id(0), tiles, False)
+    entry, entry_last = plan_entry(row, tile, tiles, other_tokens, OTHER)
+    _own_flags, flags = seen_rows(row, own_tokens, other_tokens, own_start, other_start, False)
     slope_index = sequence * own_heads + head
     index = row_index(own_tokens, own_heads, batch, query, head)
 
@@ -57,6 +71,7 @@ def forward(
     peak = tl.full((OWN,), float("-inf"), tl.float32)
     total = tl.zeros((OWN,), tl.float32)
     result = tl.zeros((OWN, V_WIDTH), tl.float32)
+    has_fault = tl.zeros((OWN,), tl.int32)
     for EDGE in tl.static_range(2):
         for n in range(tile_count(plan, entry, begin, end, inner_begin, inner_end, OTHER, EDGE)):
             token, valid = nth_tile(
@@ -70,26 +85,33 @@ def forward(
                 own_segments, other_segments, mask, mask_sharing, mask_batch, mask_head, mask_row,
                 MASK_HAS_KEYS, FLOAT_MASK, OWN, False, EDGE,
             )  # fmt: skip
+            if MASK_MOD and EDGE:
+                visible = mask_mod(visible, batch, sequence, head, first, token, captured, False)
             distance = distances(first, token, diagonal, slopes, OWN, OTHER)
-            s, _ = scores(
-                products(queries, keys, PRECISION), visible, bias, distance,
-                scale, softcap, slopes, slope_index, COARSE_TANH, FLOAT_MASK,
-            )  # fmt: skip
+            s, _ = capped(products(queries, keys, PRECISION), scale, softcap, COARSE_TANH, ANY_SIZE)
+            if fault is not None:
+                bad = faulty_pairs(visible, s, batch, sequence, head, first, token, captured, False)
+                has_fault |= tl.max(bad.to(tl.int32), 1)
+            if SCORE_MOD:
+                s = score_mod(s, batch, sequence, head, first, token, captured, False)
+            s = biased(s, visible, bias, distance, slopes, slope_index, FLOAT_MASK, ANY_SIZE)
             new_peak = tl.maximum(peak, tl.max(s, 1))
             shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-            p = exponential(s - shift[:, None], FLOAT_MASK)
-            decay = exponential(peak - shift, FLOAT_MASK)
+            p = exponential(s - shift[:, None], ANY_SIZE)
+            decay = exponential(peak - shift, ANY_SIZE)
             total = total * decay + tl.sum(p, 1)
             peak = new_peak
             keep = kept(own_hash, key_hashes, batch * other_tokens + key, valid, threshold)
             values = load_tile(v, v_b, v_s, v_h, batch, key, kv_head, valid, V_DIM, V_WIDTH)
             result = accumulate(result * decay[:, None], tl.where(keep, p, 0.0), values, PRECISION)
 
+    if fault is not None:
+        tl.store(fault + tl.zeros((OWN,), tl.int32), has_fault, owned & (has_fault != 0))
     no_key = total == 0
     total = tl.where(no_key, 1.0, total)
     result = tl.where(no_key[:, None], 0.0, result * (keep_scale / total)[:, None])
     store_tile(out, out_b, out_s, out_h, batch, query, head, owned, result, V_DIM)
-    if not FLOAT_MASK:
+    if not ANY_SIZE:
         peak *= LN_2
     if log2_total is None:
         store_rows(lse, peak + tl.log2(total) * LN_2, index, owned)

@@ -18,14 +18,14 @@ PLAN_HEADER = tl.constexpr(operands.PLAN_HEADER)
 
 @triton.jit
 def _sequence_of(
-    tile: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, OWN: tl.constexpr
+    tile: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, size: tl.tensor
 ) -> tl.tensor:
-    """Sequence n has the tiles from offsets[n] // OWN + n on, which are always enough for it."""
+    """Sequence n has the tiles from offsets[n] // size + n on, which are always enough for it."""
     sequence = tl.full((), 0, tl.int32)
     last = sequences
     while sequence < last:
         middle = sequence + (last - sequence + 1) // 2
-        begun = tl.load(offsets + middle) // OWN + middle <= tile
+        begun = tl.load(offsets + middle) // size + middle <= tile
         sequence = tl.where(begun, middle, sequence)
         last = tl.where(begun, last, middle - 1)
     return sequence
@@ -41,16 +41,23 @@ def _extent(
 
 
 @triton.jit
-def locate(
-    program: tl.tensor, tiles: tl.tensor, own_heads: tl.tensor, sequences: tl.tensor,
-    own_tokens: tl.tensor, other_tokens: tl.tensor,
-    own_offsets: tl.tensor, other_offsets: tl.tensor, OWN: tl.constexpr, BY_KEY: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The program's batch row, sequence (counted over all rows), head and first token, then the
-    start and length of that sequence on both sides. The grid has one axis, so no 65,535 limit."""
+def own_tile(program: tl.tensor, tiles: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
+    """Its number among the tiles of all sequences in the batch row."""
     tile = program % tiles
     if not BY_KEY:  # under a causal mask the longest loops then start first
         tile = tiles - 1 - tile
+    return tile
+
+
+@triton.jit
+def locate(
+    program: tl.tensor, tiles: tl.tensor, own_heads: tl.tensor, sequences: tl.tensor,
+    own_tokens: tl.tensor, other_tokens: tl.tensor,
+    own_offsets: tl.tensor, other_offsets: tl.tensor, size: tl.tensor, BY_KEY: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The program's batch row, sequence (counted over all rows), head and first token, then the
+    start and length of that sequence on both sides. The grid has one axis, so no 65,535 limit."""
+    tile = own_tile(program, tiles, BY_KEY)
     head = program // tiles % own_heads
     batch = (program // tiles // own_heads).to(tl.int64)
     if own_offsets is None:
@@ -60,13 +67,13 @@ def locate(
     else:
         # The tokens past the last offset are one more sequence, with nothing on the other side.
         row = batch * (sequences + 1)
-        n = _sequence_of(tile, own_offsets + row, sequences, OWN)
+        n = _sequence_of(tile, own_offsets + row, sequences, size)
         own_start, own_length = _extent(own_offsets + row, n, sequences, own_tokens)
         other_start, other_length = _extent(other_offsets + row, n, sequences, other_tokens)
         other_length = tl.where(n < sequences, other_length, 0)
-        tile -= own_start // OWN + n
+        tile -= own_start // size + n
         sequence = batch * sequences + tl.minimum(n, sequences - 1)
-    return batch, sequence, head, tile * OWN, own_start, own_length, other_start, other_length
+    return batch, sequence, head, tile * size, own_start, own_length, other_start, other_length
 
 
 @triton.jit
@@ -115,28 +122,29 @@ def plan_row(
 
 @triton.jit
 def plan_entry(
-    row: tl.tensor, first: tl.tensor, tiles: tl.tensor, other_tokens: tl.tensor,
-    own_size: tl.tensor, other_size: tl.tensor,
+    row: tl.tensor, tile: tl.tensor, tiles: tl.tensor,
+    other_tokens: tl.tensor, other_size: tl.tensor,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The first and last index of an own tile's entry in `plan`. An entry holds the two counts,
     the interior tiles after them, and the edge tiles from its end backwards."""
     width = tl.cdiv(other_tokens, other_size) + PLAN_HEADER
-    entry = (row * tiles + first // own_size) * width
+    entry = (row * tiles + tile) * width
     return entry, entry + width - 1
 
 
 @triton.jit
 def seen_rows(
-    row: tl.tensor, own_tokens: tl.tensor, other_tokens: tl.tensor, BY_KEY: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Where the flags of the own and of the other tokens start. A row of `seen` flags the queries
+    row: tl.tensor, own_tokens: tl.tensor, other_tokens: tl.tensor,
+    own_start: tl.tensor, other_start: tl.tensor, BY_KEY: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Where the flags of a sequence's own and other tokens start. A row of `seen` flags the queries
     that take part, then the keys."""
     start = row * (own_tokens + other_tokens)
     if BY_KEY:
         own, other = start + other_tokens, start
     else:
         own, other = start, start + own_tokens
-    return own, other
+    return own + own_start, other + other_start
 
 
 @triton.jit

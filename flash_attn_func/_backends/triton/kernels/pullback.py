@@ -2,16 +2,16 @@
 
     E = M (G V') - delta               dS = P E
     tE = M (tG V' + G tV') - t_delta   tdS = P ((tS - t_lse) E + tE)
-    tdQ = scale (tdZ K + dZ tK)        tdK = scale (tdZ' Q + dZ' tQ)
+    tdQ = scale (tdR K + dR tK)        tdK = scale (tdR' Q + dR' tQ)
     tdV = (P (tS - t_lse) M)' G + (P M)' tG
 
-scores.py leads from dS and tdS to dZ and tdZ. The mask's result is tdS, and a slope's the sum of
--tdS distance. The backward pass is the case where the inputs stand still and tG is the
+mods.py and scores.py lead from dS and tdS to dR and tdR. The mask's result is tdS, and a slope's
+the sum of -tdS distance. The backward pass is the case where the inputs stand still and tG is the
 cotangent.
 
 The formulas are symmetric in (Q, G) and (K, V), so the kernel calls the own pair (x, y) and the
 other pair (a, b). It runs once by query for dq and once by key for dk and dv: each result is then
-summed within one program, without atomics.
+summed within one program. Only captured tensors' gradients take atomics.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from .geometry import (
     band,
     locate,
     nth_tile,
+    own_tile,
     plan_entry,
     plan_row,
     reach,
@@ -35,8 +36,18 @@ from .geometry import (
 )
 from .masks import load_mask, visibility
 from .memory import load_rows, load_tile, row_index, store_rows, store_tile
+from .mods import mask_mod, mod_curvature, mod_pullback, mod_tangent, score_mod
 from .products import accumulate, add_products, products
-from .scores import distances, score_curvature, score_pullback, score_tangent, scores, weights
+from .scores import (
+    biased,
+    biased_tangent,
+    capped,
+    capped_curvature,
+    capped_pullback,
+    capped_tangent,
+    distances,
+    weights,
+)
 
 
 @triton.jit
@@ -75,7 +86,7 @@ def pullback(
     dy: tl.tensor, dy_b: tl.int64, dy_s: tl.int32, dy_h: tl.int64,
     dlse: tl.tensor, d_slopes: tl.tensor, d_key_bias: tl.tensor,
     d_mask: tl.tensor, run: tl.int32, round_first: tl.int32, round_size: tl.int32,
-    members: tl.int32, ADD_TO_MASK: tl.constexpr, BY_KEY: tl.constexpr,
+    members: tl.int32, ADD_TO_MASK: tl.constexpr, TO_CAPTURED: tl.constexpr, BY_KEY: tl.constexpr,
     group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
     query_hashes: tl.tensor, key_hashes: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor,
     COARSE_TANH: tl.constexpr, PRECISION: tl.constexpr,
@@ -87,13 +98,15 @@ def pullback(
     mask: tl.tensor, mask_sharing: tl.int32,
     mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
     plan: tl.tensor, seen: tl.tensor, plan_sharing: tl.int32, plan_heads: tl.int32,
+    captured: tl.tensor, MASK_MOD: tl.constexpr, SCORE_MOD: tl.constexpr, ANY_SIZE: tl.constexpr,
     MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
     """`t_lse` is None when the scores stand still. Results that are None are left out.
 
-    By query they are dq, `d_mask`, and in `d_slopes` a term for each query. By key they are dk, dv,
-    and in `d_key_bias` the sums of tdS over each query head's interior and edge tiles. A program
-    then serves `members` query heads, and `own_heads` counts such sets.
+    By query they are dq, `d_mask`, in `d_slopes` a term for each query, and what mods.py adds if
+    TO_CAPTURED. By key they are dk, dv, and in `d_key_bias` the sums of tdS over each query head's
+    interior and edge tiles. A program then serves `members` query heads, and `own_heads` counts
+    such sets.
     """
     program = tl.program_id(0)
     if d_mask is not None:
@@ -109,7 +122,7 @@ def pullback(
         first, own_length, other_length, low, high, OWN, OTHER
     )
     owned = first + tl.arange(0, OWN) < own_length
-    own = own_start + first
+    own, tile = own_start + first, own_tile(program, tiles, BY_KEY)
     TO_BIAS: tl.constexpr = (d_mask is not None or d_key_bias is not None) or d_slopes is not None
 
     if BY_KEY:
@@ -138,8 +151,10 @@ def pullback(
             other_head = head if BY_KEY else head // group
             slope_index = sequence * heads + head
             row = plan_row(batch, head, plan_sharing, plan_heads)
-            entry, entry_last = plan_entry(row, first, tiles, other_tokens, OWN, OTHER)
-            _own_flags, flags = seen_rows(row, own_tokens, other_tokens, BY_KEY)
+            entry, entry_last = plan_entry(row, tile, tiles, other_tokens, OTHER)
+            _own_flags, flags = seen_rows(
+                row, own_tokens, other_tokens, own_start, other_start, BY_KEY
+            )
             key_sums = tl.zeros((OWN,), tl.float32)
             count = tile_count(plan, entry, begin, end, inner_begin, inner_end, OTHER, EDGE)
             for n in range(count):
@@ -163,12 +178,21 @@ def pullback(
                     mask, mask_sharing, mask_batch, mask_head, mask_row,
                     MASK_HAS_KEYS, FLOAT_MASK, OWN, BY_KEY, EDGE,
                 )  # fmt: skip
+                if MASK_MOD and EDGE:
+                    visible = mask_mod(
+                        visible, batch, sequence, head, first, token, captured, BY_KEY
+                    )
                 distance = distances(first, token, diagonal, slopes, OWN, OTHER)
-                s, tanh = scores(
-                    products(xs, as_, PRECISION), visible, bias, distance,
-                    scale, softcap, slopes, slope_index, COARSE_TANH, FLOAT_MASK,
-                )  # fmt: skip
-                p = weights(s, row_lse, row_total, FLOAT_MASK)
+                raw = products(xs, as_, PRECISION)
+                z, tanh = capped(raw, scale, softcap, COARSE_TANH, ANY_SIZE)
+                s = z
+                if SCORE_MOD:
+                    s = score_mod(z, batch, sequence, head, first, token, captured, BY_KEY)
+                s = biased(s, visible, bias, distance, slopes, slope_index, FLOAT_MASK, ANY_SIZE)
+                p = weights(s, row_lse, row_total, ANY_SIZE)
+                if SCORE_MOD:  # its -inf can leave a row without a key, unknown to the survey
+                    visible = (s != float("-inf")) & owned[:, None]
+                    p = tl.where(visible, p, 0.0)
                 if BY_KEY:
                     keep = kept(own_hash, query_hashes, index, valid, threshold)
                 else:
@@ -184,10 +208,15 @@ def pullback(
                         t_mask, t_mask_sharing, t_mask_batch, t_mask_head, t_mask_row, batch, head,
                         first, token, own_length, other_length, T_MASK_HAS_KEYS, OWN, OTHER, BY_KEY,
                     )  # fmt: skip
-                    t_s = score_tangent(
-                        t_raw, tanh, visible, t_bias, distance,
-                        scale, softcap, t_mask, t_slopes, slope_index,
-                    )  # fmt: skip
+                    t_z = capped_tangent(t_raw, tanh, scale, softcap)
+                    t_s = t_z
+                    if SCORE_MOD:
+                        t_s = mod_tangent(
+                            visible, z, t_z, batch, sequence, head, first, token, captured, BY_KEY
+                        )
+                    t_s = biased_tangent(
+                        t_s, visible, t_bias, distance, t_mask, t_slopes, slope_index
+                    )
                     centred = t_s - row_t_lse
 
                 if dy is not None:
@@ -198,7 +227,7 @@ def pullback(
                         dropped = tl.where(keep, p, 0.0)
                         y_result = accumulate(y_result, dropped, tbs, PRECISION)
 
-                if dx is not None or TO_BIAS:
+                if (dx is not None or TO_BIAS) or TO_CAPTURED:
                     t_e = tl.zeros((OWN, OTHER), tl.float32)
                     if ty is not None and b is not None:
                         t_e = add_products(t_e, tys, bs, PRECISION)
@@ -209,20 +238,38 @@ def pullback(
                     t_e -= row_t_delta
                     if t_lse is None:
                         td_s = p * t_e
-                        td_z = score_pullback(td_s, tanh, softcap)
+                        td_z = td_s
+                        if SCORE_MOD:
+                            td_z = mod_pullback(
+                                visible, z, td_s,
+                                batch, sequence, head, first, token, captured, BY_KEY, TO_CAPTURED,
+                            )  # fmt: skip
+                        td_r = capped_pullback(td_z, tanh, softcap)
                     else:
                         e = products(ys, bs, PRECISION)
                         if key_hashes is not None:
                             e = tl.where(keep, e * keep_scale, 0.0)
                         e -= row_delta
                         d_s = p * e
+                        d_z = d_s
+                        if SCORE_MOD:
+                            d_z = mod_pullback(
+                                visible, z, d_s,
+                                batch, sequence, head, first, token, captured, BY_KEY, False,
+                            )  # fmt: skip
                         if dx is not None and ta is not None:
-                            d_z = score_pullback(d_s, tanh, softcap)
-                            x_result = accumulate(x_result, d_z, tas, PRECISION)
+                            d_r = capped_pullback(d_z, tanh, softcap)
+                            x_result = accumulate(x_result, d_r, tas, PRECISION)
                         td_s = p * (t_e + centred * e)
-                        td_z = score_curvature(td_s, d_s, t_raw, tanh, scale, softcap)
+                        td_z = td_s
+                        if SCORE_MOD:
+                            td_z = mod_curvature(
+                                visible, z, t_z, d_s, td_s,
+                                batch, sequence, head, first, token, captured, BY_KEY, TO_CAPTURED,
+                            )  # fmt: skip
+                        td_r = capped_curvature(td_z, d_z, t_raw, tanh, scale, softcap)
                     if dx is not None:
-                        x_result = accumulate(x_result, td_z, as_, PRECISION)
+                        x_result = accumulate(x_result, td_r, as_, PRECISION)
 
                 if TO_BIAS:
                     td_s = tl.where(visible, td_s, 0.0)
@@ -245,7 +292,7 @@ def pullback(
     live = tl.zeros((OWN,), tl.int32) != 0
     for member in range(served):
         row = plan_row(batch, own_head * served + member, plan_sharing, plan_heads)
-        own_flags, _flags = seen_rows(row, own_tokens, other_tokens, BY_KEY)
+        own_flags, _flags = seen_rows(row, own_tokens, other_tokens, own_start, other_start, BY_KEY)
         live |= takes_part(seen, own_flags, first, owned, other_length, low, high)
     if dx is not None:
         x_result = tl.where(live[:, None], x_result * scale, 0.0)

@@ -1,11 +1,11 @@
-"""The pointwise stage from products to scores, and its derivatives. No other file knows its form.
+"""The pointwise stage from products to scores, and its derivatives. mods.py leads from Z to Y.
 
-    Z = scale Q K'    T = tanh(Z / c)    S = c T - slope distance + mask
+    R = scale Q K'    T = tanh(R / c)    Z = c T    S = Y - slope distance + mask
 
-Without a cap c, Z stands for c T.
+Without a cap c, Z is R. Without a score_mod, Y is Z.
 
-Scores are held times log2(e), ready for exp2, except with a float mask: finfo.min would overflow.
-Their derivatives are not.
+Scores are held times log2(e), ready for exp2, unless a float mask or a score_mod can give them
+ANY_SIZE: finfo.min would overflow. Their derivatives are not.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def distances(
 
 
 @triton.jit
-def _tanh(x: tl.tensor, factor: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
+def scaled_tanh(x: tl.tensor, factor: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
     """tanh(factor x). The cap multiplies its error, which is about 5e-7 if COARSE, and otherwise
     relative to the result: 1 - e cancels near zero, so a series serves there."""
     if COARSE:  # rsqrt is one instruction, and a division several
@@ -51,24 +51,33 @@ def _tanh(x: tl.tensor, factor: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scores(
-    raw: tl.tensor, visible: tl.tensor, bias: tl.tensor, distance: tl.tensor,
-    scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor, slope_index: tl.tensor,
-    COARSE_TANH: tl.constexpr, FLOAT_MASK: tl.constexpr,
+def capped(
+    raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
+    COARSE_TANH: tl.constexpr, ANY_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """S from Q K', with -inf where hidden, and the T that its derivatives take."""
-    UNIT: tl.constexpr = 1.0 if FLOAT_MASK else LOG2_E
+    """Z from Q K', and the T that its derivatives take."""
+    UNIT: tl.constexpr = 1.0 if ANY_SIZE else LOG2_E
     if softcap is None:
         tanh = raw
-        s = raw * (scale * UNIT)
+        z = raw * (scale * UNIT)
     else:
-        tanh = _tanh(raw, scale / softcap, COARSE_TANH)
-        s = tanh * (softcap * UNIT)
+        tanh = scaled_tanh(raw, scale / softcap, COARSE_TANH)
+        z = tanh * (softcap * UNIT)
+    return z, tanh
+
+
+@triton.jit
+def biased(
+    s: tl.tensor, visible: tl.tensor, bias: tl.tensor, distance: tl.tensor,
+    slopes: tl.tensor, slope_index: tl.tensor, FLOAT_MASK: tl.constexpr, ANY_SIZE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """S from Y, with -inf where hidden."""
+    UNIT: tl.constexpr = 1.0 if ANY_SIZE else LOG2_E
     if slopes is not None:
         s -= distance * (tl.load(slopes + slope_index) * UNIT)
     if FLOAT_MASK:
         s += bias
-    return tl.where(visible, s, float("-inf")), tanh
+    return tl.where(visible, s, float("-inf"))
 
 
 @triton.jit
@@ -79,13 +88,19 @@ def _through_tanh(x: tl.tensor, tanh: tl.tensor, softcap: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def score_tangent(
-    t_raw: tl.tensor, tanh: tl.tensor, visible: tl.tensor, t_bias: tl.tensor, distance: tl.tensor,
-    scale: tl.tensor, softcap: tl.tensor,
+def capped_tangent(
+    t_raw: tl.tensor, tanh: tl.tensor, scale: tl.tensor, softcap: tl.tensor
+) -> tl.tensor:
+    """tZ = (1 - T^2) tR."""
+    return _through_tanh(t_raw * scale, tanh, softcap)
+
+
+@triton.jit
+def biased_tangent(
+    t_s: tl.tensor, visible: tl.tensor, t_bias: tl.tensor, distance: tl.tensor,
     t_mask: tl.tensor, t_slopes: tl.tensor, slope_index: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """tS = (1 - T^2) tZ - t_slope distance + t_mask, where t_bias is that mask's tile."""
-    t_s = _through_tanh(t_raw * scale, tanh, softcap)
+    """tS = tY - t_slope distance + t_mask, where t_bias is that mask's tile."""
     if t_slopes is not None:
         t_s -= distance * tl.load(t_slopes + slope_index)
     if t_mask is not None:
@@ -94,32 +109,32 @@ def score_tangent(
 
 
 @triton.jit
-def score_pullback(d_s: tl.tensor, tanh: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    """dZ = (1 - T^2) dS."""
-    return _through_tanh(d_s, tanh, softcap)
+def capped_pullback(d_z: tl.tensor, tanh: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """dR = (1 - T^2) dZ."""
+    return _through_tanh(d_z, tanh, softcap)
 
 
 @triton.jit
-def score_curvature(
-    td_s: tl.tensor, d_s: tl.tensor, t_raw: tl.tensor, tanh: tl.tensor,
+def capped_curvature(
+    td_z: tl.tensor, d_z: tl.tensor, t_raw: tl.tensor, tanh: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """tdZ = (1 - T^2) (tdS - 2 T tZ dS / c)."""
+    """tdR = (1 - T^2) (tdZ - 2 T tR dZ / c)."""
     if softcap is not None:
-        td_s -= d_s * tanh * t_raw * (2.0 * scale / softcap)
-    return _through_tanh(td_s, tanh, softcap)
+        td_z -= d_z * tanh * t_raw * (2.0 * scale / softcap)
+    return _through_tanh(td_z, tanh, softcap)
 
 
 @triton.jit
-def exponential(difference: tl.tensor, FLOAT_MASK: tl.constexpr) -> tl.tensor:
+def exponential(difference: tl.tensor, ANY_SIZE: tl.constexpr) -> tl.tensor:
     """exp of a difference of scores."""
-    return tl.exp2(difference * LOG2_E if FLOAT_MASK else difference)
+    return tl.exp2(difference * LOG2_E if ANY_SIZE else difference)
 
 
 @triton.jit
 def weights(
-    s: tl.tensor, lse: tl.tensor, log2_total: tl.tensor, FLOAT_MASK: tl.constexpr
+    s: tl.tensor, lse: tl.tensor, log2_total: tl.tensor, ANY_SIZE: tl.constexpr
 ) -> tl.tensor:
-    """P, or NaN in a row without a key. With a float mask, `lse` is only the row's peak: added to
+    """P, or NaN in a row without a key. If ANY_SIZE, `lse` is only the row's peak: added to
     a peak such as -1e9, the log of the total would be rounded away."""
-    return tl.exp2((s - lse) * LOG2_E - log2_total if FLOAT_MASK else s - lse * LOG2_E)
+    return tl.exp2((s - lse) * LOG2_E - log2_total if ANY_SIZE else s - lse * LOG2_E)

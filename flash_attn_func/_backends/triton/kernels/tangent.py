@@ -10,11 +10,22 @@ import triton.language as tl
 
 from .dropout import kept
 from .entry import kernel
-from .geometry import band, locate, nth_tile, plan_entry, plan_row, reach, seen_rows, tile_count
+from .geometry import (
+    band,
+    locate,
+    nth_tile,
+    own_tile,
+    plan_entry,
+    plan_row,
+    reach,
+    seen_rows,
+    tile_count,
+)
 from .masks import load_mask, visibility
 from .memory import load_rows, load_tile, row_index, store_rows, store_tile
+from .mods import mask_mod, mod_tangent, score_mod
 from .products import accumulate, add_products, products
-from .scores import distances, score_tangent, scores, weights
+from .scores import biased, biased_tangent, capped, capped_tangent, distances, weights
 
 
 @triton.jit
@@ -48,6 +59,7 @@ def tangent(
     mask: tl.tensor, mask_sharing: tl.int32,
     mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
     plan: tl.tensor, seen: tl.tensor, plan_sharing: tl.int32, plan_heads: tl.int32,
+    captured: tl.tensor, MASK_MOD: tl.constexpr, SCORE_MOD: tl.constexpr, ANY_SIZE: tl.constexpr,
     MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out` is None when the scores stand still."""
@@ -64,8 +76,9 @@ def tangent(
     owned = first + tl.arange(0, OWN) < own_length
     query, kv_head = own_start + first, head // group
     row = plan_row(batch, head, plan_sharing, plan_heads)
-    entry, entry_last = plan_entry(row, first, tiles, other_tokens, OWN, OTHER)
-    _own_flags, flags = seen_rows(row, own_tokens, other_tokens, False)
+    tile = own_tile(tl.program_id(0), tiles, False)
+    entry, entry_last = plan_entry(row, tile, tiles, other_tokens, OTHER)
+    _own_flags, flags = seen_rows(row, own_tokens, other_tokens, own_start, other_start, False)
     slope_index = sequence * own_heads + head
     index = row_index(own_tokens, own_heads, batch, query, head)
 
@@ -91,6 +104,8 @@ def tangent(
                 own_segments, other_segments, mask, mask_sharing, mask_batch, mask_head, mask_row,
                 MASK_HAS_KEYS, FLOAT_MASK, OWN, False, EDGE,
             )  # fmt: skip
+            if MASK_MOD and EDGE:
+                visible = mask_mod(visible, batch, sequence, head, first, token, captured, False)
             raw = products(queries, keys, PRECISION)
             t_raw = tl.zeros((OWN, OTHER), tl.float32)
             if tq is not None:
@@ -99,21 +114,26 @@ def tangent(
                 t_keys = load_tile(tk, tk_b, tk_s, tk_h, batch, key, kv_head, valid, DIM, WIDTH)
                 t_raw = add_products(t_raw, queries, t_keys, PRECISION)
             distance = distances(first, token, diagonal, slopes, OWN, OTHER)
-            s, tanh = scores(
-                raw, visible, bias, distance,
-                scale, softcap, slopes, slope_index, COARSE_TANH, FLOAT_MASK,
-            )  # fmt: skip
-            p = weights(s, row_lse[:, None], row_total[:, None], FLOAT_MASK)
+            z, tanh = capped(raw, scale, softcap, COARSE_TANH, ANY_SIZE)
+            s = z
+            if SCORE_MOD:
+                s = score_mod(z, batch, sequence, head, first, token, captured, False)
+            s = biased(s, visible, bias, distance, slopes, slope_index, FLOAT_MASK, ANY_SIZE)
+            p = weights(s, row_lse[:, None], row_total[:, None], ANY_SIZE)
             keep = kept(own_hash, key_hashes, batch * other_tokens + key, valid, threshold)
             if out is not None:
                 t_bias = load_mask(
                     t_mask, t_mask_sharing, t_mask_batch, t_mask_head, t_mask_row, batch, head,
                     first, token, own_length, other_length, T_MASK_HAS_KEYS, OWN, OTHER, False,
                 )  # fmt: skip
-                moved = p * score_tangent(
-                    t_raw, tanh, visible, t_bias, distance,
-                    scale, softcap, t_mask, t_slopes, slope_index,
-                )  # fmt: skip
+                t_s = capped_tangent(t_raw, tanh, scale, softcap)
+                if SCORE_MOD:
+                    visible = s != float("-inf")
+                    t_s = mod_tangent(
+                        visible, z, t_s, batch, sequence, head, first, token, captured, False
+                    )
+                t_s = biased_tangent(t_s, visible, t_bias, distance, t_mask, t_slopes, slope_index)
+                moved = p * t_s
                 mean += tl.sum(moved, 1)
                 if PRECISION == "tf32" or keys.dtype != tl.float32:
                     moved = _rounded(moved, keys.dtype)
