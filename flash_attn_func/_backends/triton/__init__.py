@@ -8,7 +8,7 @@ from ..._problem import Problem, Results, features
 from ..._program import stage_of
 from ..protocol import Backend
 from ..tiled.dmask import dropout_mask
-from . import target
+from . import pages, target
 from .configs import largest_dim
 
 _MOST_TOKENS = 2**29  # sums of a few token indices are 32-bit
@@ -23,12 +23,13 @@ def _declines(problem: Problem) -> str | None:
     dim, limit = max(q.shape[3], v.shape[3]), largest_dim(problem.kind, q.dtype.itemsize)
     if dim > limit:
         return f"its {problem.kind} kernel takes head dims up to {limit} in {q.dtype}, got {dim}"
-    if max(q.shape[1], k.shape[1]) > _MOST_TOKENS:
+    table = problem.layout.block_table
+    if max(q.shape[1], k.shape[1] * (1 if table is None else table.shape[2])) > _MOST_TOKENS:
         return f"it takes up to {_MOST_TOKENS} tokens in a batch row"
     is_repeatable = problem.options.deterministic or torch.are_deterministic_algorithms_enabled()
     if is_repeatable and problem.options.program is not None and stage_of(problem).gradients:
         return "it sums a captured tensor's gradient with atomics, which is not deterministic"
-    return None
+    return None if table is None else pages.declines(problem)
 
 
 def _run_triton(problem: Problem) -> Results:
@@ -46,7 +47,7 @@ BACKEND = Backend(
     | features.SEGMENTS
     | features.DROPOUT
     | features.PROGRAM
-    | {"q_offsets", "softcap", "deterministic", "mask", "slopes"}
+    | {"q_offsets", "block_table", "softcap", "deterministic", "mask", "slopes"}
     | {features.derivative_in("mask"), features.derivative_in("slopes")}
     | {features.DERIVATIVE_IN_CAPTURED},
     run=_run_triton,

@@ -51,7 +51,7 @@ class Sweeps:
         q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
         self.problem, self.device, self.dtype = problem, q.device, q.dtype
         self.batch, self.queries, self.heads, dim = q.shape
-        _, self.keys, self.kv_heads, v_dim = v.shape
+        _, self.keys, self.kv_heads, v_dim = v.shape  # in a pool, the keys of one page
         self.dim, self.v_dim = padded(dim), padded(v_dim)
         self.q, self.k, self.v = (as_operand(tensor, self.dtype) for tensor in (q, k, v))
         self.has_float_mask = mask is not None and mask.is_floating_point()
@@ -64,6 +64,9 @@ class Sweeps:
         self.target = found
         self._shared = self._score_arguments() | self._dropout_arguments()
         self._shared |= mask_arguments("mask", mask, self.batch, self.keys)
+        table = contiguous(problem.layout.block_table)
+        pages = 1 if table is None else table.shape[2]
+        self._shared.update(block_table=table, pages=pages, page_size=self.keys)
         if stage is not None:
             self._shared |= captured.program_arguments(problem)
         self._survey = None

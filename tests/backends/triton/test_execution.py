@@ -10,13 +10,15 @@ import flash_attn_func as fa
 from flash_attn_func._backends.triton import launch
 
 from ...support.cases import Case
-from ...support.compare import check, outputs, probes
+from ...support.compare import check, func_gradients, outputs, probes, tangents
+from ...support.programs import ProgramCase
 
 pytest.importorskip("triton")
 pytest.importorskip("ttsem")
 
 from .execution import executed
-from .test_programs import crowded
+from .test_kernels import launches
+from .test_pages import in_place, paged
 
 pytestmark = pytest.mark.usefixtures("executor")
 
@@ -102,10 +104,18 @@ def test_every_pass(architecture, name, dim):
         check(_case(name, dim), every_pass, "triton")
 
 
-def test_every_pass_of_a_program():
-    lengths = {"lengths_q": (9, 0, 130), "lengths_k": (2, 4, 140)}
+def test_a_training_step_with_a_program():
+    """Each load of a captured tensor adds seconds of compiling, so it has one."""
+    distance = "-", "i", "j"
+    score, mask = ("add", "score", ("table", "h", distance)), ("<", distance, 70)
     with executed("sm90", processors=2):
-        check(crowded("packed", "cpu", torch.bfloat16, 64, **lengths), every_pass, "triton")
+        check(ProgramCase(_case("packed", 64), score, mask, None), func_gradients, "triton")
+
+
+def test_paged_keys():
+    with executed("sm90"), torch.no_grad(), launches() as log:
+        check(paged("cpu", torch.bfloat16, 64, page_size=48, longest=200), tangents, "triton")
+    assert in_place(log) == ["forward", "tangent"]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ _SMALL_TENSORS = {
     "slopes",
     "t_slopes",
     "seeds",
+    "block_table",
     "lse",
     "t_lse",
     "dlse",

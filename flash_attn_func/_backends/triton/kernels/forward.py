@@ -20,6 +20,7 @@ from .geometry import (
 from .masks import visibility
 from .memory import load_rows, load_tile, row_index, store_rows, store_tile
 from .mods import faulty_pairs, mask_mod, score_mod
+from .pages import load_keys, page_places
 from .products import accumulate, products
 from .scores import LN_2, biased, capped, distances, exponential
 
@@ -42,6 +43,7 @@ def forward(
     mask: tl.tensor, mask_sharing: tl.int32,
     mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
     plan: tl.tensor, seen: tl.tensor, plan_sharing: tl.int32, plan_heads: tl.int32,
+    block_table: tl.tensor, pages: tl.int32, page_size: tl.int32,
     captured: tl.tensor, MASK_MOD: tl.constexpr, SCORE_MOD: tl.constexpr, ANY_SIZE: tl.constexpr,
     MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -79,7 +81,11 @@ def forward(
                 begin, end, inner_begin, inner_end, OTHER, EDGE,
             )  # fmt: skip
             key = other_start + token
-            keys = load_tile(k, k_b, k_s, k_h, batch, key, kv_head, valid, DIM, WIDTH)
+            blocks, slots = page_places(block_table, pages, page_size, sequence, token, valid)
+            keys = load_keys(
+                k, k_b, k_s, k_h, batch, key, kv_head, valid,
+                block_table, blocks, slots, DIM, WIDTH,
+            )  # fmt: skip
             visible, bias = visibility(
                 batch, head, first, token, valid, own_length, other_length, low, high,
                 own_segments, other_segments, mask, mask_sharing, mask_batch, mask_head, mask_row,
@@ -102,7 +108,10 @@ def forward(
             total = total * decay + tl.sum(p, 1)
             peak = new_peak
             keep = kept(own_hash, key_hashes, batch * other_tokens + key, valid, threshold)
-            values = load_tile(v, v_b, v_s, v_h, batch, key, kv_head, valid, V_DIM, V_WIDTH)
+            values = load_keys(
+                v, v_b, v_s, v_h, batch, key, kv_head, valid,
+                block_table, blocks, slots, V_DIM, V_WIDTH,
+            )  # fmt: skip
             result = accumulate(result * decay[:, None], tl.where(keep, p, 0.0), values, PRECISION)
 
     if fault is not None:

@@ -11,7 +11,7 @@ VECTOR = tl.constexpr(operands.VECTOR)
 
 
 @triton.jit
-def _within_dim(valid: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def within_dim(valid: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     inside = valid[:, None]
     if DIM < WIDTH:
         inside = inside & (tl.arange(0, WIDTH) < DIM)[None, :]
@@ -42,7 +42,7 @@ def load_tile(
             tensor, batch_stride, token_stride, head_stride,
             batch, token, head, valid.shape[0], WIDTH,
         )  # fmt: skip
-        tile = tl.load(pointers, _within_dim(valid, DIM, WIDTH), 0.0)
+        tile = tl.load(pointers, within_dim(valid, DIM, WIDTH), 0.0)
     return tile
 
 
@@ -57,7 +57,7 @@ def store_tile(
         tensor, batch_stride, token_stride, head_stride,
         batch, token, head, tile.shape[0], tile.shape[1],
     )  # fmt: skip
-    tl.store(pointers, tile.to(tensor.dtype.element_ty), _within_dim(valid, DIM, tile.shape[1]))
+    tl.store(pointers, tile.to(tensor.dtype.element_ty), within_dim(valid, DIM, tile.shape[1]))
 
 
 @triton.jit

@@ -24,6 +24,7 @@ from .geometry import (
 from .masks import load_mask, visibility
 from .memory import load_rows, load_tile, row_index, store_rows, store_tile
 from .mods import mask_mod, mod_tangent, score_mod
+from .pages import load_keys, page_places
 from .products import accumulate, add_products, products
 from .scores import biased, biased_tangent, capped, capped_tangent, distances, weights
 
@@ -59,6 +60,7 @@ def tangent(
     mask: tl.tensor, mask_sharing: tl.int32,
     mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
     plan: tl.tensor, seen: tl.tensor, plan_sharing: tl.int32, plan_heads: tl.int32,
+    block_table: tl.tensor, pages: tl.int32, page_size: tl.int32,
     captured: tl.tensor, MASK_MOD: tl.constexpr, SCORE_MOD: tl.constexpr, ANY_SIZE: tl.constexpr,
     MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -98,7 +100,11 @@ def tangent(
                 begin, end, inner_begin, inner_end, OTHER, EDGE,
             )  # fmt: skip
             key = other_start + token
-            keys = load_tile(k, k_b, k_s, k_h, batch, key, kv_head, valid, DIM, WIDTH)
+            blocks, slots = page_places(block_table, pages, page_size, sequence, token, valid)
+            keys = load_keys(
+                k, k_b, k_s, k_h, batch, key, kv_head, valid,
+                block_table, blocks, slots, DIM, WIDTH,
+            )  # fmt: skip
             visible, bias = visibility(
                 batch, head, first, token, valid, own_length, other_length, low, high,
                 own_segments, other_segments, mask, mask_sharing, mask_batch, mask_head, mask_row,
@@ -111,7 +117,10 @@ def tangent(
             if tq is not None:
                 t_raw = add_products(t_raw, t_queries, keys, PRECISION)
             if tk is not None:
-                t_keys = load_tile(tk, tk_b, tk_s, tk_h, batch, key, kv_head, valid, DIM, WIDTH)
+                t_keys = load_keys(
+                    tk, tk_b, tk_s, tk_h, batch, key, kv_head, valid,
+                    block_table, blocks, slots, DIM, WIDTH,
+                )  # fmt: skip
                 t_raw = add_products(t_raw, queries, t_keys, PRECISION)
             distance = distances(first, token, diagonal, slopes, OWN, OTHER)
             z, tanh = capped(raw, scale, softcap, COARSE_TANH, ANY_SIZE)
@@ -138,12 +147,16 @@ def tangent(
                 if PRECISION == "tf32" or keys.dtype != tl.float32:
                     moved = _rounded(moved, keys.dtype)
                 rounded_mean += tl.sum(moved, 1)
-                values = load_tile(v, v_b, v_s, v_h, batch, key, kv_head, valid, V_DIM, V_WIDTH)
+                values = load_keys(
+                    v, v_b, v_s, v_h, batch, key, kv_head, valid,
+                    block_table, blocks, slots, V_DIM, V_WIDTH,
+                )  # fmt: skip
                 result = accumulate(result, tl.where(keep, moved, 0.0), values, PRECISION)
             if tv is not None:
-                t_values = load_tile(
-                    tv, tv_b, tv_s, tv_h, batch, key, kv_head, valid, V_DIM, V_WIDTH
-                )
+                t_values = load_keys(
+                    tv, tv_b, tv_s, tv_h, batch, key, kv_head, valid,
+                    block_table, blocks, slots, V_DIM, V_WIDTH,
+                )  # fmt: skip
                 result = accumulate(result, tl.where(keep, p, 0.0), t_values, PRECISION)
 
     result *= keep_scale
