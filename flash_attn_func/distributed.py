@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import zlib
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,6 +20,7 @@ from ._functions.overloads import SequenceParallelAttnFunc, typed_as
 from ._interface.arguments import Request, dense_request
 from ._interface.attend import attend
 from ._interface.dropout import seeds_from
+from ._interface.mods import MaskMod, Recording, ScoreMod, record, with_program
 from ._interface.scalars import as_bool
 from ._problem import Inputs, present
 from ._torch_internals import forward_mode_active, never_compiled
@@ -50,6 +53,8 @@ def sequence_parallel_attn_func(
     q_offset: int | Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     *,
     group: dist.ProcessGroup | DeviceMesh | None = None,
     check_ranks: bool = True,
@@ -86,6 +91,8 @@ def sequence_parallel_attn_func(
             q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids, q_offset=q_offset,
             sinks=sinks, return_lse=return_lse,
         )  # fmt: skip
+        if score_mod is not None or mask_mod is not None:
+            request = _with_mods(group, request, record(score_mod, mask_mod, q))
     except Exception as error:
         if check_ranks:
             report_rejection(group, error, q)
@@ -135,10 +142,20 @@ def _checked_request(
     return request._replace(problem=problem.with_inputs(mask=mask))
 
 
+def _with_mods(group: dist.ProcessGroup, request: Request, recording: Recording) -> Request:
+    """The functions will run on the whole sequence, and on this rank's share of the heads."""
+    q = request.problem.q
+    heads = torch.arange(q.shape[_HEADS], device=q.device).tensor_split(group.size())[group.rank()]
+    problem = with_program(request.problem, recording.with_positions("head", heads))
+    return request._replace(problem=problem)
+
+
 def _facts(request: Request) -> dict[str, object]:
     """Whatever decides which exchanges a call makes, or which function it computes."""
     problem = request.problem
     options, layout = problem.options, problem.layout
+    program = options.program, options.program_floats, options.program_integers
+    captured = problem.inputs[0].captured or {}
     return {
         "q": problem.q,
         "k": problem.k,
@@ -158,6 +175,8 @@ def _facts(request: Request) -> dict[str, object]:
         "return_lse": request.return_lse,
         "use_backend": options.backend,
         "whether forward mode is on": forward_mode_active(),
+        "score_mod and mask_mod, as a checksum": zlib.crc32(repr(program).encode()),
+        **{f"captured tensor {i}": tensor for i, tensor in enumerate(captured.values())},
     }
 
 
@@ -180,6 +199,7 @@ def _for_own_heads(group: dist.ProcessGroup, request: Request) -> Request:
         whole_sequence(problem.v, repeats),
         own_heads(problem.mask, 1),
         own_heads(problem.slopes, -1),
+        problem.inputs[0].captured,
     )
     layout = problem.layout
     if layout.q_segments is not None:

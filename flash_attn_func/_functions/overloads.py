@@ -587,7 +587,8 @@ class SequenceParallelAttnFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
-        sinks: Tensor | None = ..., return_lse: Literal[False] = ..., *,
+        sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ..., *,
         group: dist.ProcessGroup | DeviceMesh | None = ..., check_ranks: bool = ...,
     ) -> Tensor: ...
     @overload
@@ -599,6 +600,7 @@ class SequenceParallelAttnFunc(Function, Protocol):
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
         sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
         group: dist.ProcessGroup | DeviceMesh | None = ..., check_ranks: bool = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
@@ -609,7 +611,8 @@ class SequenceParallelAttnFunc(Function, Protocol):
         return_attn_probs: Literal[True], attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ..., *, group: dist.ProcessGroup | DeviceMesh | None = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ..., *, group: dist.ProcessGroup | DeviceMesh | None = ...,
         check_ranks: bool = ...,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     @overload
@@ -620,8 +623,9 @@ class SequenceParallelAttnFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
-        sinks: Tensor | None = ..., *, return_lse: Literal[True],
-        group: dist.ProcessGroup | DeviceMesh | None = ..., check_ranks: bool = ...,
+        sinks: Tensor | None = ..., *, return_lse: Literal[True], score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ..., group: dist.ProcessGroup | DeviceMesh | None = ...,
+        check_ranks: bool = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -630,8 +634,8 @@ class SequenceParallelAttnFunc(Function, Protocol):
         softcap: float, alibi_slopes: Tensor | None, deterministic: bool,
         return_attn_probs: Literal[False], attn_mask: Tensor | None, q_segment_ids: Tensor | None,
         kv_segment_ids: Tensor | None, q_offset: int | Tensor | None, sinks: Tensor | None,
-        return_lse: Literal[True], *, group: dist.ProcessGroup | DeviceMesh | None = ...,
-        check_ranks: bool = ...,
+        return_lse: Literal[True], score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ...,
+        *, group: dist.ProcessGroup | DeviceMesh | None = ..., check_ranks: bool = ...,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -641,7 +645,8 @@ class SequenceParallelAttnFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: bool = ..., attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
         q_offset: int | Tensor | None = ..., sinks: Tensor | None = ...,
-        return_lse: Literal[False] = ..., *, group: dist.ProcessGroup | DeviceMesh | None = ...,
+        return_lse: Literal[False] = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ..., *, group: dist.ProcessGroup | DeviceMesh | None = ...,
         check_ranks: bool = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor]: ...
     @overload
@@ -652,8 +657,9 @@ class SequenceParallelAttnFunc(Function, Protocol):
         deterministic: bool = ..., return_attn_probs: Literal[False] = ...,
         attn_mask: Tensor | None = ..., q_segment_ids: Tensor | None = ...,
         kv_segment_ids: Tensor | None = ..., q_offset: int | Tensor | None = ...,
-        sinks: Tensor | None = ..., return_lse: bool = ..., *,
-        group: dist.ProcessGroup | DeviceMesh | None = ..., check_ranks: bool = ...,
+        sinks: Tensor | None = ..., return_lse: bool = ..., score_mod: ScoreMod | None = ...,
+        mask_mod: MaskMod | None = ..., *, group: dist.ProcessGroup | DeviceMesh | None = ...,
+        check_ranks: bool = ...,
     ) -> Tensor | tuple[Tensor, Tensor]: ...
     @overload
     def __call__(
@@ -662,6 +668,7 @@ class SequenceParallelAttnFunc(Function, Protocol):
         window_size: tuple[int, int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
         deterministic: bool = ..., return_attn_probs: bool = ..., attn_mask: Tensor | None = ...,
         q_segment_ids: Tensor | None = ..., kv_segment_ids: Tensor | None = ...,
-        q_offset: int | Tensor | None = ..., sinks: Tensor | None = ..., return_lse: bool = ..., *,
+        q_offset: int | Tensor | None = ..., sinks: Tensor | None = ..., return_lse: bool = ...,
+        score_mod: ScoreMod | None = ..., mask_mod: MaskMod | None = ..., *,
         group: dist.ProcessGroup | DeviceMesh | None = ..., check_ranks: bool = ...,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor] | tuple[Tensor, Tensor]: ...

@@ -67,7 +67,7 @@ def attention_weights(
         recording = (
             score_mod if isinstance(score_mod, Recording) else record(score_mod, mask_mod, q)
         )
-        problem = with_program(problem, recording.with_query_positions(chosen))
+        problem = with_program(problem, recording.with_positions("query", chosen))
 
     forward = differentiable_forward(problem)
     lse = forward["lse"]

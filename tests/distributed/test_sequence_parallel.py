@@ -375,6 +375,30 @@ def test_legacy_vmap_is_refused():
         torch.autograd.grad(out, q, randn(3, *out.shape), is_grads_batched=True)
 
 
+@on_ranks(2)
+def test_score_and_mask_functions_get_global_indices():
+    tensors, table = make_qkv(kv_heads=3), randn(HEADS, 2 * LENGTH)
+
+    def of_table(function, tensors):
+        def attention(table):
+            def score_mod(score, b, h, i, j):
+                return score * (b + 1) + table[h, i - j]
+
+            return function(*tensors, score_mod=score_mod, mask_mod=lambda b, h, i, j: i + h >= j)
+
+        out, pullback = func.vjp(attention, table)
+        return out, *pullback(out.cos())
+
+    with fa.use_backend("tiled"):
+        out, gradient = of_table(attend, tuple(map(own_slice, tensors)))
+        with pytest.raises(ValueError, match="agree on score_mod and mask_mod"):
+            attend(*map(own_slice, tensors), score_mod=lambda s, *_: s + dist.get_rank())
+    expected, total = of_table(fa.reference.flash_attn_func, tensors)
+    assert_accurate(out, own_slice(expected))
+    dist.all_reduce(gradient)
+    assert_accurate(gradient, total)
+
+
 def test_takes_the_arguments_of_flash_attn_func():
     *shared, group, check_ranks = inspect.signature(attend).parameters.values()
     assert shared == list(inspect.signature(fa.flash_attn_func).parameters.values())

@@ -33,11 +33,11 @@ class Recording(NamedTuple):
     floats: Sequence[float]
     integers: Sequence[int]
 
-    def with_query_positions(self, positions: Tensor) -> Recording:
-        """The functions then get positions[i] as the q_idx of row i."""
+    def with_positions(self, name: str, positions: Tensor) -> Recording:
+        """The functions then get positions[i] where their "head" or "query" would be i."""
         what = "tensor" if positions.numel() else "empty"
         table: Reference = what, len(self.tensors), positions.dtype
-        steps = tuple((*x[:2], (table,), ()) if x[0] == "query" else x for x in self.steps)
+        steps = tuple((*x[:2], (table,), ()) if x[0] == name else x for x in self.steps)
         return self._replace(steps=steps, tensors=[*self.tensors, positions])
 
 
