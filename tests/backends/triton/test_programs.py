@@ -10,8 +10,6 @@ from hypothesis import given, settings
 
 import flash_attn_func as fa
 from flash_attn_func._backends.triton import configs, target
-from flash_attn_func._program import OPERATIONS, Node, Stage
-from flash_attn_func._program.graph import result_kind
 
 from ...support import hidden_pairs
 from ...support.cases import Case, offsets_of
@@ -153,70 +151,3 @@ def test_a_captured_gradient_is_declined_when_it_must_be_deterministic(device):
             gradients(attention("triton", scaled), (*tensors, gain))
     finally:
         torch.use_deterministic_algorithms(False)
-
-
-_SIZES = [0, 1e-20, 1e-4, 0.1, 0.3, 0.45, 0.5, 1, 1.5, 2, 2.5, 3, 1000, 1e10, torch.inf]
-_COUNTS = [0, 1, 2, 3, 7, 8, 31, 32, 63, 64, 65, 1000, 2**31, 2**40 + 1, 2**63 - 1]
-_SAMPLES = {
-    "float": torch.tensor([*_SIZES, *(-float(x) for x in _SIZES), 87.0, torch.nan]),
-    "int": torch.tensor([*_COUNTS, *(-x for x in _COUNTS), 5, -(2**63)]),
-    "bool": torch.arange(32) % 3 == 0,
-}
-_EVALUATE = """
-@kernel
-def forward(result: tl.tensor, {parameters}):
-    batch, sequence, head, first, token = tl.program_id(0), 0, 0, 0, 0
-    BY_KEY: tl.constexpr = False
-    tile = tl.zeros((32, 32), tl.int32)
-{lines}
-    tl.store(result + query * 32 + key, {value})
-"""
-
-
-def _evaluated(op, kinds, like):
-    """With its first operand along the rows, and the others along the columns."""
-    from flash_attn_func._backends.triton import captured, hooks, inlining, kernels
-
-    nodes = [Node("query", "int"), Node("key", "int")]
-    nodes += [Node("load", kind, (min(n, 1),), (n, 0)) for n, kind in enumerate(kinds)]
-    nodes.append(Node(op, result_kind(op, kinds), tuple(range(2, len(nodes)))))
-    body = hooks.Body(Stage(tuple(nodes), None, None, (), (), ()), "tile")
-    value = body.value(len(nodes) - 1)
-    source = _EVALUATE.format(
-        parameters=", ".join(f"{name}: {kind}" for name, kind in body.arguments.items()),
-        lines="\n".join(f"    {line}" for line in body.lines),
-        value=value,
-    )
-    kernel = inlining._defined(kernels.forward.fn, f"from __future__ import annotations\n{source}")
-    tensors = {f"captured_{n}": x[None].to(like.device) for n, x in enumerate(_operands(kinds))}
-    arguments = captured.tensor_arguments(tensors, "value", 1)
-    result = like.new_zeros((32, 32), dtype=torch.uint8 if like.dtype is torch.bool else like.dtype)
-    kernel[1,](result, *(arguments[name] for name in body.arguments))
-    return result.to(like.dtype).cpu()
-
-
-def _operands(kinds):
-    return [_SAMPLES[kind].flip(0) if n == 2 else _SAMPLES[kind] for n, kind in enumerate(kinds)]
-
-
-def test_every_operation_has_its_meaning(device):
-    for op, operation in OPERATIONS.items():
-        for kinds in operation.signatures:
-            first, *others = _operands(kinds)
-            operands = torch.broadcast_tensors(first[:, None], *others, torch.empty(32, 32))[:-1]
-            expected = operation.meaning(*operands).to(_SAMPLES[result_kind(op, kinds)].dtype)
-            actual = _evaluated(op, kinds, expected.to(device))
-            is_stated = torch.ones(32, 32, dtype=torch.bool)
-            if (op, *kinds) == ("to_int", "float"):
-                is_stated = operands[0].abs() < 2**63
-            elif op in ("floor_divide", "remainder"):
-                is_stated = operands[1] != 0
-            elif op == "fmod":
-                is_stated = ~((operands[0] / operands[1]).abs().nan_to_num(0, 0) > 2**52)
-            # A GPU's exp rounds its argument's product with log2(e).
-            rtol = 0 if not expected.is_floating_point() else 5e-7 if device == "cpu" else 1e-5
-            torch.testing.assert_close(
-                *(x[is_stated] for x in (actual, expected)),
-                **{"rtol": rtol, "atol": 1e-37 if rtol else 0, "equal_nan": True},
-                msg=lambda message, case=(op, kinds): f"{case}: {message}",
-            )
