@@ -62,7 +62,10 @@ def test_the_score_functions_of_attn_gym(name):
         return lambda q, k, v, *learned: (attend(q, k, v, score_mod=make(*learned)),)
 
     ours = with_mod(fa.flex_attention)
-    assert_close(ours(*tensors), with_mod(torch_flex.flex_attention)(*tensors))
+    # torch 2.6's own function fails on an index that mixes tensors and ints.
+    torch_fails = name == "graphormer edge" and torch.__version__ < "2.7"
+    oracle = with_mod(reference if torch_fails else torch_flex.flex_attention)
+    assert_close(ours(*tensors), oracle(*tensors))
     for derivative in (gradients, curvatures):
         assert_close(derivative(ours, tensors), derivative(with_mod(reference), tensors))
 
