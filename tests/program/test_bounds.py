@@ -121,7 +121,7 @@ MASKS = {
 @pytest.mark.parametrize("name", MASKS)
 def test_bounds_settle_every_tile_that_is_uniform(name):
     recording = record(None, MASKS[name], torch.zeros(1))
-    translation = translate(recording.steps, recording.results, torch.float32)
+    translation = translate(recording.steps, recording.results, torch.float32, torch.float32)
     program = read_program(translation.text)
     visible = Value(Graph(program.nodes), program.mask)
     (truth,) = bound([visible])
