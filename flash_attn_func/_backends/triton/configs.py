@@ -22,6 +22,7 @@ class Config(NamedTuple):
         return f"{self.own}x{self.other} w{self.warps} s{self.stages}{' split' * self.split}"
 
 
+_MOST_MODIFIED_PAIRS = 1024  # for each warp; a score_mod's indices and values need registers too
 _SMALLEST = Config(16, 16, 4, 1, split=True)
 # Small and unequal, so that short sequences span several tiles.
 _INTERPRETED = Config(32, 16, 4, 1)
@@ -106,7 +107,9 @@ def survey_block(architecture: str) -> int:
 
 
 @cache
-def candidates(sweep: str, architecture: str, itemsize: int, width: int) -> tuple[Config, ...]:
+def candidates(
+    sweep: str, architecture: str, itemsize: int, width: int, has_score_mod: bool = False
+) -> tuple[Config, ...]:
     """Best first. A mask, or another Triton version, can make one too large for the device."""
     if architecture == INTERPRETER.architecture:
         return (_INTERPRETED,)
@@ -115,6 +118,8 @@ def candidates(sweep: str, architecture: str, itemsize: int, width: int) -> tupl
         Config(*table[row][SWEEPS.index(sweep)])  # type: ignore[arg-type]
         for table in (_table(architecture), _GFX942 if architecture.startswith("gfx") else _SM86)
     )
+    if has_score_mod and best.own * best.other > _MOST_MODIFIED_PAIRS * best.warps:
+        best = best._replace(other=best.other // 2)
     shallower = best._replace(stages=max(1, best.stages - 1))
     smallest = _SMALLEST._replace(split=sweep.endswith("dk dv"))
     return tuple(dict.fromkeys((best, shallower, modest, smallest)))

@@ -91,7 +91,8 @@ class Sweeps:
     def candidates(self, sweep: str) -> tuple[Config, ...]:
         """`sweep` names a column of the configuration tables."""
         width = max(self.dim, self.v_dim)
-        return configs.candidates(sweep, self.target.architecture, self.dtype.itemsize, width)
+        architecture, itemsize = self.target.architecture, self.dtype.itemsize
+        return configs.candidates(sweep, architecture, itemsize, width, self._has_score_mod)
 
     def run(self, sweep: str, kernel: Any, arguments: Arguments, matrices: int = 0) -> None:
         """A launch covers this many (batch, own head) pairs, by default all."""
