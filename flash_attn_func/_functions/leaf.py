@@ -29,14 +29,16 @@ def _with_mods_recorded(
     if score_mod is None and mask_mod is None:
         return args, kwargs
     recording = record(score_mod, mask_mod, given[parameters[0]])
-    others = {name: value for name, value in kwargs.items() if name not in _MODS}
-    return args[: len(parameters) - 2], {**others, "recorded": tuple(recording)}
+    first = parameters.index("score_mod")
+    later = {name: x for name, x in given.items() if name in kwargs or name in parameters[first:]}
+    others = {name: value for name, value in later.items() if name not in _MODS}
+    return args[:first], {**others, "recorded": tuple(recording)}
 
 
 def leaf(function: Function) -> Function:
     position = len(dynamo_leaves.LEAVES)
     parameters = tuple(inspect.signature(function).parameters)
-    takes_mods = parameters[-2:] == _MODS
+    takes_mods = "score_mod" in parameters
 
     def route(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any_dtensor((*args, *kwargs.values())):
