@@ -36,6 +36,7 @@ def _scores(w: Workspace) -> _Scores:
         scores = jets.linear(lambda t: t * w.softcap, scores)
     if w.visibility.program is None:
         w.add_bias(present(scores[0]))
+        w.keep_rows_finite(present(scores[0]))
     else:
         modified = Modified(w, w.visibility.program, scores)
         scores = modified.scores

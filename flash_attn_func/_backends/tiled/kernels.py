@@ -57,6 +57,7 @@ def _scores(w: Workspace) -> tuple[Tensor, Tensor | None]:
     else:
         _products(scores, pair, factor=w.scale)
     w.add_bias(scores)
+    w.keep_rows_finite(scores)
     return scores, tanh
 
 

@@ -28,14 +28,13 @@ class Modified:
         self._finish(present(value), terms, fault)
 
     def _finish(self, value: Tensor, terms: Jet, fault: Tensor | None) -> None:
-        bias = self._w.visibility.bias(self._w.tile)
-        if bias is not None:  # which hides a NaN score too
-            is_hidden = bias == -torch.inf
-            value = (value + bias).masked_fill_(is_hidden, -torch.inf)
-            fault = None if fault is None else fault & ~is_hidden
+        bias = self._w.scratch("bias").zero_()
+        self._w.add_bias(bias)
+        bias = self._w.by_head(bias)
+        is_hidden = bias == -torch.inf
         if fault is not None:
-            _refuse(fault)
-        value = value.expand_as(present(self._raw[0])).clone(memory_format=torch.contiguous_format)
+            _refuse(fault & ~is_hidden)
+        value = bias.add_(value).masked_fill_(is_hidden, -torch.inf)  # even where it is NaN
         self._hidden = value == -torch.inf
         no_key = self._hidden.all(-1, keepdim=True)
         value[..., :1].masked_fill_(no_key, 0.0)

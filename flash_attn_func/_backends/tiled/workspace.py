@@ -103,12 +103,15 @@ class Workspace:
         return matrices.view(*self._outer, self._rows, matrices.shape[-1])
 
     def add_bias(self, scores: Tensor) -> None:
-        scores = self.by_head(scores)
-        self.visibility.add_bias(scores, self.tile)
+        """Add every term of the scores besides q k, and -inf at each hidden pair."""
+        self.visibility.add_bias(self.by_head(scores), self.tile)
+
+    def keep_rows_finite(self, scores: Tensor) -> None:
+        """One finite score keeps the softmax of a row without a key from NaN. The row's q and
+        cotangents are zero, and `finish` blanks its outputs."""
         if self.visibility.no_key is not None:
-            # One finite score keeps the softmax from NaN. The row's q and cotangents are zero,
-            # and `finish` blanks its outputs.
-            scores[..., 0].masked_fill_(cut(self.visibility.no_key, *self.tile[:3]), 0.0)
+            no_key = cut(self.visibility.no_key, *self.tile[:3])
+            self.by_head(scores)[..., 0].masked_fill_(no_key, 0.0)
 
     def has_bias_term(self, term: int) -> bool:
         x = self.problem.inputs[term]
