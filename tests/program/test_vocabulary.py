@@ -1,6 +1,7 @@
 """Every function that a score_mod may call has torch's value, dtype and derivatives."""
 
 import math
+from itertools import product
 
 import numpy as np
 import pytest
@@ -139,6 +140,12 @@ def test_on_integers(name, dtype):
     expected = function(a, b)
     assert_close(each_value(function, a, b), expected.double(), rtol=0, atol=0)
     assert recorded_dtype(function, a, b) == expected.dtype
+
+
+def test_dtypes_are_promoted_as_in_torch():
+    names = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
+    for a, b in product([getattr(torch, name) for name in names.split()], repeat=2):
+        assert vocabulary.common_dtype(a, b) is torch.promote_types(a, b)
 
 
 def test_every_name_has_a_formula():

@@ -92,6 +92,7 @@ class _Recorder(TorchFunctionMode):
         self.traced: dict[Tensor, int] = {}  # the step that each placeholder stands for
         self.aliased: list[int] = []  # steps whose placeholders share their memory with another
         self.copied = 0  # the first tensors are copies, which no code can change
+        self.began_in_dynamo = torch.compiler.is_dynamo_compiling()
         self.modes = derivative_modes()
 
     def result_of(self, name: str, function: object, parameters: tuple[str, ...]) -> Reference:
@@ -126,7 +127,7 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "device":
             return self.device
-        if name in vocabulary.QUESTIONS:
+        if name in vocabulary.QUESTIONS or self._is_asked_by_dynamo(name):
             return func(*args, **kwargs)
         if derivative_modes() != self.modes:
             raise refusal(_LOST_DERIVATIVE)
@@ -137,6 +138,15 @@ class _Recorder(TorchFunctionMode):
         if name in vocabulary.CONVERSIONS_TO_OTHER and args[0] not in self.traced:
             return args[0].to(args[1].dtype)  # such as table.to(score)
         return self._operation(name, args, kwargs)
+
+    def _is_asked_by_dynamo(self, name: str) -> bool:
+        """After a graph break, Dynamo 2.6 inspects the placeholders. `record` starts afresh."""
+        is_broken = self.began_in_dynamo and not torch.compiler.is_dynamo_compiling()
+        return is_broken and name.removesuffix("_") not in (
+            *vocabulary.KNOWN,
+            "getitem",
+            "embedding",
+        )
 
     def _operation(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         vocabulary.require_known(name)

@@ -189,4 +189,4 @@ def _holds(dtype: torch.dtype, source: torch.dtype) -> bool:
         return True
     if dtype.is_floating_point:
         return source.is_floating_point and source is not torch.float64
-    return not source.is_floating_point and torch.promote_types(dtype, source) is dtype
+    return not source.is_floating_point and vocabulary.common_dtype(dtype, source) is dtype

@@ -125,13 +125,24 @@ def selects_everything(index: object) -> bool:
     return index is Ellipsis
 
 
+def common_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    """`torch.promote_types`, which torch 2.6 would export as a node that it cannot load."""
+    if a is b or b is torch.bool:
+        return a
+    if a is torch.bool or a.is_floating_point != b.is_floating_point:
+        return a if a.is_floating_point else b
+    if a.itemsize != b.itemsize:
+        return a if a.itemsize > b.itemsize else b
+    return torch.float32 if a.is_floating_point else torch.int16 if a.itemsize == 1 else torch.int64
+
+
 def promoted(
     tensors: Sequence[torch.dtype], has_int: bool, has_float: bool, default_dtype: torch.dtype
 ) -> torch.dtype:
     """A Python number counts only if no tensor is of its kind."""
     dtype = torch.bool
     for other in tensors:
-        dtype = torch.promote_types(dtype, other)
+        dtype = common_dtype(dtype, other)
     if has_float and not dtype.is_floating_point:
         return default_dtype
     return torch.int64 if has_int and dtype is torch.bool else dtype
@@ -155,4 +166,4 @@ def result_dtype(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> torc
     numbers = [x for x in values if not (x is None or isinstance(x, (Tensor, bool, str)))]
     has_float = not all(isinstance(x, (Integral, torch.SymInt)) for x in numbers)
     is_floating = has_float or (name in FLOATING and not rounds)
-    return promoted(dtypes, bool(numbers), is_floating, torch.get_default_dtype())
+    return promoted(dtypes, len(numbers) > 0, is_floating, torch.get_default_dtype())
