@@ -38,7 +38,8 @@ def _like_inputs(problem: Problem) -> Results:
         *_, along_length, along_heads, _ = getattr(problem, _SOURCES[name]).stride()
         if along_heads > along_length:
             shape, strides = results[name].shape, results[name].stride()
-            results[name].as_strided_(shape, (*strides[:-3], shape[-1], shape[-3] * shape[-1], 1))
+            strides = *strides[:-3], shape[-1], shape[-3] * shape[-1], 1
+            results[name] = results[name].as_strided(shape, strides)
     return results
 
 

@@ -43,6 +43,12 @@ class Stage(NamedTuple):
     slope: Jet  # empty without a score_mod or without cotangents
     gradients: tuple[LoadGradient, ...]  # of the captured tensors in `problem.needs`
 
+    @property
+    def fault_needs_scores(self) -> bool:
+        """As when an index is computed from the score."""
+        places = needed(self.nodes, [] if self.fault is None else [self.fault])
+        return any(self.nodes[place].op == "score" for place in places)
+
 
 def stage_of(problem: Problem) -> Stage:
     assert problem.options.program is not None
@@ -152,25 +158,46 @@ def _jets(
 
 
 def _doubts(graph: Graph) -> list[Value]:
-    """For each node, whether its value rests on an index out of range or a division by 0."""
+    """For each node, whether its value rests on an index out of range or a division by 0.
+
+    Nothing that depends on the score clears a doubt, so that as a rule a kernel can ask beforehand.
+    """
     doubts: list[Value] = []
-    for node in list(graph.nodes):
-        operands, inherited = graph.operands(node), [doubts[x] for x in node.operands]
-        doubt = reduce(or_, inherited, graph.literal(False))
+    scored: set[int] = set()
+    for place, node in enumerate(list(graph.nodes)):
+        if node.op == "score" or scored.intersection(node.operands):
+            scored.add(place)
+        operands = graph.operands(node)
+        doubt = reduce(or_, [doubts[x] for x in node.operands], graph.literal(False))
         if node.op == "load":
             for axis, index in enumerate(operands):
                 size = graph.leaf("size", "int", node.constants[0], axis)
                 doubt |= (index < -size) | (index >= size)
         elif node.op in ("floor_divide", "remainder"):
             doubt |= apply("equal", operands[1], 0)
-        elif node.op == "where":
-            doubt = inherited[0] | where(operands[0], inherited[1], inherited[2])
-        elif node.op in ("and", "or") and node.kind == "bool":  # one operand can settle these
-            for operand, own in zip(operands, inherited, strict=True):
-                doubt &= own | (operand if node.op == "and" else ~operand)
-        elif node.op == "add" and node.kind == "float":  # as can a chosen -inf
-            for operand, own in zip(operands, inherited, strict=True):
-                if operand.node.op == "where" and not doubt.is_literal(False):
-                    doubt &= own | ~((operand < 0) & apply("equal", operand * 0.5, operand))
+        elif node.op == "where" and node.operands[0] not in scored:
+            condition, chosen, otherwise = (doubts[x] for x in node.operands)
+            doubt = condition | where(operands[0], chosen, otherwise)
+        elif not doubt.is_literal(False):
+            for operand in operands:
+                doubt &= doubts[operand.place] | ~_settles(node, operand, scored)
         doubts.append(doubt)
     return doubts
+
+
+def _settles(node: Node, operand: Value, scored: set[int]) -> Value:
+    """Whether this operand alone decides the node's value."""
+    if node.op in ("and", "or") and node.kind == "bool" and operand.place not in scored:
+        return operand if node.op == "or" else ~operand
+    if (node.op, node.kind, operand.node.op) == ("add", "float", "where"):
+        return _is_minus_infinity(operand, scored)
+    return operand.graph.literal(False)
+
+
+def _is_minus_infinity(value: Value, scored: set[int]) -> Value:
+    if value.place not in scored:
+        return (value < 0) & apply("equal", value * 0.5, value)
+    if value.node.op != "where" or value.node.operands[0] in scored:
+        return value.graph.literal(False)
+    condition, *branches = value.graph.operands(value.node)
+    return where(condition, *(_is_minus_infinity(branch, scored) for branch in branches))

@@ -11,7 +11,6 @@ from .engine import (
 )
 from .tensor_ops import (
     assert_on_device,
-    is_operator,
     never_compiled,
     softmax_backward,
     version,
@@ -49,7 +48,6 @@ __all__ = [
     "forward_mode_active",
     "has_values",
     "is_last_derivative",
-    "is_operator",
     "is_ordinary_type",
     "is_transformed",
     "is_vmapped",

@@ -22,9 +22,8 @@ _KeySet = private("torch._C.DispatchKeySet", _SPEED)
 _excluding = private("torch._C._ExcludeDispatchKeyGuard", _SPEED)
 _unwrap_if_dead = private("torch._C._functorch.unwrap_if_dead", _SPEED)
 _transformed_call = private("torch._functorch.autograd_function.custom_function_call", _SPEED)
-_innermost_transform = private(
-    "torch._functorch.pyfunctorch.retrieve_current_functorch_interpreter", _SPEED
-)
+_innermost_transform = private("torch._C._functorch.peek_interpreter_stack", _SPEED)
+_in_python = private("torch._functorch.pyfunctorch.coerce_cinterpreter", _SPEED)
 _will_execute = private(
     "torch._C._will_engine_execute_node", "skipping unused gradients", lambda node: True
 )
@@ -103,7 +102,7 @@ _UNUSUAL_UNDER_A_TRANSFORM = _other_bits("BackendSelect", "ADInplaceOrView", *_K
 
 def _only_transforms_watch(tensors: Sequence[Tensor]) -> bool:
     """Whether torch would hand a Function's call straight to the innermost transform."""
-    if not (_SEES_KEYS and _innermost_transform) or has_torch_function(tensors):
+    if not (_SEES_KEYS and _innermost_transform and _in_python) or has_torch_function(tensors):
         return False
     return not _as_bits(_added_keys()) & _UNUSUAL_UNDER_A_TRANSFORM
 
@@ -123,7 +122,8 @@ class LeanFunction(torch.autograd.Function):
         if not transforms_active():
             return super(torch.autograd.Function, cls).apply(header, *live)  # type: ignore[misc]
         if _only_transforms_watch(tensors):
-            return _innermost_transform().process(_transformed_call, (cls, header, *live), {})
+            transform = _in_python(_innermost_transform())
+            return transform.process(_transformed_call, (cls, header, *live), {})
         return _transformed_call(cls, header, *tensors)
 
 

@@ -19,17 +19,6 @@ _softmax_backward = private("torch._softmax_backward_data", "a faster tiled engi
 _disable_dynamo = private("torch._disable_dynamo", "a faster import", torch.compiler.disable)
 
 
-_OPERATOR_TYPES = tuple(
-    private(f"torch._ops.{name}", "naming an operator in a score_mod", type(None))
-    for name in ("OperatorBase", "OpOverloadPacket")
-)
-
-
-def is_operator(function: object) -> bool:
-    """Whether it comes from `torch.ops`."""
-    return isinstance(function, _OPERATOR_TYPES)
-
-
 def version(tensor: Tensor) -> object:
     """Changes when the tensor, or a view of it, is changed in place."""
     return _version.__get__(tensor) if _version else object()

@@ -125,6 +125,7 @@ ON_INTEGERS = {
     "logic": lambda a, b: (
         a.logical_and(b > 0) | torch.logical_not(a).logical_xor(b).logical_or(a < -9)
     ),
+    "a number that wraps": lambda a, b: a.to(torch.int8) < 200,
     "arithmetic on bools": lambda a, b: ((a > 0) + (b > 0)) * 2 + (a < 0) * (b < 0),
     "where on numbers": lambda a, b: torch.where(a > b, 1, 0) + torch.where(a > 0, 0.5, -1.0),
     "casts": lambda a, b: (a * 3).to(torch.int8) + a.byte().short() + b.bool().int(),

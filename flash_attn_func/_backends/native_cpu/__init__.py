@@ -44,6 +44,8 @@ def _unavailable(problem: Problem) -> str | None:
 def _declines(problem: Problem) -> str | None:
     if problem.layout.block_table is not None and problem.needs & {"k", "v"}:
         return "it does not add gradients into pages"
+    if problem.options.program is not None and stage_of(problem).fault_needs_scores:
+        return "it cannot check an index or an integer divisor that depends on the score"
     return _leaves_to_amx(problem)
 
 

@@ -177,9 +177,7 @@ class _Translator:
             references = [*positional, *(reference for _, reference in named)]
             tensors = [its for _, _, its in references if its is not None]
             has_float = any(what == "float" for what, _, _ in references)
-            dtype = vocabulary.promoted(tensors, True, has_float, self.default_dtype)
-            # A narrow integer is compared with a number as it is.
-            return dtype if dtype.is_floating_point else torch.int64
+            return vocabulary.promoted(tensors, True, has_float, self.default_dtype)
         return torch.int64 if dtype is torch.bool and name not in _TAKES_BOOLS else dtype
 
 

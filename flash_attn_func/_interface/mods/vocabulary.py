@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch_internals import is_operator
-
 # (what, which, dtype): a "step", a captured "tensor", or an "int" or "float" of the recording, by
 # position; a "constant" itself; or an "empty" tensor.
 Reference = tuple[str, Any, torch.dtype | None]
@@ -57,6 +55,7 @@ MAY_RETURN_SELF = (*CONVERSIONS, "contiguous", "positive")
 TAKE_INPLACE = ("relu", "leaky_relu", "elu", "silu", "hardtanh")  # as their last argument
 RANDOM = ("rand", "randn", "randint")
 IDLE_KEYWORDS = ("dtype", "device", "inplace", "memory_format")
+_OPERATOR_TYPES = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
 _BRANCHES = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "is_nonzero")
 
 _OPERATORS = {
@@ -90,7 +89,7 @@ def name_of(func: Any) -> str:
 
     Dynamo runs this rather than trace it.
     """
-    if is_operator(func):  # whose last name says nothing of what it computes
+    if isinstance(func, _OPERATOR_TYPES):  # whose last name says nothing of what it computes
         return f"torch.ops.{func}"
     name: str = getattr(func, "__name__", type(func).__name__)
     if name == "__get__":

@@ -4,9 +4,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 
+import flash_attn_func as fa
+
 from ...support import hidden_pairs
 from ...support.compare import check
 from ...support.programs import program_cases, stacks, transformed
+from ...support.tools import assert_like_reference, qkv, randn
 
 pytestmark = pytest.mark.usefixtures("nan_allocations")
 
@@ -34,3 +37,34 @@ def test_a_bad_index_is_an_error(name):
 
 def test_a_long_sum_is_accurate():
     hidden_pairs.assert_a_long_sum_is_accurate("native_cpu")
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "backend"),
+    [
+        (lambda s, h, i, j, t: s.masked_fill(j > i, -torch.inf) + t[h, i - j], "native_cpu"),
+        (lambda s, h, i, j, t: torch.where(s > 0, s, s * t[h, 0]), "native_cpu"),
+        (lambda s, h, i, j, t: s + t[h, (s > 0).long()], None),
+    ],
+)
+def test_a_load_that_meets_a_choice_by_the_score(score_mod, backend):
+    tensors, table = qkv(), randn(4, 6)
+
+    def compute(module):
+        return module.flash_attn_func(
+            *tensors, score_mod=lambda s, b, h, i, j: score_mod(s, h, i, j, table)
+        )
+
+    with fa.use_backend(backend):
+        assert_like_reference(compute)
+
+
+def test_a_tangent_in_another_dtype_than_its_table():
+    tensors, table = qkv(dtype=torch.float32), torch.randn(6)
+
+    def attend(table):
+        return fa.flash_attn_func(*tensors, score_mod=lambda s, b, h, i, j: s + table[j])
+
+    with fa.use_backend("native_cpu"):
+        tangents = [torch.func.jvp(attend, (table,), (t,))[1] for t in (table, table.double())]
+    torch.testing.assert_close(*tangents)
