@@ -66,7 +66,7 @@ ON_FLOATS = {
     "softplus with options": lambda x, y: F.softplus(x, beta=2.0, threshold=5) * y,
     "reflected": lambda x, y: (1 - x) * (2 / y) + 2**x,
     "powers": lambda x, y: x**3 + x**0 + y**-2 + x**2.0 + y.abs() ** (x + 0.1),
-    "clamp": lambda x, y: x.clamp(-1, 1) * y.clip(max=0.4) + x.clamp_min(0) * y.clamp_max(2),
+    "clamp": lambda x, y: x.clamp(-2, 2) * y.clip(max=0.5) + x.clamp_min(0.1) * y.clamp_max(1),
     "clamp by tensors": lambda x, y: torch.clamp(x, min=y - 0.1, max=y + 1),
     "where": lambda x, y: torch.where(x < y, x * y, 2.0) + y.where(x >= 0, x),
     "masked_fill": lambda x, y: (x * y).masked_fill(y > 1, -3),
@@ -141,6 +141,13 @@ def test_on_integers(name, dtype):
     expected = function(a, b)
     assert_close(each_value(function, a, b), expected.double(), rtol=0, atol=0)
     assert recorded_dtype(function, a, b) == expected.dtype
+
+
+def test_at_its_bound_clamp_has_the_slope_of_its_input():
+    """As in torch up to 2.13. Later releases choose another subgradient there."""
+    x = torch.tensor([-1.0, 0.0, 1.0, 2.0], dtype=torch.float64)
+    slopes = func.grad(lambda x: each_value(lambda x: x.clamp(0, 1), x).sum())(x)
+    assert slopes.tolist() == [0, 1, 1, 0]
 
 
 def test_dtypes_are_promoted_as_in_torch():

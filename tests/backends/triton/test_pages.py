@@ -19,6 +19,15 @@ def paged(device, dtype, dim, page_size, longest=37, **options):
     )  # fmt: skip
 
 
+# Named, since a test's arguments are pickled for its process.
+def scaled_by_position(s, b, h, i, j):
+    return s * (b + j % 3)
+
+
+def with_holes(b, h, i, j):
+    return j % 3 != i
+
+
 def in_place(log):
     """The kernels that were given a table."""
     return [name for name, arguments in log if arguments.get("block_table") is not None]
@@ -28,7 +37,7 @@ def in_place(log):
     ("page_size", "options"),
     [
         (1, {"window_size": (20, 0)}),
-        (5, {"score_mod": lambda s, b, h, i, j: s * (b + j % 3)}),
+        (5, {"score_mod": scaled_by_position}),
         (64, {"return_lse": True}),
     ],
 )
@@ -40,7 +49,7 @@ def test_pages_of_any_size(device, page_size, options):
 
 @pytest.mark.parametrize(
     ("dim", "options"),
-    [(5, {}), (8, {"dropout_p": 0.2}), (8, {"mask_mod": lambda b, h, i, j: j % 3 != i})],
+    [(5, {}), (8, {"dropout_p": 0.2}), (8, {"mask_mod": with_holes})],
 )
 def test_pages_that_it_cannot_read_are_gathered(device, dim, options):
     with launches() as log:
