@@ -38,8 +38,8 @@ def scaled_tanh(x: tl.tensor, factor: tl.tensor, COARSE: tl.constexpr) -> tl.ten
     """tanh(factor x). The cap multiplies its error, which is about 5e-7 if COARSE, and otherwise
     relative to the result: 1 - e cancels near zero, so a series serves there."""
     if COARSE:  # rsqrt is one instruction, and a division several
-        root = tl.rsqrt(1.0 + tl.exp2(x * (factor * (2.0 * LOG2_E))))
-        tanh = 1.0 - root * root * 2.0
+        root = tl.rsqrt(0.5 + tl.exp2(x * (factor * (2.0 * LOG2_E)) - 1.0))  # of 2 / (1 + e^2x)
+        tanh = 1.0 - root * root
     else:
         x *= factor
         e = tl.exp2(tl.abs(x) * (LOG2_E * -2.0))
