@@ -243,6 +243,9 @@ class RotaryEmbedding(nn.Module):
         is_garbage = name in self._made_on_meta
         if _varies(buffer) or (buffer.dtype.itemsize >= 4 and not is_garbage):
             return buffer.to(afresh.device)
+        if not is_garbage and torch.compiler.is_compiling() and transforms_active():
+            # A compiler cannot tell whether the rounded buffer has a tangent, so pass any on.
+            return afresh + (buffer - buffer.detach()).to(afresh)
         if is_garbage and _holds_other_values(buffer, afresh):
             warnings.warn(
                 f"RotaryEmbedding computes {name} afresh, as it was made on the meta device. To "

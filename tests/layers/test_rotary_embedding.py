@@ -187,3 +187,17 @@ def test_bad_arguments():
         RotaryEmbedding(7)
     with pytest.raises(NotImplementedError, match="pos_idx_in_fp32"):
         RotaryEmbedding(8, pos_idx_in_fp32=False)
+
+
+def test_a_compiled_tangent_in_frequencies_of_a_half_type():
+    module, qkv = RotaryEmbedding(4, base=16.0).half(), torch.randn(1, 3, 3, 2, 4)
+
+    def tangent(frequencies):
+        def rotated(frequencies):
+            return torch.func.functional_call(module, {"inv_freq": frequencies}, (qkv.clone(),))
+
+        return torch.func.jvp(rotated, (frequencies,), (torch.ones_like(frequencies),))[1]
+
+    frequencies = module.inv_freq.clone()  # 1 and 1/4, which float16 holds exactly
+    found = torch.compile(tangent, backend="eager")(frequencies)
+    torch.testing.assert_close(found, tangent(frequencies))
