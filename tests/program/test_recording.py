@@ -65,6 +65,13 @@ def through_a_detached_alias(s, b, h, i, j):
     return s
 
 
+def with_an_edit_in_no_grad(s, b, h, i, j):
+    s = s + TABLE[h, j]
+    with torch.no_grad():
+        torch.zeros(()).add_(1)
+    return s
+
+
 def too_long(s, b, h, i, j):
     for _ in range(1100):
         s = s.sin()
@@ -101,6 +108,7 @@ def too_long(s, b, h, i, j):
         (lambda s, b, h, i, j: F.embedding(h, TABLE, 0)[j], ValueError, "with padding_idx"),
         (in_no_grad, ValueError, "no_grad"),
         (through_a_detached_alias, ValueError, "in place on what detach"),
+        (with_an_edit_in_no_grad, ValueError, "no_grad"),
         (too_long, ValueError, "1024 operations, got 1101"),
         (
             lambda s, b, h, i, j: sum(torch.ones(4)[h] for _ in range(33)),

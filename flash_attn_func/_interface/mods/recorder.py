@@ -195,6 +195,8 @@ class _Recorder(TorchFunctionMode):
 
     def _keep_present_values(self) -> None:
         """The program reads its tensors later, and what is about to change may be one of them."""
+        if self.copied < len(self.tensors) and derivative_modes() != self.modes:
+            raise refusal(_LOST_DERIVATIVE)  # the copies would be detached
         self.tensors[self.copied :] = [tensor.clone() for tensor in self.tensors[self.copied :]]
         self.copied = len(self.tensors)
 
