@@ -8,6 +8,8 @@ from torch import Tensor
 from .._interface.scalars import describe
 from .._interface.tensors import check_rank
 from .._problem import accumulation_dtype
+from .._torch_internals import is_vmapped, may_carry_derivative
+from .leaf import leaf
 
 
 def check_tables(names: tuple[str, str], cos: Tensor, sin: Tensor, x: Tensor) -> None:
@@ -35,3 +37,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     parts = (real * cos).addcmul(imaginary, -sin), (real * sin).addcmul(imaginary, cos)
     rotated = torch.stack(parts, axis).flatten(-2).to(x.dtype)
     return rotated if 2 * half == x.shape[-1] else torch.cat([rotated, x[..., 2 * half :]], -1)
+
+
+def is_mapped_or_differentiated(tensor: Tensor) -> bool:
+    return is_vmapped(tensor) or may_carry_derivative(tensor)
+
+
+@leaf
+def unless_constant(buffer: Tensor, default: Tensor) -> Tensor:
+    """The buffer if a transform varies it, else the default. A leaf, because Dynamo cannot tell."""
+    return buffer.to(default.device) if is_mapped_or_differentiated(buffer) else default

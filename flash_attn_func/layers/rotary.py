@@ -8,19 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from .._functions.fused_qkv import split_qkv
-from .._functions.rotation import check_tables, rotate
+from .._functions.rotation import check_tables, is_mapped_or_differentiated, rotate, unless_constant
 from .._interface.arguments import DENSE_AXES, PACKED_AXES
 from .._interface.scalars import LONGEST, as_bool, as_float, as_int, as_size, describe
 from .._interface.tensors import as_broadcast, as_integers, check_rank, unpack
 from .._ops.value_checks import checked_indices
 from .._problem import accumulation_dtype, present
-from .._torch_internals import (
-    has_values,
-    is_vmapped,
-    may_carry_derivative,
-    outside_transforms,
-    transforms_active,
-)
+from .._torch_internals import has_values, outside_transforms, transforms_active
 
 __all__ = [
     "RotaryEmbedding",
@@ -243,9 +237,8 @@ class RotaryEmbedding(nn.Module):
         is_garbage = name in self._made_on_meta
         if _varies(buffer) or (buffer.dtype.itemsize >= 4 and not is_garbage):
             return buffer.to(afresh.device)
-        if not is_garbage and torch.compiler.is_compiling() and transforms_active():
-            # A compiler cannot tell whether the rounded buffer has a tangent, so pass any on.
-            return afresh + (buffer - buffer.detach()).to(afresh)
+        if torch.compiler.is_compiling():
+            return unless_constant(buffer, afresh)
         if is_garbage and _holds_other_values(buffer, afresh):
             warnings.warn(
                 f"RotaryEmbedding computes {name} afresh, as it was made on the meta device. To "
@@ -277,14 +270,12 @@ def _varies(source: Tensor | None) -> bool:
         return False
     if isinstance(source, nn.Parameter) or source.requires_grad:
         return True
-    return not torch.compiler.is_compiling() and (
-        is_vmapped(source) or may_carry_derivative(source)
-    )
+    return not torch.compiler.is_compiling() and is_mapped_or_differentiated(source)
 
 
 def _holds_other_values(buffer: Tensor, afresh: Tensor) -> bool:
     """Both buffers are positive and strictly monotonic, which empty memory hardly ever is."""
-    if torch.compiler.is_compiling() or buffer.dtype is not torch.float32:
+    if buffer.dtype is not torch.float32:
         return False
     if not (has_values(buffer) and has_values(afresh)) or buffer.shape != afresh.shape:
         return False

@@ -189,15 +189,26 @@ def test_bad_arguments():
         RotaryEmbedding(8, pos_idx_in_fp32=False)
 
 
-def test_a_compiled_tangent_in_frequencies_of_a_half_type():
-    module, qkv = RotaryEmbedding(4, base=16.0).half(), torch.randn(1, 3, 3, 2, 4)
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("distrusted", ["half", "meta"])
+def test_compiled_transforms_use_the_frequencies_that_they_vary(distrusted, backend):
+    with torch.device("meta" if distrusted == "meta" else "cpu"):
+        module = RotaryEmbedding(4)
+    module = module.half() if distrusted == "half" else module.to_empty(device="cpu")
+    inputs = torch.randn(2, 1, 3, 3, 2, 4)
+    ensemble = torch.tensor([[0.75, 0.25], [0.5, 0.125]], dtype=module.inv_freq.dtype)
 
-    def tangent(frequencies):
-        def rotated(frequencies):
-            return torch.func.functional_call(module, {"inv_freq": frequencies}, (qkv.clone(),))
+    def rotated(frequencies, qkv):
+        return func.functional_call(module, {"inv_freq": frequencies}, (qkv.clone(),))
 
-        return torch.func.jvp(rotated, (frequencies,), (torch.ones_like(frequencies),))[1]
+    def by_formula(frequencies, qkv):
+        angles = torch.arange(3.0)[:, None] * frequencies
+        return apply_rotary_emb_qkv_(qkv.clone(), angles.cos(), angles.sin())
 
-    frequencies = module.inv_freq.clone()  # 1 and 1/4, which float16 holds exactly
-    found = torch.compile(tangent, backend="eager")(frequencies)
-    torch.testing.assert_close(found, tangent(frequencies))
+    def transformed(function):
+        tangent = func.jvp(lambda x: function(x, inputs[0]), (ensemble[0],), (ensemble[1],))
+        return func.vmap(function)(ensemble, inputs), *tangent
+
+    torch.compiler.reset()
+    found = torch.compile(transformed, backend=backend)(rotated)
+    torch.testing.assert_close(found, transformed(by_formula))
