@@ -1,4 +1,8 @@
-"""How time and memory grow with length when sparse options are combined."""
+"""How time and memory grow with length when sparse options are combined.
+
+Cost should follow the visible pairs. But every token is still read and written, so time may grow
+with the length where the pairs grow by less.
+"""
 
 import ctypes
 import gc

@@ -6,6 +6,8 @@
 those that move a spilled register. "cost" is the instructions that all warps issue for 1,024 pairs
 of tokens. The exit status is 1 if some sweep has no configuration that fits and uses matrix
 instructions.
+
+Options, other Triton versions, float32 and head dim 256 all add spills.
 """
 
 import argparse

@@ -1,1 +1,1 @@
-"""DTensor inputs, the collectives of sequence parallelism, and merging partial results."""
+"""DTensor inputs, and the collectives of sequence parallelism."""

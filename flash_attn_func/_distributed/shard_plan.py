@@ -1,4 +1,17 @@
-"""Which part of a call each rank of a device mesh computes, and how tensors get to it and back."""
+"""Which part of a call each rank of a device mesh computes, and how tensors get to it and back.
+
+On each mesh axis, q's placement decides what a rank computes. The other tensors follow it.
+
+    sharded by batch, evenly or not     its rows
+    sharded by heads                    its heads; k and v are gathered unless they split alike
+    replicated                          everything
+    by sequence or head dim, Partial    some heads, or else some rows, or else everything
+    so that some rank has no head       some rows, or else everything
+
+A sequence shard comes back as one. An option's gradient goes back to where the option was. For a
+replicated DTensor it is Partial if all ranks read the whole, and gathered if each reads a part. A
+plain tensor gets the whole gradient.
+"""
 
 from __future__ import annotations
 

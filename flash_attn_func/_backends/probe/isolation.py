@@ -2,6 +2,9 @@
 
 torch keeps its dispatch and function modes, transforms, tracers, autocast and profiler callbacks
 for each thread. So a new thread has none of them, whatever kinds a later release adds.
+
+A profiler still lists the probe's GPU kernels. And another thread that draws from the GPU's
+generator while a vendor's dropout has borrowed it does not get its usual numbers.
 """
 
 from __future__ import annotations

@@ -3,6 +3,10 @@
 It keeps what can select a kernel or a route to one: operands, dtypes, head dims, grouped heads,
 broadcasts, memory order, and how lengths and window edges relate. Sizes and values are replaced, so
 that few calls need a probe of their own. An option that is not known here stays as it is.
+
+Code that a kernel chooses by size is therefore proved only in its variant for small sizes, which
+Triton has to compile as well. Examples are FlashAttention's split of the keys, and Triton's sharing
+out of a kv head's query heads.
 """
 
 from __future__ import annotations

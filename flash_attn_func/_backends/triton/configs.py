@@ -1,4 +1,9 @@
-"""Tile configurations, chosen by the inner loops that `benchmarks.triton_resources` counts."""
+"""Tile configurations, chosen by the inner loops that `benchmarks.triton_resources` counts.
+
+"128x64 w8 s3" means that a program owns 128 tokens and visits 64 at a time, with 8 warps and 3
+pipeline stages. Judge a configuration by the instructions and spills in its inner loop: a register
+spilled outside the loop costs little. Those are only counts, and no configuration has been timed.
+"""
 
 from __future__ import annotations
 

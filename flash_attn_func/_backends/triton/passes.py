@@ -1,4 +1,13 @@
-"""The four passes, as sequences of kernel launches."""
+"""The four passes, as sequences of kernel launches.
+
+A sweep gives each program one tile of queries or of keys. With no tangent or gradient left out,
+the passes take this many matrix products of size Sq Sk D:
+
+    forward     2, by query
+    tangent     5, by query
+    backward    3 by query for dq, and 4 by key for dk and dv; 5 if those take a launch each
+    curvature   8 and 10, or 13, likewise; after a tangent sweep, unless its result is at hand
+"""
 
 from __future__ import annotations
 

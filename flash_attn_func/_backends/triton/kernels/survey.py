@@ -2,6 +2,9 @@
 
 `survey` visits pairs once in a pass, and gives each square block a kind. `plan_tiles` then lists a
 sweep's live tiles from those kinds alone.
+
+So hidden tiles are skipped without a sync. The price is quadratic but small: a byte for each block
+of 64 by 64 pairs, and in each sweep's list 4 bytes for each pair of tiles.
 """
 
 from __future__ import annotations
