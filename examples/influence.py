@@ -7,6 +7,13 @@ eager attention, each in a process of its own so that their peak memory can be c
 
     python examples/influence.py
     python examples/influence.py --passages notes.txt --prompt "Bees talk by" --completion " dance"
+
+The saving grows with length. On an x86-64 CPU in float32 with torch 2.13, the whole process peaks
+at 2626 MiB against eager attention's 2757 on the built-in passages, and at 5369 MiB against 9055 on
+this passage of 1024 tokens:
+
+    cat LICENSE LICENSE LICENSE LICENSE | tr '\\n' ' ' > long.txt
+    python examples/influence.py --passages long.txt
 """
 
 import argparse

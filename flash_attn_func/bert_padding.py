@@ -1,4 +1,8 @@
-"""Between padded batches and packed tokens, as `flash_attn.bert_padding`, in plain torch ops."""
+"""Between padded batches and packed tokens, as `flash_attn.bert_padding`, in plain torch ops.
+
+These work under every transform, as long as `vmap` does not map the mask: the number of tokens
+would then vary.
+"""
 
 from __future__ import annotations
 
@@ -23,17 +27,34 @@ __all__ = [
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
-    """`input[indices]`, for 1-D indices."""
+    """`input[indices]`, for 1-D indices.
+
+    The gradients of repeated indices add, where in flash-attn one of them wins.
+
+    Example:
+        >>> index_first_axis(torch.tensor([5, 6, 7]), torch.tensor([2, 0]))
+        tensor([7, 5])
+    """
     return input.index_select(0, _as_indices(indices, input))
 
 
 def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """`(input[indices], input)`."""
+    """`(input[indices], input)`.
+
+    Example:
+        >>> index_first_axis_residual(torch.tensor([5, 6, 7]), torch.tensor([2]))
+        (tensor([7]), tensor([5, 6, 7]))
+    """
     return index_first_axis(input, indices), input
 
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
-    """`first_axis_dim` rows of zeros, with `values` in the rows that `indices` names."""
+    """`first_axis_dim` rows of zeros, with `values` in the rows that `indices` names.
+
+    Example:
+        >>> index_put_first_axis(torch.tensor([7, 5]), torch.tensor([2, 0]), 4)
+        tensor([5, 0, 7, 0])
+    """
     indices = _as_indices(indices, values)
     if values.shape[:1] != indices.shape:
         raise ValueError(
@@ -44,7 +65,12 @@ def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
-    """Undo `unpad_input`: (total, ...) to (batch, seqlen, ...), with zeros for the padding."""
+    """Undo `unpad_input`: (total, ...) to (batch, seqlen, ...), with zeros for the padding.
+
+    Example:
+        >>> pad_input(torch.tensor([5, 6, 7]), torch.tensor([0, 1, 2]), batch=2, seqlen=2).tolist()
+        [[5, 6], [7, 0]]
+    """
     batch, seqlen = as_size("batch", batch), as_size("seqlen", seqlen)
     return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(
         0, (batch, seqlen)
@@ -63,7 +89,16 @@ def unpad_input(
 
     Returns:
         The kept slots (total, ...), their indices in the flattened batch, cu_seqlens, the longest
-        length, and the number of tokens in each row.
+        length, and the number of tokens in each row. Under `torch.jit.trace` the longest length is
+        a 0-d tensor, like any size there.
+
+    Example:
+        >>> from flash_attn_func import flash_attn_varlen_qkvpacked_func
+        >>> qkv, mask = torch.randn(2, 3, 3, 4, 8), torch.tensor([[1, 1, 1], [1, 0, 0]])
+        >>> tokens, indices, cu_seqlens, longest, _ = unpad_input(qkv, mask)
+        >>> out = flash_attn_varlen_qkvpacked_func(tokens, cu_seqlens, longest)
+        >>> pad_input(out, indices, *mask.shape).shape
+        torch.Size([2, 3, 4, 8])
     """
     kept = used = _checked_mask("attention_mask", attention_mask, hidden_states) != 0
     if unused_mask is not None:
@@ -77,6 +112,12 @@ def unpad_input_for_concatenated_sequences(
     """`unpad_input` for rows that hold several sequences, without its last result.
 
     Each row of `attention_mask_in_length` lists the lengths of that row's sequences, then zeros.
+
+    Example:
+        >>> x, lengths = torch.randn(2, 4, 8), torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]])
+        >>> tokens, _, cu_seqlens, longest = unpad_input_for_concatenated_sequences(x, lengths)
+        >>> cu_seqlens.tolist(), longest
+        ([0, 1, 3, 7], 4)
     """
     name = "attention_mask_in_length"
     lengths = _checked_mask(name, attention_mask_in_length, hidden_states)

@@ -69,16 +69,30 @@ def sequence_parallel_attn_func(
     tensor is this rank's share: as for any weight that the ranks replicate, the shares add up to
     the gradient of the sum of their losses.
 
+    Positions, also those that `score_mod` and `mask_mod` see, count in the whole sequence. Use
+    segment ids for packed documents. Dropout masks are independent across ranks, even if the ranks
+    share a seed.
+
     Args:
         q: (batch, seqlen_q / ranks, heads, headdim). The ranks must divide the heads.
         k: (batch, seqlen_k / ranks, kv_heads, headdim). Any kv_heads that divides the heads.
         v: (batch, seqlen_k / ranks, kv_heads, headdim_v).
         group: A process group or a 1-D device mesh. Defaults to all ranks.
         check_ranks: Compare shapes and options across the ranks first, so that a bad call on one
-            raises on all. False saves a small all-gather, but such a call may then hang.
+            raises on all and the group stays usable. It gathers 2 KiB from each rank: shapes,
+            dtypes, scalar options, vmap sizes and which tensors require grad. False saves that,
+            but a bad call may then hang.
 
     Returns:
         What `flash_attn_func` returns, for this rank's queries.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> q, k, v = torch.randn(3, 2, 16, 4, 8)  # this rank's 16 tokens
+        >>> sequence_parallel_attn_func(q, k, v, causal=True).shape
+        torch.Size([2, 16, 4, 8])
+        >>> dist.destroy_process_group()
     """
     group = _as_process_group(group)
     check_ranks = as_bool("check_ranks", check_ranks) and group.size() > 1

@@ -1,7 +1,8 @@
 """FlashAttention-3's `flash_attn_interface`, in its own argument order, on any device.
 
 These only tune its kernels, and have no effect: `num_splits`, `pack_gqa`, `sm_margin` and
-`scheduler_metadata`.
+`scheduler_metadata`. `qv`, `attention_chunk`, `seqused_q` and `seqused_k` are computed, with every
+derivative. FlashAttention-3's own `_flash_attn_*` functions are not provided.
 """
 
 from __future__ import annotations
@@ -53,7 +54,8 @@ def flash_attn_func(
         qv: (batch, seqlen_q, heads, headdim_v). qv . v joins each score, and the scale defaults to
             1 / sqrt(headdim + headdim_v).
         q_descale: (batch, kv_heads) factors for a q in float8_e4m3fn. Such input is computed in
-            bfloat16. `k_descale` and `v_descale` are alike.
+            bfloat16, and factors for another dtype are refused. `k_descale` and `v_descale` are
+            alike.
         attention_chunk: A query sees only the keys in its own chunk of this many positions.
         return_attn_probs: Return (out, lse). lse is differentiable, and -inf for a row with no key.
 

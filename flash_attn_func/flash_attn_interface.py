@@ -1,4 +1,17 @@
-"""The attention functions, under the module name that flash-attn also gives them."""
+"""The attention functions, under the module name that flash-attn also gives them.
+
+It has the package's six attention functions and `flash_attn_with_kvcache`. It also has the four
+separate passes, which libraries with an autograd Function of their own call, each under its
+`_wrapped` name too.
+
+- The backward pass takes any `out` and `softmax_lse`, such as those of a whole ring with one block
+  of keys. To do so it runs the block's forward pass again, in linear memory.
+- Differentiating it raises, since its caller keeps the lse outside the graph.
+- With dropout it needs the `rng_state` of our forward pass. It refuses flash-attn's, and the None
+  that ring-flash-attn passes.
+- With causal ALiBi both passes use the true lse, so do not pair one of them with flash-attn's
+  other.
+"""
 
 from ._functions.flash import (
     flash_attn_func,

@@ -49,7 +49,16 @@ def flash_attn_func(
     *,
     dropout_mask: Tensor | None = None,
 ) -> Any:
-    """The plain version of `flash_attn_func.flash_attn_func`."""
+    """The plain version of `flash_attn_func.flash_attn_func`.
+
+    Example:
+        >>> import flash_attn_func as fa
+        >>> q, k, v = torch.randn(3, 2, 16, 4, 8, dtype=torch.float64)
+        >>> out, _, dmask = fa.flash_attn_func(q, k, v, 0.2, return_attn_probs=True)
+        >>> plain = fa.reference.flash_attn_func(q, k, v, 0.2, dropout_mask=~dmask.signbit())
+        >>> torch.allclose(out, plain)
+        True
+    """
     (_, length_q, heads, dim), length_k = q.shape, k.shape[1]
     k, v = (x.repeat_interleave(heads // k.shape[2], dim=2) for x in (k, v))
     scale = dim**-0.5 if softmax_scale is None else softmax_scale
@@ -172,7 +181,12 @@ def flash_attn_varlen_func(
     *,
     dropout_mask: Tensor | None = None,
 ) -> Any:
-    """The plain version of `flash_attn_func.flash_attn_varlen_func`: a loop over sequences."""
+    """The plain version of `flash_attn_func.flash_attn_varlen_func`: a loop over sequences.
+
+    Example:
+        >>> x, cu = torch.randn(9, 4, 8), torch.tensor([0, 4, 9])
+        >>> out = flash_attn_varlen_func(x, x, x, cu, cu, 5, 5, causal=True)
+    """
     bounds_q, bounds_k = list(map(int, cu_seqlens_q)), list(map(int, cu_seqlens_k))
     sequences = len(bounds_q) - 1
     # Tokens past the last offset are one more sequence, which has no keys.
@@ -224,19 +238,32 @@ def flash_attn_varlen_func(
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The plain version of `flash_attn_func.flash_attn_kvpacked_func`."""
+    """The plain version of `flash_attn_func.flash_attn_kvpacked_func`.
+
+    Example:
+        >>> out = flash_attn_kvpacked_func(torch.randn(2, 16, 4, 8), torch.randn(2, 64, 2, 1, 8))
+    """
     k, v = kv.unbind(-3)
     return flash_attn_func(q, k, v, *args, **kwargs)
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The plain version of `flash_attn_func.flash_attn_qkvpacked_func`."""
+    """The plain version of `flash_attn_func.flash_attn_qkvpacked_func`.
+
+    Example:
+        >>> out = flash_attn_qkvpacked_func(torch.randn(2, 16, 3, 4, 8), causal=True)
+    """
     q, k, v = qkv.unbind(-3)
     return flash_attn_func(q, k, v, *args, **kwargs)
 
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The plain version of `flash_attn_func.flash_attn_varlen_kvpacked_func`."""
+    """The plain version of `flash_attn_func.flash_attn_varlen_kvpacked_func`.
+
+    Example:
+        >>> q, kv, cu = torch.randn(9, 4, 8), torch.randn(9, 2, 4, 8), torch.tensor([0, 4, 9])
+        >>> out = flash_attn_varlen_kvpacked_func(q, kv, cu, cu, 5, 5)
+    """
     k, v = kv.unbind(-3)
     if len(args) > 12:  # this signature has no block_table before its last options
         args = (*args[:12], None, *args[12:])
@@ -246,6 +273,11 @@ def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs:
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
 ) -> Any:
-    """The plain version of `flash_attn_func.flash_attn_varlen_qkvpacked_func`."""
+    """The plain version of `flash_attn_func.flash_attn_varlen_qkvpacked_func`.
+
+    Example:
+        >>> qkv, cu = torch.randn(9, 3, 4, 8), torch.tensor([0, 4, 9])
+        >>> out = flash_attn_varlen_qkvpacked_func(qkv, cu, 5)
+    """
     lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     return flash_attn_varlen_kvpacked_func(qkv[:, 0], qkv[:, 1:], *lengths, *args, **kwargs)

@@ -49,6 +49,22 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     The options are those of `flash_attn_func`, or of `flash_attn_varlen_func` if they include
     `cu_seqlens_q`. Derivatives are taken in q, k and v, and in any option that requires grad.
     On a GPU, a back end that has not had its probe yet is expected to pass it.
+
+    It reads no tensor values, so it cannot foresee a Triton kernel that does not fit the device, or
+    values that torch's CPU kernel hands to the tiled engine.
+
+    Returns:
+        A report to print. Its `passes` maps "forward", "backward", "tangent" and "curvature" to a
+        choice, whose `backend` is a name, or None if the pass would raise, and whose `declined`
+        maps every other back end to its reason. The report's own two are the forward pass's.
+
+    Example:
+        >>> from flash_attn_func import use_backend
+        >>> q = k = v = torch.randn(2, 16, 4, 8)
+        >>> with use_backend("tiled"):
+        ...     explanation = explain(q, k, v, causal=True)
+        >>> explanation.passes["tangent"].backend
+        'tiled'
     """
     problems = passes_of(q, k, v, **options)
     return Explanation({problem.kind: _choose(problem) for problem in problems})

@@ -23,7 +23,10 @@ def merge_attention(
 
         lse = log(sum_i exp(lse_i))        out = sum_i exp(lse_i - lse) * out_i
 
-    Compute each part with `return_lse=True`, and give sinks to one part only.
+    Compute each part with `return_lse=True`: the lse of `return_attn_probs=True` has no derivative,
+    and draws a warning. Give sinks to one part only, and use `q_offset` to place each part's keys
+    for `causal`, windows and ALiBi. Sums are taken in float32 or wider. In a running merge, keep
+    the total in float32 so that it is rounded once.
 
     Args:
         outs: The parts' outputs, in a sequence or stacked along a new first axis. Each is
@@ -34,6 +37,15 @@ def merge_attention(
     Returns:
         (out, lse), shaped like one part, so they can be merged again. out has the widest dtype
         in `outs`. A row with no key in any part gives zeros and an lse of -inf.
+
+    Example:
+        >>> from flash_attn_func import flash_attn_func
+        >>> q, k, v = torch.randn(3, 2, 16, 4, 8)
+        >>> first = flash_attn_func(q, k[:, :10], v[:, :10], return_lse=True)
+        >>> second = flash_attn_func(q, k[:, 10:], v[:, 10:], return_lse=True)
+        >>> out, lse = merge_attention(*zip(first, second))
+        >>> torch.allclose(out, flash_attn_func(q, k, v), atol=1e-5)
+        True
     """
     given = [x for xs in (outs, lses) for x in (xs if isinstance(xs, (list, tuple)) else (xs,))]
     node = record_if_proxied(merge_attention, (outs, lses), {}, given)

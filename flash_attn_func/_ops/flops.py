@@ -94,8 +94,32 @@ def _formula(operator: Operator, pairs: Callable[[Problem], int]) -> Callable[..
 
 
 def unmasked_flop_mapping() -> dict[Any, Callable[..., int]]:
-    """Formulas for `FlopCounterMode(custom_mapping=...)` that count only the query-key pairs
-    which `causal` and `window_size` leave visible. Segments and `attn_mask` are not counted."""
+    """Formulas for `FlopCounterMode(custom_mapping=...)` that count only visible pairs.
+
+    By default masking does not reduce the count, as with torch's own attention. These formulas
+    leave out the query-key pairs that `causal` and `window_size` hide, but not those that segments
+    or a mask hide. Either way, packed input counts its real lengths, or `max_seqlen` where they
+    cannot be read, as on meta tensors.
+
+    A pass counts as this many matrix products, each of 2 * pairs * heads * headdim FLOPs:
+
+    | Pass | Products |
+    |---|---|
+    | forward | 2 |
+    | backward | 5 |
+    | tangent | 5, less those of absent tangents |
+    | curvature | 12, less those of absent tangents |
+    | higher, in n directions | the bound 3^n times forward's or backward's |
+
+    Example:
+        >>> from torch.utils.flop_counter import FlopCounterMode
+        >>> from flash_attn_func import flash_attn_func
+        >>> q = torch.randn(1, 64, 12, 64)
+        >>> with FlopCounterMode(display=False, custom_mapping=unmasked_flop_mapping()) as counter:
+        ...     out = flash_attn_func(q, q, q, causal=True)
+        >>> counter.get_total_flops() == 2 * 2 * (64 * 65 // 2) * 12 * 64
+        True
+    """
     return {op.packet: wants_tensors(_formula(op, _pairs_in_window)) for op in OPERATORS.values()}
 
 

@@ -54,14 +54,32 @@ class FlashAttnPatch:
 def patch_flash_attn(*, flash_attn_3: bool | None = None) -> FlashAttnPatch:
     """Replace flash-attn's attention, padding and rotary functions with ours, process-wide.
 
-    Where flash-attn is absent or its binary will not load, `import flash_attn` gives a stand-in.
     Call this before importing code that says `from flash_attn import ...`, since that code keeps
-    whatever it got. Calling it again changes nothing.
+    whatever it got, even after the patch is removed. Calling it again changes nothing.
+
+    - Where flash-attn works, its own modules, such as `MHA`, call ours too. Its CUDA kernels still
+      do the work wherever they can, and its `_flash_attn_*` passes stay.
+    - Where it is absent, `flash_attn` and its `flash_attn_interface`, `bert_padding` and
+      `layers.rotary` import as stand-ins. Any other name raises an error that says we lack it.
+    - Where its binary will not load, its other Python modules also load on top of the stand-ins.
+
+    The patch installs no package metadata. Without flash-attn, transformers'
+    `is_flash_attn_2_available()` therefore stays false, and a model that asks takes its other path.
+
+    Where FlashAttention-3 works, only its three functions that have a backward pass are replaced.
+    Before flash-attention 2.8.2 those always returned (out, lse), for which ours need
+    `return_attn_probs=True`, so such a release is left alone, with a warning. For code that expects
+    the pair, and uses `flash_attn` if `flash_attn_interface` is missing, pass `flash_attn_3=False`.
 
     Args:
-        flash_attn_3: Do the same for FlashAttention-3's `flash_attn_interface`. Many libraries
-            prefer that module once it imports, and drop dropout or windows there. So by default it
-            gets a stand-in only where flash-attn needs one too.
+        flash_attn_3: Do the same for FlashAttention-3's `flash_attn_interface`, also under the
+            package `flash_attn_3`. Many libraries prefer that module once it imports, and drop
+            dropout or windows there. So by default it gets a stand-in only where flash-attn needs
+            one too.
+
+    Returns:
+        An object whose `remove()` undoes the patch. As a `with` block, it restores the state that
+        it found.
 
     Example:
         >>> with patch_flash_attn():

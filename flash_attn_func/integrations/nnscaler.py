@@ -23,6 +23,14 @@ def register() -> None:
 
     Dense attention can then be split over the batch and the kv heads, and packed attention over
     the kv heads. Options that have a value for each batch row or head are split to match.
+    `scaled_dot_product_attention` is split like the dense functions. With one kv head the query
+    heads are split, and each part reads all of k and v.
+
+    An option given as a list prevents a split along its axes, so pass a tensor. With
+    `return_attn_probs=True` and dropout, nothing is split.
+
+    Example:
+        >>> register()  # doctest: +SKIP
     """
     from nnscaler.graph.parser.register import CustomizedOps, register_op
 

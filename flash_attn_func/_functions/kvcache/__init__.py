@@ -43,9 +43,18 @@ def flash_attn_with_kvcache(
     """Append k and v to the cache in place, then attend to it. For inference.
 
     Call it under `torch.no_grad()`. Otherwise autograd records the write like any in-place
-    operation, so a derivative is either right or an error. Every argument is checked before
-    anything is written; on a GPU, tensor values are checked by a device-side assert. If the
-    attention raises, the write is undone.
+    operation, so a derivative is either right or an error, and the cache keeps the graph alive.
+    Every argument is checked before anything is written; on a GPU, tensor values are checked by a
+    device-side assert. Slots that are not in use may hold anything, NaN included.
+
+    flash-attn's own kernel runs if it is installed and can serve the call, but not if an input
+    requires grad, under a `torch.func` transform or under `torch.compile`. Otherwise torch
+    operations write the new keys and our attention reads the cache, gathering a copy if it is paged
+    or indexed. If that attention raises, the write is undone, except in a compiled or traced graph.
+
+    Unlike flash-attn's, it takes any page size and any even rotary dim, and pages together with
+    `cache_leftpad`. Under a window as wide as the cache it still rotates each query by its own
+    position, where flash-attn gives them all one.
 
     Args:
         q: (batch, seqlen_q, heads, headdim).
@@ -65,6 +74,13 @@ def flash_attn_with_kvcache(
         rotary_interleaved: Pair feature 2i with 2i + 1, rather than i with i + rotary_dim / 2.
         num_splits: How many ways flash-attn's kernel splits the keys; 0 lets it choose.
         return_softmax_lse: Return (out, lse). lse is +inf for a row with no key.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 1, 4, 8)
+        >>> k_cache, v_cache = torch.zeros(2, 2, 32, 4, 8)
+        >>> out = flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=5, causal=True)
+        >>> torch.equal(k_cache[:, 5:6], k)
+        True
     """
     num_splits = as_int("num_splits", num_splits)
     return_softmax_lse = as_bool("return_softmax_lse", return_softmax_lse)
