@@ -4,26 +4,20 @@ import re
 
 import pytest
 
-from ..support.tools import ROOT
+from ..support.manual import PAGES, run_blocks
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SELF_CONTAINED = [
     "README.md",
-    "docs/api.md",
-    "docs/function.md",
-    "docs/transforms.md",
-    "docs/mods.md",
+    "docs/backends.md",
     "docs/compile.md",
+    "docs/function.md",
+    "docs/mods.md",
 ]
 
 
 @pytest.mark.parametrize("page", SELF_CONTAINED)
 def test_code_blocks_run(page):
-    text = (ROOT / page).read_text(encoding="utf-8")
-    blocks = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    assert blocks
-    for block in blocks:
-        exec(compile(block, page, "exec"), {"__name__": "__main__"})
+    run_blocks(page)
 
 
 def anchors(page):
