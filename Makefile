@@ -8,7 +8,7 @@ CSRC := flash_attn_func/_backends/native_cpu/csrc
 CXX_WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion -Wno-psabi -Werror
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
 
-.PHONY: test lint sanitize demo bench gpu-check env
+.PHONY: test lint docs sanitize demo bench gpu-check env
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
@@ -25,6 +25,10 @@ lint: $(READY)
 	done
 	$(BIN)/python -m tests.backends.native_cpu.every_operation | $(CXX) -std=c++17 -O2 $(CXX_WARNINGS) \
 		-DVARIANT_REAL=float -DVARIANT_TERMS=1 -DVARIANT_PULLBACK=1 -I$(CSRC) -x c++ -c - -o /dev/null
+
+# With ruff on the path, mkdocstrings wraps long signatures.
+docs: $(READY)
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # Needs GCC. Python is not built with the sanitizers, so their runtime must be loaded before it.
 sanitize: $(READY)
