@@ -10,8 +10,10 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
 
 .PHONY: test lint docs sanitize demo bench gpu-check env
 
+# The suite imports the package in a hundred processes, so it needs bytecode. With a worker on each
+# core, the idle threads of NumPy's and torch's pools would only spin.
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
