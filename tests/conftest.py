@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from .support.overheads import seed, trim_overheads
+
 # Repeatable by default. HYPOTHESIS_PROFILE=explore draws new and more examples.
 _COMMON = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
 settings.register_profile("seeded", derandomize=True, database=None, **_COMMON)
@@ -19,9 +21,18 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 os.environ.setdefault("FLASH_ATTN_FUNC_CACHE_DIR", str(Path(__file__).parents[1] / "build/kernels"))
 # A test of a GPU kernel has to meet its faults, which the probe would hide behind a fallback.
 os.environ.setdefault("FLASH_ATTN_FUNC_PROBE", "0")
+# Or Inductor would try each of the processor's instruction sets with a build and a new process.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+trim_overheads()
+
+
+def pytest_collection_modifyitems(items):
+    """Triton's tests are the longest, and start processes of their own. At the front, they neither
+    end the run nor get shared between workers."""
+    items.sort(key=lambda item: item.path.parent.name != "triton")
 
 
 def pytest_runtest_setup(item):
@@ -41,7 +52,7 @@ def pytest_runtest_teardown(item):
 
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    seed(0)
 
 
 @pytest.fixture

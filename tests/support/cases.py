@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 import flash_attn_func as fa
 
+from .overheads import seed
+
 FLASH_FEATURES = frozenset({"packed", "causal", "window", "scale", "softcap", "alibi", "dropout"})
 ALL_FEATURES = FLASH_FEATURES | {
     "v_dim",
@@ -76,7 +78,7 @@ class Case:
         attend = getattr(module, self.name)
 
         def function(*tensors):
-            torch.manual_seed(self.seed)
+            seed(self.seed)
             given = dict(zip(differentiable, tensors, strict=True))
             result = attend(**(fixed | given | overrides))
             return result if isinstance(result, tuple) else (result,)

@@ -1,10 +1,14 @@
 """Derivatives of a function, and their comparison with the float64 reference."""
 
+import math
+
 import numpy as np
 import torch
 from torch import func
 
 import flash_attn_func as fa
+
+from .overheads import quick_float16_products
 
 
 def probes(tensors, seed):
@@ -48,6 +52,9 @@ def curvatures(function, tensors):
 
 def _error(actual, expected):
     assert actual.shape == expected.shape
+    largest = float((actual.double() - expected).abs().max()) if expected.numel() else 0.0
+    if math.isfinite(largest):
+        return largest
     finite = expected.isfinite()
     assert torch.equal(actual[~finite].double(), expected[~finite])
     return float((actual.double() - expected)[finite].abs().max()) if finite.any() else 0.0
@@ -76,7 +83,8 @@ def check(case, derivative, backend=None, mask_backend="tiled"):
     reference, _ = case.bind(fa.reference, dropout_mask=case.dropout_mask(mask_backend))
     expected = derivative(reference, tuple(t.double() for t in tensors))
     half = case.dtype.itemsize == 2
-    plain = derivative(reference, tensors) if half else [None] * len(expected)
+    with quick_float16_products():
+        plain = derivative(reference, tensors) if half else [None] * len(expected)
     for ours, exact, rounded in zip(actual, expected, plain, strict=True):
         if half:
             assert ours.dtype == rounded.dtype
