@@ -3,9 +3,8 @@
 import json
 import os
 import re
-import subprocess
-import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from benchmarks import gpu_targets
 from benchmarks.gpu_check import cases, stages
 from benchmarks.gpu_check.workers import Job, Workers
 
-from ..support.tools import ROOT
+from ..support.forking import ROOT, forked_python
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the rehearsal forks its workers")
 
@@ -30,11 +29,9 @@ def test_value(value):
 
 def rehearse(folder, *options):
     """The results and the report of a run that fails."""
-    command = [sys.executable, "-m", "tests.benchmarks.gpu_check_rehearsal", f"--output={folder}"]
-    settings = {"QUICK_REHEARSAL": "1", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [*command, *options], cwd=ROOT, env=os.environ | settings, capture_output=True, text=True
-    )
+    command = "-m", "tests.benchmarks.gpu_check_rehearsal", f"--output={folder}", *options
+    with mock.patch.dict(os.environ, QUICK_REHEARSAL="1"):
+        done = forked_python(*command, cwd=ROOT)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
     lines = (folder / "results.jsonl").read_text().splitlines()
     return list(map(json.loads, lines)), (folder / "report.md").read_text()

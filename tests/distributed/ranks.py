@@ -15,9 +15,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ..support.forking import warm_context
+from ..support.overheads import trim_overheads
+
 COLLECTIVE_TIMEOUT = 120  # seconds; generous, as the ranks may outnumber the cores
 CALL_TIMEOUT = 300
-SLOW_IMPORTS = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -43,6 +45,7 @@ def _serve(rank, size, rendezvous, pipe):
     faulthandler.enable()
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
+    trim_overheads()
     timeout = timedelta(seconds=COLLECTIVE_TIMEOUT)
     dist.init_process_group("gloo", rendezvous, timeout, world_size=size, rank=rank)
     while (call := pipe.recv()) is not None:
@@ -83,8 +86,7 @@ class Ranks:
         self._kill()
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(SLOW_IMPORTS)
+        context = warm_context()
         rendezvous = (self._tmp_path_factory.mktemp("ranks") / "store").as_uri()
         for rank in range(self.size):
             ours, theirs = context.Pipe()

@@ -5,11 +5,12 @@ import re
 
 import pytest
 
-from ..support.tools import ROOT, run_python
+from ..support.forking import run_forked
+from ..support.tools import ROOT
 
 
 def run_example(name, *arguments, cwd):
-    return run_python(ROOT / "examples" / f"{name}.py", *arguments, cwd=cwd)
+    return run_forked(ROOT / "examples" / f"{name}.py", *arguments, cwd=cwd)
 
 
 def test_demo(tmp_path):
@@ -32,6 +33,6 @@ def test_an_example_saves_its_plot(name, arguments, tmp_path):
 
 def test_the_benchmark_writes_its_results(tmp_path):
     choice = "--device", "cpu", "--parts", "targets", "--match", "overhead", "--threads", 1
-    run_python("-m", "benchmarks", *choice, "--output", tmp_path, cwd=tmp_path)
+    run_forked("-m", "benchmarks", *choice, "--output", tmp_path, cwd=tmp_path)
     (row,) = json.loads((tmp_path / "results.json").read_text())["targets"]
     assert row["work"] in (tmp_path / "results.md").read_text()

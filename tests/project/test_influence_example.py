@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.tools import ROOT, run_python
+from tests.support.forking import ROOT, run_forked
 
 
 def test_the_relevant_passage_ranks_first_under_both_attentions(tmp_path):
@@ -8,7 +8,7 @@ def test_the_relevant_passage_ranks_first_under_both_attentions(tmp_path):
     passages.write_text(
         "Violins have four strings.\n\nThe gravity of the Moon\ncauses the tides.\n"
     )
-    lines = run_python(ROOT / "examples" / "influence.py", "--passages", passages).splitlines()
+    lines = run_forked(ROOT / "examples" / "influence.py", "--passages", passages).splitlines()
     ranked = [line.split(maxsplit=2) for line in lines if line.lstrip().startswith(("+", "-"))]
     assert [text.split()[0] for _, _, text in ranked] == ["The", "Violins"]
     for ours, eager, _ in ranked:

@@ -11,7 +11,7 @@ import flash_attn_func as fa
 from flash_attn_func._backends import registry, selection
 from flash_attn_func._torch_internals.lookup import LOOKED_UP
 
-from ..support.tools import run_python
+from ..support.forking import run_forked
 
 for _name in registry.NAMES:
     selection.load(_name)
@@ -27,7 +27,7 @@ def test_this_torch_has_every_name():
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_removing_each_name_in_turn(group):
     paths = PATHS[group::GROUPS]
-    printed = run_python(Path(__file__).with_name("without_a_name.py"), *paths)
+    printed = run_forked(Path(__file__).with_name("without_a_name.py"), *paths)
     found = dict(map(json.loads, printed.splitlines()))
     assert list(found) == paths
     for path, outcomes in found.items():

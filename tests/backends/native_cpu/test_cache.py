@@ -16,7 +16,8 @@ from flash_attn_func._backends.native_cpu.loading import SWITCH_VARIABLE, Kernel
 from flash_attn_func._backends.native_cpu.toolchain import VARIANTS
 
 from ...support.compare import gradients, tangents
-from ...support.tools import assert_like_reference, qkv, run_python
+from ...support.forking import run_forked
+from ...support.tools import assert_like_reference, qkv
 
 # A real compiler takes seconds. This one hands out real builds of the first two variants.
 _COMPILER = """#!/bin/sh
@@ -284,11 +285,11 @@ _SLOW_COPY = f'head -c 5000 "$library" > "$target"; sleep 0.5; {_COPY}'
 
 def test_ranks_that_start_together(machine):
     machine.install_compiler(_SLOW_COPY)
-    assert run_python("-c", _START + _RANKS).split() == ["0"] * 6
+    assert run_forked("-c", _START + _RANKS).split() == ["0"] * 6
     assert len(machine.files) == 1
 
 
 def test_a_worker_forked_during_a_build(machine, tmp_path):
     machine.install_compiler(_SLOW_COPY)
-    assert run_python("-c", _START + _FORK_DURING_A_BUILD, tmp_path / "log").split() == ["0", "0"]
+    assert run_forked("-c", _START + _FORK_DURING_A_BUILD, tmp_path / "log").split() == ["0", "0"]
     assert len(machine.files) == 1

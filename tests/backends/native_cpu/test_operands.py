@@ -12,7 +12,8 @@ from flash_attn_func._interface.arguments import dense_request
 from flash_attn_func._problem import Outputs, new_results_as_wanted
 
 from ...support.compare import tangents
-from ...support.tools import assert_like_reference, qkv, randn, run_python
+from ...support.forking import run_forked
+from ...support.tools import assert_like_reference, qkv, randn
 from .passes import second_tangents
 
 pytestmark = pytest.mark.usefixtures("on_native_cpu")
@@ -50,7 +51,7 @@ for options in (
 
 @pytest.mark.skipif(sys.platform != "linux", reason="protects pages through the C library")
 def test_hidden_tiles_of_keys_are_never_read():
-    assert run_python("-c", _UNREADABLE_KEYS).split() == ["True"] * 5
+    assert run_forked("-c", _UNREADABLE_KEYS).split() == ["True"] * 5
 
 
 def test_shared_keys_reach_the_kernel_in_place(monkeypatch):

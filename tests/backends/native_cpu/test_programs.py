@@ -13,7 +13,8 @@ from flash_attn_func._backends.native_cpu import cache, passes, toolchain
 from flash_attn_func._backends.native_cpu.loading import Kernels
 
 from ...support.compare import assert_accurate, curvatures, gradients, outputs
-from ...support.tools import assert_like_reference, qkv, randn, run_python
+from ...support.forking import run_forked
+from ...support.tools import assert_like_reference, qkv, randn
 from .passes import every_pass
 
 
@@ -132,7 +133,7 @@ torch.testing.assert_close(out, attend(fa.reference, *tensors))
 
 
 def test_a_hidden_tile_is_neither_read_nor_surveyed_pair_by_pair():
-    run_python("-c", _WITH_UNREADABLE_ROWS)
+    run_forked("-c", _WITH_UNREADABLE_ROWS)
 
 
 def _relative_bias(module, length, gain, table, derivative=gradients):

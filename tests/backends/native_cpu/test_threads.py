@@ -17,7 +17,8 @@ from flash_attn_func._backends.native_cpu import threads
 
 from ...support.cases import cases
 from ...support.compare import check, curvatures, gradients, outputs
-from ...support.tools import assert_like_reference, qkv, randn, run_python
+from ...support.forking import run_forked
+from ...support.tools import assert_like_reference, qkv, randn
 from .passes import every_pass
 
 pytestmark = pytest.mark.usefixtures("on_native_cpu")
@@ -188,7 +189,7 @@ print(os.wait()[1])
 
 
 def test_a_forked_worker_does_not_wait_for_its_parents_threads():
-    assert run_python("-c", _FORK_AFTER_USE).split() == ["0"]
+    assert run_forked("-c", _FORK_AFTER_USE).split() == ["0"]
 
 
 SHARED_WEIGHTS = {

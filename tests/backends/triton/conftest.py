@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
+from ...support.forking import warm_context
 from . import processes
 from .guards import guard_zones
 
@@ -19,12 +20,13 @@ from .guards import guard_zones
 def _workers(tmp_path_factory):
     """Each starts when it is first given a test."""
     pytest.importorskip("triton")
-    spawn = multiprocessing.get_context("spawn")
+    # A warm process has imported Triton, so it cannot interpret.
+    fresh, warm = multiprocessing.get_context("spawn"), warm_context()
     cache = str(tmp_path_factory.mktemp("triton"))
     with (
-        ProcessPoolExecutor(1, spawn, processes.start_interpreter) as interpreter,
-        ProcessPoolExecutor(1, spawn, processes.start_compiler) as compiler,
-        ProcessPoolExecutor(1, spawn, processes.start_executor, (cache,)) as executor,
+        ProcessPoolExecutor(1, fresh, processes.start_interpreter) as interpreter,
+        ProcessPoolExecutor(1, warm, processes.start_compiler) as compiler,
+        ProcessPoolExecutor(1, warm, processes.start_executor, (cache,)) as executor,
     ):
         yield {"device": interpreter, "compiler": compiler, "executor": executor}
 

@@ -10,7 +10,8 @@ from flash_attn_func._backends import registry
 from flash_attn_func._backends.triton import configs, target
 
 from ...simulators import VENDORS, simulated_gpu
-from ...support.tools import qkv, run_python
+from ...support.forking import run_forked
+from ...support.tools import qkv
 
 
 @pytest.fixture
@@ -109,4 +110,4 @@ if hasattr(matmul, "fp32_precision"):
     torch.backends.fp32_precision = "tf32"; assert fp32_precision() == "tf32"
 print("followed")
 """
-    assert run_python("-c", script) == "followed\n"
+    assert run_forked("-c", script) == "followed\n"

@@ -1,0 +1,60 @@
+"""New processes that are forked from a server, which has made torch's slow imports once."""
+
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+from subprocess import CompletedProcess
+
+import torch
+
+SLOW_IMPORTS = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
+ROOT = Path(__file__).parents[2]
+
+
+def warm_context():
+    """Its processes start with SLOW_IMPORTS loaded, and nothing of the package."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(SLOW_IMPORTS)
+    return context
+
+
+def run_forked(*arguments, cwd=None):
+    """As `run_python`, and seconds sooner, for a test that is not about what gets imported."""
+    done = forked_python(*arguments, cwd=cwd)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def forked_python(*arguments, cwd=None):
+    """Takes a script, `-c` or `-m`, and its arguments, as Python does."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryDirectory() as folder:
+        streams = Path(folder, "stdout"), Path(folder, "stderr")
+        start = list(map(str, arguments)), cwd or os.getcwd(), environment, streams
+        process = warm_context().Process(target=_run_as_main, args=start)
+        process.start()
+        process.join()
+        return CompletedProcess(arguments, process.exitcode, *(s.read_text() for s in streams))
+
+
+def _run_as_main(arguments, cwd, environment, streams):
+    for descriptor, path in enumerate(streams, start=1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    match arguments:
+        case ["-c", code, *options]:
+            sys.argv = ["-c", *options]
+            exec(code, {"__name__": "__main__"})
+        case ["-m", module, *options]:
+            sys.argv = [module, *options]
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        case [script, *_]:
+            sys.argv = arguments
+            sys.path.insert(0, os.path.dirname(script))
+            runpy.run_path(script, run_name="__main__")
