@@ -51,7 +51,10 @@ def executed(architecture, **changes):
         yield launched
 
 
-_parsed = cache(mlir.parse)
+@cache
+def _parsed(ir):
+    """Without the operations' places in the source, which are most of the text."""
+    return mlir.parse(re.sub(r" loc\(callsite.*\)$", "", ir, flags=re.MULTILINE))
 
 
 def execute(launch):

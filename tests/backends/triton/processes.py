@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 import torch
 
-from ... import conftest  # noqa: F401 - loads the Hypothesis profile
+from ... import conftest  # noqa: F401 - loads the Hypothesis profile, and trims overheads
 
 
 def run_test(module, name, arguments):
@@ -52,6 +52,8 @@ def _speed_up_interpreter():
     import triton.language as tl
     from triton.runtime import interpreter
 
+    from .replay import replay_operations
+
     builder, to_numpy, dtypes = interpreter.interpreter_builder, interpreter._get_np_dtype, {}
     # These checks are computed for every integer operation, and read only in debug mode.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -72,3 +74,4 @@ def _speed_up_interpreter():
 
     interpreter._get_np_dtype = numpy_dtype
     interpreter.InterpretedFunction.__call__ = call_helper
+    replay_operations()
