@@ -13,7 +13,8 @@ from flash_attn_func._backends.native_cpu.toolchain import FLAGS_VARIABLE
 
 _NATIVE_BYTES = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
 # Without the wider instructions there are also fewer registers, and at 16 bytes no fused multiply.
-_X86_FLAGS = {16: "-mno-avx", 32: "-mno-avx512f", 64: ""}
+# Hardly any x86 processor is that narrow, so those builds are optimised less, which is quicker.
+_X86_FLAGS = {16: "-mno-avx -O1", 32: "-mno-avx512f", 64: ""}
 
 
 @cache
