@@ -13,11 +13,23 @@ import torch
 from torch import Tensor
 
 from .._ops import call_operator, run_below_autograd, run_kernel
-from .._problem import Header, Inputs, Outputs, Problem, Results, Saved, Slot, flatten, grouped
+from .._problem import (
+    Header,
+    Inputs,
+    Outputs,
+    Problem,
+    Results,
+    Saved,
+    Slot,
+    flatten,
+    grouped,
+    present,
+)
 from .._torch_internals import (
     LeanFunction,
     backward_will_reach,
     dispatch_is_idle,
+    forward_mode_active,
     is_last_derivative,
     never_compiled,
 )
@@ -67,7 +79,7 @@ class FlashAttnFunc(LeanFunction):
                 needs=needs,
                 return_dmask=False,
             )
-            if _is_ordinary_step(backward_pass, [*tensors, out, lse, dout, dlse]):
+            if _is_ordinary_step(backward_pass, tensors):
                 gradients = run_kernel(backward_pass)
             else:
                 gradients = run_in_backward(backward_pass)
@@ -181,20 +193,25 @@ def _zeros_for_none(ctx: Any, gradients: Gradients) -> Gradients:
     return None, *[torch.zeros_like(x) if needed and g is None else g for x, needed, g in operands]
 
 
-def _is_ordinary_step(problem: Problem, operands: Sequence[Tensor | None]) -> bool:
+def _is_ordinary_step(problem: Problem, inputs: Sequence[Tensor]) -> bool:
     """Whether a backward pass can go straight to its kernel. `run_in_backward` would find the same,
     after flattening it for nothing."""
-    tensors = [tensor for tensor in operands if tensor is not None]
-    return not problem.heads_first and is_last_derivative(tensors) and dispatch_is_idle(tensors)
+    if problem.heads_first or forward_mode_active():
+        return False
+    out, lse, *_ = problem.saved
+    # A captured graph may have opened a level. Then out has a tangent if any input has one.
+    asked = [tensor for tensor in (out, *problem.cotangents[0]) if tensor is not None]
+    return is_last_derivative(asked) and dispatch_is_idle([*inputs, *asked, present(lse)])
 
 
 def _wanted(ctx: Any) -> list[Slot]:
     """The operands whose gradients this backward pass will use."""
     slots, needs = ctx.header.slots, ctx.needs_input_grad[1:]
-    asked = [i for i, slot in enumerate(slots) if needs[i] and slot.part != "saved"]
     # An unused gradient can cost a whole pass, or for a mask the fused kernels. Those of q, k and v
     # in a first backward pass cost less than asking the engine does.
-    is_cheap = ctx.header.kind == "forward" and all(slots[i].name in ("q", "k", "v") for i in asked)
-    if is_cheap or torch.compiler.is_dynamo_compiling():
+    if ctx.header.kind == "forward" and not any(needs[3:]):
+        return [slot for slot, is_needed in zip(slots, needs, strict=True) if is_needed]
+    asked = [i for i, slot in enumerate(slots) if needs[i] and slot.part != "saved"]
+    if torch.compiler.is_dynamo_compiling():
         return [slots[i] for i in asked]
     return [slots[i] for i in asked if backward_will_reach(ctx.next_functions[i][0])]

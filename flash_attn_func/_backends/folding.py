@@ -102,9 +102,9 @@ def _run_in_parts(problem: Problem, run_flat: Run, share: float) -> Results:
     """Cut the outermost mapped axis into parts of at most this share of it, or single samples."""
     axis, size = next((axis, size) for axis, size in enumerate(problem.batch_shape) if size > 1)
     step = max(1, int(size * share))
-    results = problem.new_results(torch.empty)
+    results = problem.new_results(Tensor.new_empty)
     if problem.return_dmask:
-        results["dmask"] = problem.new_auxiliary("dmask", torch.empty)
+        results["dmask"] = problem.new_auxiliary("dmask", Tensor.new_empty)
     # The gradients of inputs that the samples share.
     totals = {
         name: torch.zeros_like(result, dtype=accumulation_dtype(result.dtype))

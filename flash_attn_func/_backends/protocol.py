@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from .._problem import Pass, Problem, Results
+from .._problem import Pass, Problem, Results, features
 
 
 @dataclass
@@ -39,6 +40,16 @@ class Backend:
     def has_kernel(self, problem: Problem) -> bool:
         too_high = self.most_terms is not None and len(problem.inputs) > self.most_terms
         return problem.kind in self.passes and not too_high
+
+    def lacks(self, problem: Problem) -> set[str]:
+        """The features that the problem uses and this back end does not list."""
+        if self._takes_every_field and problem.inputs[0].captured is None:
+            return set()
+        return features.used_by(problem) - self.features
+
+    @cached_property
+    def _takes_every_field(self) -> bool:
+        return self.features >= features.OF_FIELDS
 
 
 class Declined(Exception):

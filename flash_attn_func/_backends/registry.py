@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from .._problem import device_type
+
 MODULES = {
     "flash_attn_3": ".vendor.flash_attn_3",
     "aten_cudnn": ".vendor.aten_cudnn",
@@ -35,4 +37,4 @@ AUTOMATIC: dict[str, tuple[str, ...]] = {
 
 def preferred(q: Tensor) -> tuple[str, ...]:
     """The back ends to try on q's device, best first."""
-    return AUTOMATIC.get("cpu" if q.is_cpu else q.device.type, ("tiled",))
+    return AUTOMATIC.get(device_type(q), ("tiled",))

@@ -68,7 +68,7 @@ def _why_not_as_given(name: str, problem: Problem) -> str | None:
         return f"it has no {problem.kind} kernel{order}"
     if reason := backend.unavailable(problem):
         return reason
-    if lacking := features.used_by(problem) - backend.features:
+    if lacking := backend.lacks(problem):
         return _why_lacking(backend, lacking)
     if options.dropout_p and backend.draws_dropout and not options.kernel_dropout:
         return why_not(name, problem.with_options(kernel_dropout=True)) or (

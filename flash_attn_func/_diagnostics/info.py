@@ -88,7 +88,7 @@ def _status(name: str, device: torch.device) -> list[str]:
     forced = "" if name in registry.AUTOMATIC.get(device.type, ("tiled",)) else ", when forced"
     passes, dtypes = ", ".join(selection.load(name).passes), ", ".join(map(dtype_name, served))
     lines = [f"{passes} in {dtypes}{forced}"]
-    if name != "tiled" and verdicts.applies_to(device):
+    if name != "tiled" and verdicts.applies_to(device.type):
         dtype = torch.bfloat16 if torch.bfloat16 in served else served[0]
         lines.append(_probe_outcome(name, _plain_input(dtype, device)))
     return lines

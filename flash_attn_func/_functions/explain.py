@@ -78,7 +78,7 @@ def passes_of(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Problem,
     (x,) = forward.inputs
     moving = {n: t for n, t in named(x).items() if n in ("q", "k", "v") or t.requires_grad}
     needs, jet = frozenset(moving), (x, grouped(Inputs, moving))
-    results = forward.new_results(lambda shape, **kw: q.new_empty((), **kw).expand(shape))
+    results = forward.new_results(lambda x, *shape, **kw: x.new_empty((), **kw).expand(shape))
     out, lse = results["out"], results["lse"]
     cotangent = Outputs(out, lse if request.uses_lse else None)
     later = forward._replace(saved=Saved(out, lse), return_dmask=False)

@@ -8,7 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem import Inputs, Layout, Options, Problem, ResultLayout, accumulation_dtype, named
+from .._problem import (
+    Inputs,
+    Layout,
+    Options,
+    Problem,
+    ResultLayout,
+    accumulation_dtype,
+    device_type,
+    named,
+)
 from .._settings import this_thread
 from .band import within_range, without_idle_sides
 from .mods import Recording, record, with_program
@@ -220,7 +229,7 @@ def _with_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
             )
         if tensor.device != device:
             raise ValueError(f"{name} must be on q's device, {device}, got {tensor.device}")
-    kind = "cpu" if q.is_cpu else device.type  # which is slow
+    kind = device_type(q)
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         q, k, v = (x.to(attention_dtype(x)) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:

@@ -84,9 +84,9 @@ def _real(operator: Operator, *arguments: Any) -> Sequence[Tensor | None]:
 
 def _fake(operator: Operator, *arguments: Any) -> Sequence[Tensor | None]:
     problem = operator.problem(arguments)
-    results = problem.new_results(torch.empty)
+    results = problem.new_results(Tensor.new_empty)
     for name in set(AUXILIARY).intersection(problem.result_names):
-        results[name] = problem.new_auxiliary(name, torch.empty)
+        results[name] = problem.new_auxiliary(name, Tensor.new_empty)
     return operator.returned(problem, results)
 
 

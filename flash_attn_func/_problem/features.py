@@ -24,11 +24,16 @@ DROPOUT = frozenset({"dropout_p", "seeds", "return_dmask"})
 # score_mod and mask_mod. All of a program's captured tensors count as the one input "captured_*".
 _CAPTURED = "captured_*"
 PROGRAM = frozenset({"program", "program_floats", "program_integers", "sequence_ids", _CAPTURED})
-DERIVATIVE_IN_CAPTURED = f"derivative in {_CAPTURED}"
+_DERIVATIVE = "derivative in "
+DERIVATIVE_IN_CAPTURED = _DERIVATIVE + _CAPTURED
 # The batch axes that vmap adds. They are folded away for a back end that does not list this.
 MAPPED_AXES = "mapped_axes"
+_OPTIONAL_INPUTS = {*Inputs._fields, _CAPTURED} - _BASIC
+# All that a problem can use, but for captured inputs that are not a program's.
+OF_FIELDS = frozenset(
+    {*_OPTIONAL_INPUTS, *Layout._fields, *Options._fields, "return_dmask"} - _BASIC
+).union(_DERIVATIVE + name for name in _OPTIONAL_INPUTS)
 
-_DERIVATIVE = "derivative in "
 _USERS_NAMES = {
     "mask": "attn_mask",
     "slopes": "ALiBi (alibi_slopes)",

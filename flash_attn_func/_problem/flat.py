@@ -37,6 +37,9 @@ def _slots(part: Part, term: int, fields: tuple[str, ...]) -> tuple[Slot, ...]:
 
 
 _LAYOUT, _SAVED = _slots("layout", 0, Layout._fields), _slots("saved", 0, Saved._fields)
+# The usual forward pass, for which a search of every slot is a good part of a small call's time.
+_USUAL = _slots("inputs", 0, ("q", "k", "v")), 1, ("out", "lse")
+_DENSE = Layout()
 
 
 class _Places(NamedTuple):
@@ -99,6 +102,14 @@ class Header:
 
     def problem(self, tensors: Iterable[Tensor | None]) -> Problem:
         """Put the tensors, or their tangents, back in their slots."""
+        if (self.slots, self.terms, self.results) == _USUAL:
+            return Problem(
+                (Inputs(*tensors),),  # type: ignore[arg-type]
+                _DENSE,
+                self.options,
+                heads_first=self.heads_first,
+                result_layout=self.result_layout,
+            )
         operands: dict[Slot, Any] = dict(zip(self.slots, tensors, strict=True))
         find, places = operands.get, _places(self.terms, self.returns_gradients)
         inputs = [Inputs(*map(find, slots)) for slots in places.inputs]

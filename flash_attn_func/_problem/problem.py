@@ -24,6 +24,8 @@ from .operands import (
 Pass = Literal["forward", "backward", "tangent", "curvature", "higher"]
 ResultLayout = Literal["contiguous", "like_inputs", "kv", "qkv"]
 TensorMap = Callable[[Tensor], Tensor]
+# Tensor.new_zeros or Tensor.new_empty, which take a third of the time that torch.empty does.
+Allocate = Callable[..., Tensor]
 # "out" and "lse", then "rng_state" and "dmask" if asked for; or gradients, by their input's name.
 Results = Named
 
@@ -164,28 +166,26 @@ class Problem(NamedTuple):
             saved=mapped(self.saved),
         )
 
-    def new_results(self, allocate: Callable[..., Tensor] = torch.zeros) -> Results:
+    def new_results(self, allocate: Allocate = Tensor.new_zeros) -> Results:
         """Contiguous tensors for this pass's differentiable results."""
-        device, dtype = self.q.device, self.q.dtype
+        q = self.q
         if self.cotangents:
             return {
-                name: allocate(x.shape, dtype=x.dtype, device=device)
+                name: allocate(q, *x.shape, dtype=x.dtype)
                 for name, x in named(self.inputs[0]).items()
                 if name in self.needs
             }
-        *batch, length, heads, _ = self.q.shape
-        wide = accumulation_dtype(dtype)
+        *batch, length, heads, _ = q.shape
         return {
-            "out": allocate((*batch, length, heads, self.v.shape[-1]), dtype=dtype, device=device),
-            "lse": allocate((*batch, heads, length), dtype=wide, device=device),
+            "out": allocate(q, *batch, length, heads, self.v.shape[-1]),
+            "lse": allocate(q, *batch, heads, length, dtype=accumulation_dtype(q.dtype)),
         }
 
-    def new_auxiliary(self, name: str, allocate: Callable[..., Tensor] = torch.zeros) -> Tensor:
+    def new_auxiliary(self, name: str, allocate: Allocate = Tensor.new_zeros) -> Tensor:
         """A tensor for "rng_state" or "dmask". The latter is empty unless it was asked for."""
         if name == "rng_state":
-            return allocate(2, dtype=torch.int64, device=self.q.device)
-        shape = self.dmask_shape() if self.return_dmask else (0,)
-        return allocate(shape, dtype=self.q.dtype, device=self.q.device)
+            return allocate(self.q, 2, dtype=torch.int64)
+        return allocate(self.q, *(self.dmask_shape() if self.return_dmask else (0,)))
 
     def blank_results(self) -> Results:
         """The result when no query sees a key."""
@@ -210,6 +210,11 @@ def pass_kind(terms: int, has_cotangents: bool) -> Pass:
     if terms == 2:
         return "curvature" if has_cotangents else "tangent"
     return "higher"
+
+
+def device_type(tensor: Tensor) -> str:
+    """`tensor.device.type`, which is slow."""
+    return "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from .problem import Problem, Results
@@ -25,15 +24,17 @@ def new_results_as_wanted(problem: Problem) -> Results:
         return _like_inputs(problem)
     stacked = _stacked(problem)
     if not stacked:
-        return problem.new_results(torch.empty)
-    results = problem._replace(needs=problem.needs.difference(stacked)).new_results(torch.empty)
+        return problem.new_results(Tensor.new_empty)
+    results = problem._replace(needs=problem.needs.difference(stacked)).new_results(
+        Tensor.new_empty
+    )
     *outer, heads, dim = problem.k.shape
     whole = problem.k.new_empty((*outer, len(stacked), heads, dim))
     return results | dict(zip(stacked, whole.unbind(-3), strict=True))
 
 
 def _like_inputs(problem: Problem) -> Results:
-    results = problem.new_results(torch.empty)
+    results = problem.new_results(Tensor.new_empty)
     for name in results.keys() & _SOURCES:
         *_, along_length, along_heads, _ = getattr(problem, _SOURCES[name]).stride()
         if along_heads > along_length:
@@ -45,6 +46,8 @@ def _like_inputs(problem: Problem) -> Results:
 
 def as_wanted(problem: Problem, name: str, result: Tensor) -> Tensor:
     """The result itself if its caller can use it as it is stored, else a contiguous copy."""
+    if result.is_contiguous():
+        return result
     if problem.result_layout == "like_inputs":
         is_usable = name in _SOURCES and result.transpose(-3, -2).is_contiguous()
     else:

@@ -267,16 +267,20 @@ def test_compiled_autograd_of_a_second_derivative():
     torch.testing.assert_close(second(compiled_autograd._enable(compiler)), second(nullcontext()))
 
 
-def test_a_backward_pass_in_a_forward_mode_level_that_python_does_not_know_of(monkeypatch):
+@pytest.mark.parametrize("moving", ["q", "k", "v", "attn_mask", "cotangent"])
+def test_a_backward_pass_in_a_forward_mode_level_that_python_does_not_know_of(moving, monkeypatch):
     """As in a graph that Dynamo captured, which opens its level in C++."""
     q, k, v = qkv(requires_grad=True)
-    direction = torch.randn_like(q)
+    tensors = {"q": q, "k": k, "v": v, "attn_mask": randn(k.shape[1]), "cotangent": randn(*q.shape)}
+    direction = torch.randn_like(tensors[moving])
 
     def curvature(module):
         with forward_ad.dual_level(), monkeypatch.context() as patch:
-            out = module.flash_attn_func(forward_ad.make_dual(q, direction), k, v)
+            duals = tensors | {moving: forward_ad.make_dual(tensors[moving], direction)}
+            cotangent = duals.pop("cotangent")
+            out = module.flash_attn_func(**duals)
             patch.setattr(forward_ad, "_current_level", -1)
-            (gradient,) = torch.autograd.grad(out.square().sum(), q)
+            (gradient,) = torch.autograd.grad(out, q, cotangent)
             return forward_ad.unpack_dual(gradient, level=0).tangent
 
     assert_close(curvature(fa), curvature(fa.reference))

@@ -101,6 +101,7 @@ def assert_conforms(name, feature, device):
         seeds = torch.randint(2**62, (BATCH,), device=device)
         problem = problem._replace(layout=problem.layout._replace(seeds=seeds))
 
+    assert features.used_by(problem) <= features.OF_FIELDS
     forward = _run(name, problem._replace(return_dmask=feature == "dropout"))
     if forward is None:
         assert feature != "plain"

@@ -27,16 +27,15 @@ def launch_pass(kernel: Kernel, program: Kernel | None, problem: Problem) -> Res
         header, flat = flatten(problem)
         return launch_pass(kernel, program, header.problem([x.resolve_neg() for x in flat]))
 
-    key = None
-    if program is None and useful_threads(problem) <= 1:
-        layouts = [x if x is None else (x.shape, x.stride(), x.dtype) for x in operands]
-        key = problem.options, problem.needs, problem.result_layout, *layouts
+    layouts = [x if x is None else (x.shape, x.stride(), x.dtype) for x in operands]
+    key = problem.options, problem.needs, problem.result_layout, *layouts
     call = _small_calls.pop(key, None)
+    is_kept = call is not None or (program is None and useful_threads(problem) <= 1)
     schedule = plan(problem) if call is None else call.schedule
     results = _new_results(problem, schedule)
     call = call or Call(problem, program, schedule, results)
     call.launch(kernel, problem, [*tensors, *results.values()])
-    if key is not None:
+    if is_kept:
         if len(_small_calls) >= _MOST_SMALL_CALLS:
             _small_calls.clear()
         _small_calls[key] = call

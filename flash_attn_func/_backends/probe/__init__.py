@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..._problem import Problem, features
+from ..._problem import Problem, device_type, features
 from ..._torch_internals import has_values
 from . import verdicts
 from .recipe import recipes, shares_offsets
@@ -61,7 +61,7 @@ def has_warned(name: str, device: torch.device) -> bool:
 
 def _is_probed(name: str, problem: Problem) -> bool:
     """A backward pass that replays a vendor's dropout was proved with its forward pass."""
-    if name == _REFERENCE or not applies_to(problem.q.device):
+    if name == _REFERENCE or not applies_to(device_type(problem.q)):
         return False
     return not (problem.options.kernel_dropout and problem.cotangents)
 

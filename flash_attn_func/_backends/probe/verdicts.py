@@ -45,9 +45,9 @@ warned: set[tuple[str, torch.device]] = set()
 _one_at_a_time = threading.Lock()
 
 
-def applies_to(device: torch.device) -> bool:
+def applies_to(device_type: str) -> bool:
     """Whatever a probe itself calls is judged by that probe's result."""
-    return device.type in DEVICES and os.environ.get(VARIABLE) != "0" and not is_isolated()
+    return device_type in DEVICES and os.environ.get(VARIABLE) != "0" and not is_isolated()
 
 
 def switches(dtype: torch.dtype) -> Hashable:

@@ -42,7 +42,7 @@ class _Recipe(NamedTuple):
 def is_proved(step: Step, fused: Run, plain: Run, backend: str = "flash_attn_2") -> bool:
     """Whether `fused`, a kernel of `backend`, may take this step. If its probe is due, it has to
     match `plain` on a small step, in its results and in both caches."""
-    if not verdicts.applies_to(step.q.device):
+    if not verdicts.applies_to(step.q.device.type):
         return True
     pairs = zip(_OPERANDS, _USERS_NAMES, strict=True)
     used = [users_name for name, users_name in pairs if getattr(step, name) is not None]
