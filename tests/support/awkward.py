@@ -5,6 +5,7 @@ Each wraps a `Case`, and offers what `check` asks of one.
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from hypothesis import given, settings
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 
 import flash_attn_func as fa
 
-from .cases import Case, cases
+from .cases import Case, among, between, cases
 from .compare import assert_accurate, check, outputs
+from .overheads import quick_float16_products
 
 SIMD_WIDTH = 16  # float32 lanes of AVX-512
 # A score or a sum with these terms is rounded, so huge magnitudes would leave no right answer.
@@ -111,34 +113,51 @@ def _unpacked(**options):
     return st.one_of(cases(**short), cases(**options)).map(lambda case: replace(case, packing=""))
 
 
-@st.composite
-def strided_cases(draw, **options):
-    case = replace(draw(_unpacked(**options)), strides="contiguous")
-    tokens_and_heads = (-3, -2) if case.packed else (-4, -3, -2)
+@cache
+def _views(packed):
+    tokens_and_heads = (-3, -2) if packed else (-4, -3, -2)
     view = st.one_of(
-        st.tuples(st.just("overlapping"), st.sampled_from(tokens_and_heads)),
+        st.tuples(st.just("overlapping"), among(*tokens_and_heads)),
         st.tuples(st.just("expanded"), st.sampled_from((*tokens_and_heads, -1))),
         st.tuples(st.just("size 1"), st.sampled_from((0, 1, 2))),
     )
-    return Strided(case, draw(st.tuples(view, view, view)))
+    return st.tuples(view, view, view)
 
 
 @st.composite
-def scaled_cases(draw, *, features, largest_score_exponent=64, **options):
-    case = draw(_unpacked(features=set(features) - _INEXACT, **options))
+def _strided(draw, unpacked):
+    case = replace(draw(unpacked), strides="contiguous")
+    return Strided(case, draw(_views(case.packed)))
+
+
+def strided_cases(**options):
+    return _strided(_unpacked(**options))
+
+
+@st.composite
+def _scaled(draw, unpacked, largest_score_exponent):
+    case = draw(unpacked)
     # Plain torch, which sets the tolerance of the half types, must not overflow or underflow.
     most = 4 if case.dtype is torch.float16 else 30
-    size = draw(st.sampled_from([most, most // 3, most // 2]))
+    size = draw(among(most, most // 3, most // 2))
     huge = min(size, largest_score_exponent // 2)
-    of_q, of_k = draw(st.sampled_from([(huge, huge), (size, -size), (-size, size), (-size, -size)]))
-    return Scaled(case, (of_q, of_k, draw(st.sampled_from([0, size, -size]))))
+    of_q, of_k = draw(among((huge, huge), (size, -size), (-size, size), (-size, -size)))
+    return Scaled(case, (of_q, of_k, draw(among(0, size, -size))))
+
+
+def scaled_cases(*, features, largest_score_exponent=64, **options):
+    return _scaled(_unpacked(features=set(features) - _INEXACT, **options), largest_score_exponent)
 
 
 @st.composite
-def poisoned_cases(draw, *, features, **options):
-    case = draw(_unpacked(features=set(features) - {"learnable", "tensor_scale"}, **options))
-    value = draw(st.sampled_from([torch.nan, torch.nan, torch.inf, -torch.inf]))
-    return Poisoned(case, value, draw(st.integers(0, 2)), draw(st.integers(0, 2**16)))
+def _poisoned(draw, unpacked):
+    case = draw(unpacked)
+    value = draw(among(torch.nan, torch.nan, torch.inf, -torch.inf))
+    return Poisoned(case, value, draw(between(0, 2)), draw(between(0, 2**16)))
+
+
+def poisoned_cases(*, features, **options):
+    return _poisoned(_unpacked(features=set(features) - {"learnable", "tensor_scale"}, **options))
 
 
 def check_poisoned(poisoned, derivative, backend=None):
@@ -163,7 +182,8 @@ def check_poisoned(poisoned, derivative, backend=None):
         rows.unflatten(-2, (case.kv_heads, -1))[..., kv_head, :, :] = torch.nan
 
     def of_reference(tensors, dtype=torch.float64):
-        return derivative(reference, tuple(t.to(dtype or t.dtype) for t in tensors))
+        with quick_float16_products():
+            return derivative(reference, tuple(t.to(dtype or t.dtype) for t in tensors))
 
     with fa.use_backend(backend):
         actual = derivative(function, tuple(dirty))

@@ -1,6 +1,7 @@
 """Random calls of the six functions, as a Hypothesis strategy."""
 
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from itertools import accumulate
 
 import torch
@@ -182,6 +183,26 @@ def restride(tensor, strides):
     return tensor
 
 
+# Making and validating a strategy takes longer than drawing from it, so each is made once.
+between = cache(st.integers)
+_MASK_AXES = st.tuples(*[st.sampled_from([True, True, False])] * 4)
+
+
+@lru_cache(maxsize=None, typed=True)
+def among(*values):
+    return st.sampled_from(values)
+
+
+@cache
+def _lengths(count, least, most):
+    return st.tuples(*[between(least, min(9, most)) | between(most // 4 + 1, most)] * count)
+
+
+@cache
+def _windows(most):
+    return st.tuples(*[between(-1, 4) | between(0, most)] * 2)
+
+
 @st.composite
 def cases(
     draw,
@@ -194,66 +215,63 @@ def cases(
     max_batch=3,
 ):
     def wants(feature, odds=3):
-        return feature in features and draw(st.integers(1, odds)) == odds
+        return feature in features and draw(between(1, odds)) == odds
 
-    packed, packing = wants("packed"), draw(st.sampled_from(["", "", "kv", "qkv"]))
-    batch, kv_heads = draw(st.integers(1, max_batch)), draw(st.integers(1, 2))
-    short = st.integers(0 if packed else 1, min(9, max_length))
-    length = st.one_of(short, st.integers(max_length // 4 + 1, max_length))
-    lengths = st.tuples(*[length] * (batch if packed else 1))
+    packed, packing = wants("packed"), draw(among("", "", "kv", "qkv"))
+    batch, kv_heads = draw(between(1, max_batch)), draw(between(1, 2))
+    lengths = _lengths(batch, 0, max_length) if packed else _lengths(1, 1, max_length)
     lengths_q = draw(lengths)
     lengths_k = lengths_q if packing == "qkv" or draw(st.booleans()) else draw(lengths)
-    dim = draw(st.sampled_from(dims))
+    dim = draw(among(*dims))
 
     options, extras = {}, {}
     if packed:
-        extras["trailing"] = draw(st.sampled_from([0, 0, 3]))
+        extras["trailing"] = draw(among(0, 0, 3))
         if not packing and wants("paged"):
-            extras["page_size"] = draw(st.sampled_from([4, 256]))
+            extras["page_size"] = draw(among(4, 256))
     if wants("causal", 2):
         options["causal"] = True
     if wants("window"):
-        side = st.one_of(st.integers(-1, 4), st.integers(0, max_length))
-        options["window_size"] = draw(st.tuples(side, side))
+        options["window_size"] = draw(_windows(max_length))
     if wants("tensor_scale", 6):
         extras["tensor_scale"] = True
     elif wants("scale", 4):
-        options["softmax_scale"] = draw(st.sampled_from([0.25, 0.0, -0.125]))
+        options["softmax_scale"] = draw(among(0.25, 0.0, -0.125))
     if wants("softcap", 4):
-        options["softcap"] = draw(st.sampled_from([1.5, 30.0]))
+        options["softcap"] = draw(among(1.5, 30.0))
     if wants("dropout", 4):
-        options["dropout_p"] = draw(st.sampled_from([0.1, 0.5]))
+        options["dropout_p"] = draw(among(0.1, 0.5))
     if wants("lse"):
         options["return_lse"] = True
     if wants("offset", 6):
-        options["q_offset"] = draw(st.integers(-3, max(lengths_k) + 1))
+        options["q_offset"] = draw(between(-3, max(lengths_k) + 1))
     elif wants("offset", 6):
-        extras["offsets"] = draw(st.integers(0, 1))
+        extras["offsets"] = draw(between(0, 1))
     if wants("alibi", 4):
-        extras["slopes"] = draw(st.integers(0, 1))
+        extras["slopes"] = draw(between(0, 1))
     if wants("sinks", 6):
         extras["sinks"] = True
     if not packed and wants("segments", 4):
-        extras["segments"] = draw(st.sampled_from(["runs", "scattered"]))
+        extras["segments"] = draw(among("runs", "scattered"))
     if not packed and wants("mask"):
-        kind = draw(st.sampled_from(["bool", "float", "float", "blocks"]))
-        extras["mask"] = kind, draw(st.tuples(*[st.sampled_from([True, True, False])] * 4))
+        kind = draw(among("bool", "float", "float", "blocks"))
+        extras["mask"] = kind, draw(_MASK_AXES)
     if wants("learnable", 2):
         extras["learnable"] = True
 
     return Case(
-        seed=draw(st.integers(0, 2**16)),
-        dtype=draw(st.sampled_from(dtypes)),
+        seed=draw(between(0, 2**16)),
+        dtype=draw(among(*dtypes)),
         device=device,
         packing=packing,
-        strides=draw(st.sampled_from(["contiguous", "heads first", "last stride", "sliced"])),
+        strides=draw(among("contiguous", "heads first", "last stride", "sliced")),
         batch=batch,
         lengths_q=lengths_q,
         lengths_k=lengths_k,
-        heads=kv_heads * (1 if packing == "qkv" else draw(st.integers(1, 3))),
+        heads=kv_heads * (1 if packing == "qkv" else draw(between(1, 3))),
         kv_heads=kv_heads,
         dim=dim,
-        v_dim=draw(st.sampled_from(dims)) if not packing and wants("v_dim") else dim,
+        v_dim=draw(among(*dims)) if not packing and wants("v_dim") else dim,
         options=options,
         extras=extras,
     )
