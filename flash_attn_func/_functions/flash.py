@@ -60,8 +60,8 @@ def flash_attn_func(
         softmax_scale: Defaults to 1 / sqrt(headdim). It may be any number that is finite in the
             lse's dtype, or a one-element tensor, which is differentiable.
         causal: Query i sees the keys j <= p, so by default the last query sees every key.
-        window_size: (left, right). Query i sees p - left <= j <= p + right. A side that is
-            negative or None is unbounded.
+        window_size: (left, right). Query i sees p - left <= j <= p + right. A side may be
+            any integer, and is unbounded if it is negative or None.
         softcap: 0.0 leaves the scores uncapped, as does a cap above 1e31, or 1e292 in float64.
             A derivative in it is refused.
         alibi_slopes: (heads,) or (batch, heads). Differentiable. Distances count up to about 2^58.
@@ -72,7 +72,7 @@ def flash_attn_func(
             or additive and differentiable. It is read at its own size.
         q_segment_ids: Integers (batch, seqlen_q). Equal ids attend; a negative id is padding.
         kv_segment_ids: Integers (batch, seqlen_k). Defaults to q's if the lengths are equal.
-        q_offset: An int, or integers of shape () or (batch,). Defaults to seqlen_k - seqlen_q.
+        q_offset: Any int, or integers of shape () or (batch,). Defaults to seqlen_k - seqlen_q.
         sinks: (heads,) logits that join each softmax denominator. Differentiable.
         return_lse: Return (out, lse) with a differentiable lse, the log of each denominator.
             It is -inf for a row with no key and no sink. This excludes `return_attn_probs`.

@@ -31,6 +31,7 @@ def register() -> None:
 
     Example:
         >>> register()  # doctest: +SKIP
+        >>> model = nnscaler.parallelize(...)  # doctest: +SKIP
     """
     from nnscaler.graph.parser.register import CustomizedOps, register_op
 

@@ -39,15 +39,24 @@ def apply_rotary_emb(
 ) -> Tensor:
     """Rotate the first rotary_dim features of each head. Differentiable in x, cos and sin.
 
+    It is made of plain torch operations, in float32 or wider: several launches where flash-attn has
+    one, which `torch.compile` traces whole. A position past the tables is an error.
+
     Args:
         x: (batch, seqlen, heads, headdim), or (total, heads, headdim) with `cu_seqlens`.
         cos: (positions, rotary_dim / 2).
         sin: As cos.
         interleaved: Pair feature 2i with 2i + 1, rather than i with i + rotary_dim / 2.
-        inplace: Overwrite x. Where autograd forbids that, warn and return a new tensor.
+        inplace: Overwrite x. Autograd forbids that for a leaf or an output of `chunk`, `split` or
+            `unbind`. The call then warns and returns a new tensor, so always use its result.
         seqlen_offsets: The position of each sequence's first token: an int, or (batch,).
         cu_seqlens: (batch + 1,) offsets. Tokens past the last one are left as they are.
         max_seqlen: Not needed.
+
+    Example:
+        >>> angles = torch.arange(16.0)[:, None] * 10000 ** -torch.linspace(0, 0.75, 4)
+        >>> apply_rotary_emb(torch.randn(2, 16, 4, 8), angles.cos(), angles.sin()).shape
+        torch.Size([2, 16, 4, 8])
     """
     check_rank("x", x, DENSE_AXES if cu_seqlens is None else PACKED_AXES)
     inplace = as_bool("inplace", inplace)
@@ -72,6 +81,10 @@ def apply_rotary_emb_qkv_(
 
     qkv is (batch, seqlen, 3, heads, headdim), or (batch, seqlen, num_heads_q + 2 * kv_heads,
     headdim).
+
+    Example:
+        >>> angles = torch.arange(16.0)[:, None] * 10000 ** -torch.linspace(0, 0.75, 4)
+        >>> qkv = apply_rotary_emb_qkv_(torch.randn(2, 16, 3, 4, 8), angles.cos(), angles.sin())
     """
     q, k, v = split_qkv(qkv, num_heads_q)
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
@@ -87,7 +100,12 @@ def apply_rotary_emb_kv_(
     interleaved: bool = False,
     seqlen_offsets: int | Tensor = 0,
 ) -> Tensor:
-    """`apply_rotary_emb` in place on the k of kv, (batch, seqlen, 2, heads, headdim)."""
+    """`apply_rotary_emb` in place on the k of kv, (batch, seqlen, 2, heads, headdim).
+
+    Example:
+        >>> angles = torch.arange(16.0)[:, None] * 10000 ** -torch.linspace(0, 0.75, 4)
+        >>> kv = apply_rotary_emb_kv_(torch.randn(2, 16, 2, 4, 8), angles.cos(), angles.sin())
+    """
     k, v = unpack("kv", kv, DENSE_AXES)
     return _overwritten(kv, torch.stack([_rotated(k, cos, sin, interleaved, seqlen_offsets), v], 2))
 

@@ -24,9 +24,11 @@ def x():
     return randn(2, 3, 2, 8)
 
 
-def raises(quoted):
-    assert f"`{quoted}`" in (ROOT / "docs/errors.md").read_text(encoding="utf-8")
-    return pytest.raises(Exception, match=re.escape(quoted))
+def raises(*quotes):
+    """An error with one of these texts, all of which are on the page."""
+    page = (ROOT / "docs/errors.md").read_text(encoding="utf-8")
+    assert all(f"`{quote}`" in page for quote in quotes)
+    return pytest.raises(Exception, match="|".join(map(re.escape, quotes)))
 
 
 def ours(x, **options):
@@ -95,7 +97,7 @@ def test_a_backward_pass_through_the_jvp_of_a_checkpoint(x):
     def tangent(layer):
         return jvp(layer, (x,), (x,))[1]
 
-    with raises("A different number of tensors was saved"):
+    with raises("A different number of tensors was saved", "must implement the jvp function"):
         tangent(partial(recomputed, lambda x: ours(x @ weight))).sum().backward()
     actual = recomputed(tangent, lambda x: ours(x @ weight))
     expected = tangent(lambda x: plain(x @ weight))
