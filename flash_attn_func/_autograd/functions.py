@@ -6,13 +6,13 @@ Each takes a Header, then the tensors that it names: q, k, v and whichever other
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._ops import call_operator, run_below_autograd, run_kernel
+from .._ops import call_operator, run_below_autograd, run_kernel, uncompiled
 from .._problem import (
     Header,
     Inputs,
@@ -31,7 +31,6 @@ from .._torch_internals import (
     dispatch_is_idle,
     forward_mode_active,
     is_last_derivative,
-    never_compiled,
 )
 from .._torch_internals.legacy_vmap import is_legacy_batched
 from .batching import Mapped, legacy_vmap_rule, vmap_rule
@@ -68,7 +67,7 @@ class FlashAttnFunc(LeanFunction):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> Gradients:
         if not _DYNAMO_TRACES_RULES and torch.compiler.is_dynamo_compiling():
-            return _uncompiled(FlashAttnFunc.backward, ctx, dout, dlse)
+            return uncompiled(FlashAttnFunc.backward, ctx, dout, dlse)
         needs = frozenset([slot.name for slot in _wanted(ctx)])
         gradients = {}
         if needs and (dout is not None or dlse is not None):
@@ -121,7 +120,7 @@ class FlashAttnDerivative(LeanFunction):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Gradients:
         if not _DYNAMO_TRACES_RULES and torch.compiler.is_dynamo_compiling():
-            return _zeros_for_none(ctx, _uncompiled(FlashAttnDerivative.backward, ctx, *cotangents))
+            return _zeros_for_none(ctx, uncompiled(FlashAttnDerivative.backward, ctx, *cotangents))
         header: Header = ctx.header
         pairs = zip(header.results, cotangents, strict=True)
         given = {name: cotangent for name, cotangent in pairs if cotangent is not None}
@@ -180,11 +179,6 @@ def run_in_backward(problem: Problem) -> Results:
     else:
         results = apply_function(header, tensors)
     return dict(zip(header.results, results, strict=True))
-
-
-@never_compiled
-def _uncompiled(rule: Callable[..., Gradients], *arguments: Any) -> Gradients:
-    return rule(*arguments)
 
 
 def _zeros_for_none(ctx: Any, gradients: Gradients) -> Gradients:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,13 +12,29 @@ from torch import Tensor
 from .._backends import selection
 from .._problem import AUXILIARY, Header, Problem, Results, as_wanted, present
 from .._program import check_operands, read_program
-from .._torch_internals import below_autograd, dispatch_is_idle, has_values, plain_tensor_ops
+from .._torch_internals import (
+    below_autograd,
+    dispatch_is_idle,
+    has_values,
+    never_compiled,
+    plain_tensor_ops,
+)
 from .operators import LIBRARY, OPERATORS, Operator, call_operator
 from .value_checks import check_sequence_offsets
+
+Result = TypeVar("Result")
+
+
+@never_compiled
+def uncompiled(function: Callable[..., Result], *arguments: Any) -> Result:
+    """After a graph break under a transform, Dynamo would compile every frame beneath it."""
+    return function(*arguments)
 
 
 def run_below_autograd(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Run a pass and record no derivative. Tracers, profilers and subclasses see an operator."""
+    if torch.compiler.is_dynamo_compiling():
+        return uncompiled(run_below_autograd, header, tensors)
     # Transposed with view tracking on, a Function's result could not be edited in place.
     if dispatch_is_idle(tensors) or (not below_autograd and all(map(has_values, tensors))):
         with plain_tensor_ops(tensors[0]):
@@ -32,6 +48,8 @@ def run_below_autograd(header: Header, tensors: Sequence[Tensor]) -> Sequence[Te
 
 def run_kernel(problem: Problem) -> Results:
     """Run a pass on plain tensors whose tokens come before their heads."""
+    if torch.compiler.is_dynamo_compiling():
+        return uncompiled(run_kernel, problem)
     with plain_tensor_ops(problem.q):
         return _results(problem)
 

@@ -317,3 +317,30 @@ def test_the_compiled_drop_in_copies_a_bool_mask(case, backend):
     if case == "refilled":
         mask.fill_(True)
     assert_close(torch.autograd.grad(out.sum(), q), expected)
+
+
+@pytest.mark.parametrize("transform", ["jvp", "grad", "hvp", "vmap"])
+def test_a_graph_break_under_a_transform_compiles_nothing_of_ours(transform):
+    q, k, v = qkv()
+    compiled_code = []
+
+    def backend(graph, inputs):
+        compiled_code.append(graph.code)
+        return graph
+
+    def transformed(module):
+        def loss(q):
+            q = q.sin()
+            torch._dynamo.graph_break()
+            return module.flash_attn_func(q, k, v, causal=True).square().sum()
+
+        return {
+            "jvp": lambda q: func.jvp(loss, (q,), (q,)),
+            "grad": func.grad(loss),
+            "hvp": lambda q: func.jvp(func.grad(loss), (q,), (q,)),
+            "vmap": lambda q: func.vmap(loss)(torch.stack([q, -q])),
+        }[transform]
+
+    found = torch.compile(transformed(fa), backend=backend)(q)
+    assert_close(found, transformed(fa.reference)(q))
+    assert not [code for code in compiled_code if "new_empty" in code]
