@@ -33,9 +33,11 @@ docs: $(READY)
 	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # Needs GCC. Python is not built with the sanitizers, so their runtime must be loaded before it.
+# That runtime would only slow the compiler.
 sanitize: $(READY)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 CXX="$(CXX)" FLASH_ATTN_FUNC_CXXFLAGS="$(SANITIZERS)" \
+		ASAN_OPTIONS=detect_leaks=0 CXX="env -u LD_PRELOAD $(CXX)" \
+		FLASH_ATTN_FUNC_CXXFLAGS="$(SANITIZERS)" \
 		$(BIN)/python -m pytest --capture=sys tests/backends/native_cpu \
 		--ignore tests/backends/native_cpu/test_cache.py $(ARGS)
 
