@@ -1,4 +1,4 @@
-"""Makes a public function one leaf to torch.fx and to Dynamo, and routes calls on DTensors."""
+"""Makes a public function one leaf to torch.fx and to Dynamo, and routes tensor subclasses."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.overrides import handle_torch_function
 
 from .._distributed.detection import any_dtensor
 from .._interface.mods import Recording, record
 from .._settings import run_on, this_thread
 from . import dynamo_leaves
 from .fx import record_if_proxied
+from .subclasses import as_plain, overriding, subclassed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _MODS = ("score_mod", "mask_mod")
@@ -41,7 +43,11 @@ def leaf(function: Function) -> Function:
     takes_mods = "score_mod" in parameters
 
     def route(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any_dtensor((*args, *kwargs.values())):
+        values = (*args, *kwargs.values())
+        if subclassed(values):
+            args = tuple(map(as_plain, args))
+            kwargs = {name: as_plain(value) for name, value in kwargs.items()}
+        if any_dtensor(values):
             from .._distributed.sharded import call_on_shards
 
             return call_on_shards(function, args, kwargs)
@@ -54,6 +60,9 @@ def leaf(function: Function) -> Function:
 
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values())
+        if overriders := overriding(values):
+            return handle_torch_function(public, overriders, *args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             # Dynamo performs an import that it traces, so it need not be loaded any earlier.
             # The leaf must come from that import: Dynamo 2.6 classifies closure cells beforehand.
@@ -63,7 +72,7 @@ def leaf(function: Function) -> Function:
                 args, kwargs = _with_mods_recorded(parameters, args, kwargs)
             # Reading the forced back end here makes Dynamo guard on it.
             return LEAVES[position](*args, backend=this_thread.settings.backend, **kwargs)
-        node = record_if_proxied(public, args, kwargs, (*args, *kwargs.values()))
+        node = record_if_proxied(public, args, kwargs, values)
         return route(args, kwargs) if node is None else node
 
     # nnScaler patches a leaf in the module that `__module__` names, where callers look it up.

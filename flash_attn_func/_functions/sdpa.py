@@ -8,13 +8,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._distributed.detection import is_dtensor
 from .._interface.arguments import MASK_DTYPES, heads_first_request
 from .._interface.attend import attend
 from .._interface.scalars import as_bool, as_float, describe
 from .._interface.scale import as_scale
 from .._interface.tensors import as_broadcast, savable, unexpanded
-from .._torch_internals import is_ordinary_type
 from .._torch_internals.interception import torch_sdpa
 from .fx import record_if_proxied
 from .leaf import leaf
@@ -26,6 +24,14 @@ from .sdpa_conventions import (
     torch_would_fuse,
     torch_would_fuse_as_one_row,
 )
+from .sdpa_subclasses import (
+    HandBack,
+    first_opaque,
+    is_causal_bias,
+    warn_of_nested,
+    warn_of_subclass,
+)
+from .subclasses import overriding, subclassed
 
 
 def scaled_dot_product_attention(
@@ -40,14 +46,28 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, differentiable to any order.
 
-    Nested tensors, and subclasses other than DTensor, go to torch's function.
+    A tensor subclass that only carries metadata keeps every derivative, and gives the result the
+    type and metadata that torch's function would. Nested tensors, subclasses with a
+    `__torch_dispatch__` other than DTensor, and those that compute SDPA themselves go to torch's
+    function, with a warning.
+
+    - On the CPU the result has the strides that torch's would have. On other devices a 4-D result
+      is laid out like the query.
+    - Wherever torch allows it, the result can be edited in place, and a mask can be refilled before
+      the backward pass or come from `inference_mode`. For this, training copies a bool mask, as
+      torch does, and a float mask where torch would not fuse the call.
+    - Editing query, key, value or a mask that requires grad before the backward pass raises, as
+      with torch's fused kernels.
+    - Dropout has torch's distribution, but another mask for a given seed.
+    - `torch.nn.attention.sdpa_kernel` has no effect; see `use_backend`.
 
     Args:
         query: (..., heads, length_q, dim). The leading axes of all three tensors broadcast.
         key: (..., kv_heads, length_k, dim).
         value: (..., kv_heads, length_k, dim_v).
         attn_mask: Broadcastable to (..., heads, length_q, length_k). Bool, where True attends, or
-            additive and differentiable, or a `torch.nn.attention.bias.CausalBias`.
+            additive and differentiable, or a `torch.nn.attention.bias.CausalBias`. A broadcast
+            mask is read at its own size.
         dropout_p: The probability of dropping an attention weight. Pass 0.0 for evaluation.
         is_causal: Query i sees the keys j <= i. A tensor `attn_mask` applies as well.
         scale: Defaults to 1 / sqrt(dim). A tensor is differentiable.
@@ -55,6 +75,14 @@ def scaled_dot_product_attention(
 
     Returns:
         (..., heads, length_q, dim_v). A query that sees no key gives zeros.
+
+    Example:
+        >>> x = torch.randn(1, 2, 16, 8)
+        >>> def attend(x):
+        ...     return scaled_dot_product_attention(x, x, x, is_causal=True)
+        >>> out, tangent = torch.func.jvp(attend, (x,), (torch.randn_like(x),))
+        >>> tangent.shape
+        torch.Size([1, 2, 16, 8])
     """
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     node = record_if_proxied(scaled_dot_product_attention, arguments, {}, arguments)
@@ -62,10 +90,23 @@ def scaled_dot_product_attention(
         return node
 
     # A CausalBias is a tensor of arbitrary values whose attributes no graph can carry.
-    bias: Any = attn_mask if _is_causal_bias(attn_mask) else None
+    bias: Any = attn_mask if is_causal_bias(attn_mask) else None
     mask = attn_mask if bias is None else None
-    if any(map(_is_foreign, (query, key, value, mask))):
-        return torch_sdpa(*arguments[:6], scale=scale, enable_gqa=enable_gqa)
+    tensors = query, key, value, mask
+    if any(isinstance(x, Tensor) and x.is_nested for x in tensors):
+        warn_of_nested()
+        return _call_torch(*arguments)
+    if subclassed(tensors):
+        if overriders := overriding(tensors):
+            hand_back = HandBack(scaled_dot_product_attention)
+            with hand_back:
+                out = _call_torch(*arguments)
+            if not hand_back.was_used:
+                warn_of_subclass(overriders[0])
+            return out
+        if (opaque := first_opaque(tensors)) is not None:
+            warn_of_subclass(opaque)
+            return _call_torch(*arguments)
 
     lower_right = None
     if bias is not None:
@@ -83,15 +124,23 @@ def scaled_dot_product_attention(
 scaled_dot_product_attention.__module__ = "flash_attn_func"
 
 
-def _is_causal_bias(mask: object) -> bool:
-    """By its attributes, as importing the class would load Dynamo."""
-    return isinstance(mask, Tensor) and not is_ordinary_type(mask) and hasattr(mask, "seq_len_kv")
-
-
-def _is_foreign(value: object) -> bool:
-    if not isinstance(value, Tensor):
-        return False
-    return value.is_nested or not (is_ordinary_type(value) or is_dtensor(value))
+def _call_torch(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | Tensor | None,
+    enable_gqa: bool,
+) -> Tensor:
+    if isinstance(scale, Tensor):  # torch would read it as a number, and drop its derivatives
+        if scale.numel() != 1 or scale.is_complex():
+            raise ValueError(f"scale must be one real number, got {describe(scale)}")
+        query, scale = query * scale.reshape(()).to(query.device), 1.0
+    return torch_sdpa(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
 
 
 @leaf
@@ -252,5 +301,5 @@ def _attend_folded(
     request = heads_first_request(query, key, value, mask, **options)
     out = cast(Tensor, attend(request))
     if len(batch) > 1:
-        out = out.unflatten(0, [batch[axis] for axis in order]).movedim(axes, order)
+        out = out.reshape(*[batch[axis] for axis in order], *out.shape[1:]).movedim(axes, order)
     return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from .._functions.bypass import warn_of_bypass
 from .._functions.sdpa import scaled_dot_product_attention
+from .._functions.sdpa_subclasses import warn_of_nested
+from .._functions.subclasses import overriding
 from .._settings import Block, Interception, Settings, this_thread
 from .._torch_internals.interception import Override, torch_sdpa, without_function_modes
 
@@ -20,13 +24,45 @@ _torch_fastpath_enabled = torch.backends.mha.get_fastpath_enabled
 _sdpa_operator = torch.ops.aten.scaled_dot_product_attention
 _sdpa_overload = _sdpa_operator.default
 
+_NEED_WEIGHTS_POSITION = list(inspect.signature(_torch_multi_head_attention).parameters).index(
+    "need_weights"
+)
+_NEED_WEIGHTS = (
+    "replace_sdpa cannot reach nn.MultiheadAttention with need_weights=True, its default, which "
+    "builds the weights in quadratic memory. Pass need_weights=False."
+)
+
 
 class replace_sdpa(Block):
     """Send this thread's calls of torch's `scaled_dot_product_attention` to ours.
 
-    That includes the calls inside `nn.MultiheadAttention` and the `nn.Transformer` layers, whose
-    inference fast path is off in the block. A checkpoint recomputes with the attention that its
-    forward pass used, wherever and whenever the backward pass runs. Also works as a decorator.
+    It sees them however the function was imported, and inside `nn.MultiheadAttention` and the
+    `nn.Transformer` layers. Blocks nest, and end cleanly on an error. It also decorates functions,
+    generators and coroutines.
+
+    - `nn.MultiheadAttention` calls no SDPA with `need_weights=True`, its default. That gets a
+      warning, as do nested tensors and subclasses that keep their own attention.
+    - The inference fast path of those layers is off, except for nested input. So
+      `nn.TransformerEncoder` does not zero its padded positions.
+    - A checkpoint, torch's or any `autograd.Function`, recomputes with the attention that its
+      forward pass used, wherever and whenever the backward pass runs.
+    - A tensor's hook or an unpack hook is covered if it was registered in the block, and a module's
+      full backward hook if the module was called there. A hook on a built-in operation's `grad_fn`
+      must open a block of its own.
+    - `torch.compile` follows the block, with one graph for inside it and one for outside. On torch
+      2.6, a block inside a compiled function needs a graph break.
+    - TorchScript is not covered, nor are other threads. For `nn.DataParallel`, decorate the
+      `forward` that they run.
+    - Every other torch call in the block costs one more Python call, so for a small eager model
+      wrap only the forward pass.
+
+    Example:
+        >>> layer = torch.nn.TransformerEncoderLayer(16, 2, dropout=0.0)
+        >>> x = torch.randn(10, 1, 16)
+        >>> with replace_sdpa():
+        ...     out, tangent = torch.func.jvp(layer, (x,), (torch.randn_like(x),))
+        >>> tangent.shape
+        torch.Size([10, 1, 16])
     """
 
     def _changed(self, outer: Settings) -> Settings:
@@ -50,12 +86,27 @@ _multi_head_attention = _with_our_sdpa(_torch_multi_head_attention)
 
 class _Replacement(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is torch_sdpa or func is _sdpa_operator or func is _sdpa_overload:
             if _replacing():
                 func = scaled_dot_product_attention
         elif func is _torch_multi_head_attention and _replacing():
+            if overriding([*args, *kwargs.values()]):
+                return NotImplemented  # their turn: they know torch's function, and not our copy
+            if _needs_weights(args, kwargs):
+                warn_of_bypass(_NEED_WEIGHTS)
             func = _multi_head_attention
-        return func(*args, **(kwargs or {}))
+        elif torch.compiler.is_dynamo_compiling():
+            from ._as_written import call_as_written
+
+            return call_as_written(self, func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _needs_weights(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if len(args) > _NEED_WEIGHTS_POSITION:
+        return bool(args[_NEED_WEIGHTS_POSITION])
+    return bool(kwargs.get("need_weights", True))
 
 
 def _replacing() -> bool:
@@ -67,6 +118,7 @@ def _call_multi_head_attention(module: nn.Module, *args: Any, **kwargs: Any) -> 
     """The module takes nested tensors only on its fast path, which any mode turns off."""
     query: Any = args[0] if args else kwargs.get("query")
     if isinstance(query, torch.Tensor) and query.is_nested and _replacing():
+        warn_of_nested()
         with without_function_modes():
             return nn.Module.__call__(module, *args, **kwargs)
     return nn.Module.__call__(module, *args, **kwargs)

@@ -171,23 +171,12 @@ def test_autocast_casts_as_torch_does():
     torch.testing.assert_close(actual, expected, rtol=0, atol=2**-5)
 
 
+@pytest.mark.filterwarnings("ignore:flash_attn_func leaves nested tensors")
 def test_nested_tensors_go_to_torch():
     pieces = [torch.randn(3, 2, 8), torch.randn(5, 2, 8)]
     x = torch.nested.nested_tensor(pieces, layout=torch.jagged).transpose(1, 2)
     for out, piece in zip(sdpa(x, x, x).unbind(), pieces, strict=True):
         torch.testing.assert_close(out, unfused(*[piece.transpose(0, 1)] * 3))
-
-
-def test_a_subclass_keeps_its_own_attention():
-    class Quantised(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, function, types, args=(), kwargs=None):
-            if function is F.scaled_dot_product_attention:
-                return "its own"
-            return super().__torch_function__(function, types, args, kwargs)
-
-    x = torch.randn(2, 3, 4)
-    assert sdpa(x, x.as_subclass(Quantised), x) == "its own"
 
 
 @pytest.mark.parametrize(

@@ -186,6 +186,7 @@ def test_the_inference_fast_path_is_off(name):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.filterwarnings("ignore:flash_attn_func leaves nested tensors")
 @torch.no_grad()
 def test_nested_tensors_go_to_torch():
     layer = encoder_layer().eval()
@@ -198,6 +199,7 @@ def test_nested_tensors_go_to_torch():
     torch.testing.assert_close(replace_sdpa()(run)(), run())
 
 
+@pytest.mark.filterwarnings("ignore:replace_sdpa cannot reach")
 def test_scripting_still_works_in_the_block():
     module, x = nn.MultiheadAttention(8, 2).eval(), torch.randn(3, 1, 8)
     with replace_sdpa():

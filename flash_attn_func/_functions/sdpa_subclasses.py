@@ -1,0 +1,66 @@
+"""The SDPA drop-in on tensors that may have an attention of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._distributed.detection import is_dtensor
+from .._torch_internals import is_ordinary_type
+from .._torch_internals.interception import torch_sdpa
+from .._torch_internals.subclasses import is_awaited, overrides_operators
+from .bypass import warn_of_bypass
+from .subclasses import overriding, subclassed
+
+_COST = "which may take quadratic memory and lack forward mode and second derivatives"
+
+
+def is_causal_bias(mask: object) -> bool:
+    """By its attributes, as importing the class would load Dynamo."""
+    return isinstance(mask, Tensor) and not is_ordinary_type(mask) and hasattr(mask, "seq_len_kv")
+
+
+def warn_of_nested() -> None:
+    warn_of_bypass(
+        f"flash_attn_func leaves nested tensors to torch's attention, {_COST}. Call "
+        "flash_attn_varlen_func on their values and offsets, or pad them and pass a mask."
+    )
+
+
+def warn_of_subclass(tensor: Tensor) -> None:
+    warn_of_bypass(
+        f"flash_attn_func leaves tensors of type {type(tensor).__name__} to their own attention, "
+        f"{_COST}. Convert them to plain tensors first."
+    )
+
+
+def first_opaque(values: Iterable[object]) -> Tensor | None:
+    """A tensor that may give torch's attention operators a meaning which ours would miss."""
+    for tensor in subclassed(values):
+        if overrides_operators(tensor) and not (is_dtensor(tensor) or is_awaited(tensor)):
+            return tensor
+    return None
+
+
+class HandBack(TorchFunctionMode):
+    """Lets subclasses have a call of torch's SDPA, and gives `ours` the call that they pass on.
+
+    A subclass knows SDPA by its identity, so no other function would do. One that only carries
+    metadata calls it again, and then dresses the result.
+    """
+
+    def __init__(self, ours: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.ours, self.was_used = ours, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not torch_sdpa:
+            return func(*args, **kwargs)
+        if overriding([*args, *kwargs.values()]):
+            return NotImplemented  # which passes the call to them, with this mode still on
+        self.was_used = True
+        return self.ours(*args, **kwargs)

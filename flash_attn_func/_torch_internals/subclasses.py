@@ -1,0 +1,32 @@
+"""What a tensor subclass overrides, and whether torch would heed that now."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from .lookup import private
+
+_subclasses_are_heeded = private(
+    "torch._C._is_torch_function_enabled", "attention on a subclass with a __torch_function__"
+)
+# torch's result of a collective. It waits for its values, and then runs any operator unchanged.
+_AWAITED = "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
+
+
+def overrides_functions(tensor: Tensor) -> bool:
+    """Whether torch would call its `__torch_function__`, which the default one turns off inside."""
+    kind = type(tensor)
+    if kind is Tensor or kind.__torch_function__ is Parameter.__torch_function__:
+        return False
+    return bool(_subclasses_are_heeded())
+
+
+def overrides_operators(tensor: Tensor) -> bool:
+    """Whether it has a `__torch_dispatch__`, so that its memory need not hold its values."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_awaited(tensor: Tensor) -> bool:
+    return (type(tensor).__module__, type(tensor).__name__) == _AWAITED
