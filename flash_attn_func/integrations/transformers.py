@@ -17,26 +17,67 @@ _NAME = "func_attention"
 
 
 def register() -> None:
-    """Make `attn_implementation="func_attention"` available. Calling it again does no harm."""
+    """Make `attn_implementation="func_attention"` available. Calling it again does no harm.
+
+    - Causal, bidirectional, sliding, chunked, padded and packed masks are linear in length, and
+      built without reading a value. An overlay, such as the image blocks of a multimodal model,
+      gets eager attention's dense mask. Your own 4-D bool or float mask is used as given.
+    - An `attention_mask` of all ones counts as padding; omit it to leave the choice of kernel free.
+    - The offsets of `DataCollatorWithFlattening(return_flash_attn_kwargs=True)` keep texts apart.
+      A layer that is not causal follows them only if they end with its tokens, or with those that
+      `attention_mask` keeps, since image encoders are handed the text's offsets.
+    - `output_attentions=True` returns the weights and makes the output from them, in quadratic
+      memory. T5 builds its position bias at full size.
+    - Per-token sinks, or sparse key indices without a mask, raise NotImplementedError.
+    - A model with attention code of its own, such as DeBERTa-v2, warns when it is built. One that
+      takes its layers from a closed list, such as SAM, raises ValueError. For this, three methods
+      of `PreTrainedModel` are wrapped; they do nothing more for other implementations.
+
+    Example:
+        >>> from transformers import AutoModel, LlamaConfig
+        >>> register()
+        >>> config = LlamaConfig(
+        ...     vocab_size=32, hidden_size=16, intermediate_size=16, num_hidden_layers=1,
+        ...     num_attention_heads=2,
+        ... )
+        >>> model = AutoModel.from_config(config, attn_implementation="func_attention")
+        >>> model(torch.tensor([[3, 1, 4]])).last_hidden_state.shape
+        torch.Size([1, 3, 16])
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     from ._transformers.attention import attention_forward
     from ._transformers.mask import build_mask
+    from ._transformers.own_attention import watch_models
 
     AttentionInterface.register(_NAME, attention_forward)
     AttentionMaskInterface.register(_NAME, build_mask)
+    watch_models(_NAME)
 
 
 def packed_attention_mask(position_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
     """The `attention_mask` that keeps apart the sequences packed into each batch row.
 
     It is linear in length, works under vmap, and suits only "func_attention". Each layer adds its
-    own causality and sliding window. Pass the model the same `position_ids` too.
+    own causality and sliding window. Pass the model the same `position_ids` too. The model raises
+    NotImplementedError for chunked attention, and for a sliding window that it does not pass to its
+    attention function.
 
     Args:
         position_ids: Integers (batch, length) or (length,). A sequence begins wherever a position
             is not one more than the last.
         attention_mask: Of the same shape, with 0 or False for padding.
+
+    Returns:
+        An int32 tensor of four axes, which transformers passes on untouched.
+
+    Example:
+        >>> position_ids = torch.tensor([[0, 1, 2, 0, 1]])  # texts of 3 and 2 tokens
+        >>> inputs = {
+        ...     "input_ids": torch.tensor([[3, 1, 4, 1, 5]]),
+        ...     "position_ids": position_ids,
+        ...     "attention_mask": packed_attention_mask(position_ids),
+        ... }  # for model(**inputs)
     """
     device: Any = getattr(position_ids, "device", "cpu")
     positions = as_integers("position_ids", position_ids, device)

@@ -64,7 +64,8 @@ def attention_forward(
     if _wants_weights(module, kwargs):
         # Attribution methods differentiate in the weights, so the output must be made from them.
         weights = torch.nn.functional.dropout(attention_weights(q, k, **options), dropout)
-        out = weights.unflatten(1, (value.shape[1], -1)) @ value.unsqueeze(2)
+        groups = value.shape[1], weights.shape[1] // value.shape[1]
+        out = weights.reshape(weights.shape[0], *groups, *weights.shape[2:]) @ value.unsqueeze(2)
         return out.flatten(1, 2).transpose(1, 2).contiguous(), weights
     deterministic = kwargs.get("deterministic") or False
     out = flash_attn_func(q, k, v, dropout_p=dropout, deterministic=deterministic, **options)

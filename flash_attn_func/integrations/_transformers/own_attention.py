@@ -1,0 +1,123 @@
+"""Notices the layers that transformers builds under our name, but that never call our function.
+
+transformers accepts a registered name for every model, and has no hook for one being built.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, partial, wraps
+from typing import Any, NoReturn
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..._functions.bypass import warn_of_bypass
+
+# Of a layer's class.
+_ATTENTION = re.compile("Attention|Attn")
+_LINEAR_KINDS = re.compile(
+    "Deformable|Pooling|Local|Sparse|TransientGlobal|MixerGated|AudioAttention"
+)
+# Of the names in its code.
+_ASKS_FOR_A_FUNCTION = re.compile("ATTENTION_FUNCTIONS|get_interface")
+_ATTENDS = re.compile("softmax|scaled_dot_product_attention|attention_forward", re.IGNORECASE)
+
+_SDPA_REMEDY = (
+    'Load the model with attn_implementation="sdpa", and call it inside '
+    "`with flash_attn_func.replace_sdpa():`."
+)
+_EAGER_REMEDY = (
+    'Load the model with attn_implementation="eager" to accept that, or edit the layer to call '
+    "flash_attn_func.scaled_dot_product_attention."
+)
+
+
+@cache  # so that each method is wrapped once
+def watch_models(name: str) -> None:
+    """Check each model that is built with, or switched to, the implementation of this name."""
+    _follow("get_correct_attn_implementation", partial(_explain_closed_lists, name))
+    _follow("post_init", partial(_warn_of_own_attention, name))
+    _follow("set_attn_implementation", partial(_warn_of_own_attention, name))
+
+
+def _follow(method_name: str, check: Callable[[PreTrainedModel], None]) -> None:
+    method = getattr(PreTrainedModel, method_name, None)
+    if method is None:
+        return
+
+    @wraps(method)
+    def checked(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        result = method(model, *args, **kwargs)
+        check(model)
+        return result
+
+    setattr(PreTrainedModel, method_name, checked)
+
+
+def _explain_closed_lists(name: str, model: PreTrainedModel) -> None:
+    """Some models look their layer's class up by the name, which would raise a bare KeyError."""
+    if model.config._attn_implementation != name:
+        return
+    for model_class in type(model).__mro__:
+        namespace = getattr(sys.modules.get(model_class.__module__), "__dict__", {})
+        for variable, classes in list(namespace.items()):
+            is_list = variable.endswith("ATTENTION_CLASSES") and isinstance(classes, dict)
+            if is_list and "eager" in classes:
+                classes.setdefault(name, partial(_refuse, name, classes))
+
+
+def _refuse(name: str, classes: dict[str, Any], *args: object, **kwargs: object) -> NoReturn:
+    raise ValueError(
+        f'attn_implementation="{name}" cannot reach {classes["eager"].__name__}, which has '
+        f"attention code of its own. {_SDPA_REMEDY if 'sdpa' in classes else _EAGER_REMEDY}"
+    )
+
+
+def _warn_of_own_attention(name: str, model: PreTrainedModel) -> None:
+    for owner, layer in _layers(model, model):
+        config = getattr(layer, "config", owner.config)
+        chosen = getattr(config, "_attn_implementation", owner.config._attn_implementation)
+        if chosen == name and _has_own_attention(type(layer)):
+            calls_sdpa = "scaled_dot_product_attention" in _names_in_code(type(layer))
+            warn_of_bypass(
+                f'attn_implementation="{name}" has no effect on {type(layer).__name__}, which runs '
+                "attention code of its own and may take quadratic memory. "
+                f"{_SDPA_REMEDY if calls_sdpa and owner._supports_sdpa else _EAGER_REMEDY}"
+            )
+
+
+def _layers(
+    owner: PreTrainedModel, module: nn.Module
+) -> Iterator[tuple[PreTrainedModel, nn.Module]]:
+    """Each layer with the innermost model around it, as the parts of a model choose separately."""
+    for child in module.children():
+        if isinstance(child, PreTrainedModel):
+            yield from _layers(child, child)
+        else:
+            yield owner, child
+            yield from _layers(owner, child)
+
+
+@cache
+def _has_own_attention(layer_class: type) -> bool:
+    if not _ATTENTION.search(layer_class.__name__) or _LINEAR_KINDS.search(layer_class.__name__):
+        return False
+    names = _names_in_code(layer_class)
+    return bool(_ATTENDS.search(names)) and not _ASKS_FOR_A_FUNCTION.search(names)
+
+
+def _names_in_code(layer_class: type) -> str:
+    """The globals and attributes that its methods mention. torch's own layers do not count: models
+    use nn.MultiheadAttention to pool with a single query."""
+    methods = [
+        inspect.unwrap(member)
+        for base in layer_class.__mro__
+        if not base.__module__.startswith("torch.")
+        for member in vars(base).values()
+        if inspect.isfunction(member)
+    ]
+    return " ".join(name for m in methods if inspect.isfunction(m) for name in m.__code__.co_names)
