@@ -5,6 +5,7 @@ asks a builder for the NumPy work. The front end sees only types and constants. 
 combination of those it runs once, and its calls of the builder are replayed from then on.
 """
 
+from contextlib import contextmanager
 from copy import copy
 from functools import wraps
 from typing import NamedTuple
@@ -40,12 +41,21 @@ def replay_operations():
             setattr(owner, name, _replaying(getattr(owner, name)))
 
 
+@contextmanager
+def not_replaying():
+    builder.__class__ = type("Plain", (InterpreterBuilder,), {})
+    try:
+        yield
+    finally:
+        builder.__class__ = InterpreterBuilder
+
+
 def _replaying(operation):
     recordings = {}
 
     @wraps(operation)
     def replayed(*arguments, **named):
-        if type(builder) is not InterpreterBuilder:  # within another operation's recording
+        if type(builder) is not InterpreterBuilder:  # being recorded, or `not_replaying`
             return operation(*arguments, **named)
         given = *arguments, *(x for name, x in named.items() if name[0] != "_")
         key = *named, *[x.type.name if type(x) is tl.tensor else repr(x) for x in given]
