@@ -8,7 +8,7 @@ from torch import func
 
 import flash_attn_func as fa
 
-from .overheads import quick_float16_products
+from .overheads import quick_reference
 
 
 def probes(tensors, seed):
@@ -81,9 +81,9 @@ def check(case, derivative, backend=None, mask_backend="tiled"):
     with fa.use_backend(backend):
         actual = derivative(function, tensors)
     reference, _ = case.bind(fa.reference, dropout_mask=case.dropout_mask(mask_backend))
-    expected = derivative(reference, tuple(t.double() for t in tensors))
     half = case.dtype.itemsize == 2
-    with quick_float16_products():
+    with quick_reference():
+        expected = derivative(reference, tuple(t.double() for t in tensors))
         plain = derivative(reference, tensors) if half else [None] * len(expected)
     for ours, exact, rounded in zip(actual, expected, plain, strict=True):
         if half:
