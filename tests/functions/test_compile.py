@@ -15,6 +15,7 @@ import flash_attn_func as fa
 
 from ..support.cases import offsets_of
 from ..support.compare import gradients
+from ..support.forking import run_forked
 from ..support.tools import qkv, randn, run_python
 
 BACKENDS = ["aot_eager", "inductor"]
@@ -215,8 +216,10 @@ def test_lengths_compile_once(packed, backend, dropout):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("first", ["import torch._dynamo", "import torch"])
-def test_tangents_in_either_import_order(first):
+@pytest.mark.parametrize(
+    ("first", "run"), [("import torch._dynamo", run_forked), ("import torch", run_python)]
+)
+def test_tangents_in_either_import_order(first, run):
     script = f"""
 {first}
 import torch
@@ -229,7 +232,7 @@ x = torch.randn(1, 4, 3, 2, 4)
 result = torch.compile(tangent, fullgraph=True, backend="aot_eager")(x)
 print(torch.allclose(result, tangent(x)), bool(result.any()))
 """
-    assert run_python("-c", script).split() == ["True", "True"]
+    assert run("-c", script).split() == ["True", "True"]
 
 
 @pytest.mark.parametrize("learned_mask", [False, True])
