@@ -24,14 +24,8 @@ from .sdpa_conventions import (
     torch_would_fuse,
     torch_would_fuse_as_one_row,
 )
-from .sdpa_subclasses import (
-    HandBack,
-    first_opaque,
-    is_causal_bias,
-    warn_of_nested,
-    warn_of_subclass,
-)
-from .subclasses import overriding, subclassed
+from .sdpa_subclasses import HandBack, first_opaque, warn_of_nested, warn_of_subclass
+from .subclasses import is_causal_bias, overriding, subclassed
 
 
 def scaled_dot_product_attention(

@@ -9,18 +9,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._distributed.detection import is_dtensor
-from .._torch_internals import is_ordinary_type
 from .._torch_internals.interception import torch_sdpa
 from .._torch_internals.subclasses import is_awaited, overrides_operators
 from .bypass import warn_of_bypass
 from .subclasses import overriding, subclassed
 
 _COST = "which may take quadratic memory and lack forward mode and second derivatives"
-
-
-def is_causal_bias(mask: object) -> bool:
-    """By its attributes, as importing the class would load Dynamo."""
-    return isinstance(mask, Tensor) and not is_ordinary_type(mask) and hasattr(mask, "seq_len_kv")
 
 
 def warn_of_nested() -> None:

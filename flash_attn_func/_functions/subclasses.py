@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_internals import beneath_transforms, is_ordinary_type, is_transformed
-from .._torch_internals.subclasses import overrides_functions, overrides_operators
+from .._torch_internals import is_ordinary_type
+from .._torch_internals.subclasses import innermost, overrides_functions, overrides_operators
 
 
 def subclassed(values: Iterable[object]) -> list[Tensor]:
@@ -22,10 +22,9 @@ def subclassed(values: Iterable[object]) -> list[Tensor]:
     found = []
     for value in values:
         if isinstance(value, Tensor):
-            if not traced and is_transformed(value):
-                value, _ = beneath_transforms(value)
-            if not is_ordinary_type(value):
-                found.append(value)
+            tensor = value if traced else innermost(value)
+            if not is_ordinary_type(tensor):
+                found.append(tensor)
     return found
 
 
@@ -38,8 +37,17 @@ def overriding(values: Iterable[object]) -> list[Tensor]:
     ]
 
 
+def is_causal_bias(mask: object) -> bool:
+    """By its attributes, as importing the class would load Dynamo."""
+    return isinstance(mask, Tensor) and not is_ordinary_type(mask) and hasattr(mask, "seq_len_kv")
+
+
 def as_plain(value: Any) -> Any:
     """A differentiable alias without the subclass, unless its values need that."""
+    if is_causal_bias(value):  # whose values are arbitrary
+        raise TypeError(
+            "attn_mask may be a CausalBias only in scaled_dot_product_attention; pass causal=True"
+        )
     if any(not overrides_operators(tensor) for tensor in subclassed([value])):
         return Tensor.as_subclass(value, Tensor)
     return value

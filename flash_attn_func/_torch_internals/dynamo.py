@@ -1,13 +1,14 @@
-"""What Dynamo has met so far in the frame that it is tracing."""
+"""What Dynamo has met so far in the frame that it is tracing, and which frames it leaves alone."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .lookup import private, require
+from .lookup import first_missing, private, require
 
 _FEATURE = "noticing what escapes the recording of a compiled score_mod"
 
@@ -36,3 +37,25 @@ def trace_progress() -> tuple[str, int, int]:
         sum(isinstance(variable, context) for variable in tracked),
         sum(not isinstance(result, (torch.Size, int, torch.SymInt)) for result in uses),
     )
+
+
+def higher_order_type() -> Any:
+    """For `isinstance`: the operators that take functions, as a compiled checkpoint is one."""
+    return private("torch._ops.HigherOrderOperator", "replace_sdpa in a compiled checkpoint", ())
+
+
+def never_a_frame_of_its_own(function: Callable[..., Any]) -> None:
+    """Dynamo still traces into it, but does not compile it when uncompiled code calls it.
+
+    `torch.compiler.disable` would break the graph instead, and load Dynamo.
+    """
+    feature = "compiling less under replace_sdpa"
+    if torch.__version__ < "2.7":
+        if skip := private("torch._C._dynamo.eval_frame.skip_code", feature):
+            skip(function.__code__)
+        return
+    apply = private("torch._C._dynamo.eval_frame.set_code_exec_strategy", feature)
+    strategy = private("torch._C._dynamo.eval_frame._FrameExecStrategy", feature)
+    action = private("torch._C._dynamo.eval_frame._FrameAction", feature)
+    if first_missing(apply, strategy, action) is None:
+        apply(function.__code__, strategy(action.SKIP, action.SKIP))  # nor what it calls

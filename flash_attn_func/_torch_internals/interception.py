@@ -26,20 +26,12 @@ torch_sdpa = private(
 without_function_modes = private(
     "torch._C.DisableTorchFunction", "nn.MultiheadAttention on nested tensors", nullcontext
 )
-_HigherOrder = private(
-    "torch._ops.HigherOrderOperator", "replace_sdpa in a compiled checkpoint", ()
-)
 
 _FEATURE = "carrying use_backend or replace_sdpa into a checkpoint's rerun"
 _Frame = private("torch.utils.checkpoint._CheckpointFrame", _FEATURE)
 _Node = private("torch.autograd.function.BackwardCFunction", _FEATURE)
 _node_entry = private("torch.autograd.function.BackwardCFunction.apply", _FEATURE)
 _engine = private("torch.autograd.Variable._execution_engine", _FEATURE)
-
-
-def is_higher_order(func: object) -> bool:
-    """Whether it is an operator that takes functions, as a compiled checkpoint is."""
-    return isinstance(func, _HigherOrder)
 
 
 class Override(NamedTuple):

@@ -20,11 +20,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._functions.trace_time import run_while_tracing
-from .._torch_internals.interception import is_higher_order
+from .._torch_internals.dynamo import higher_order_type
 
 _ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
 _ARITHMETIC += ["lshift", "rshift", "and", "or", "xor"]
 _COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
+_HIGHER_ORDER = higher_order_type()
 _RUN_THEIR_FUNCTIONS = ("tag_activation_checkpoint", "cond", "while_loop", "scan", "map_impl")
 _NESTED_COMPILE_REGION = "invoke_subgraph"
 
@@ -60,7 +61,7 @@ _PYTHON_METHODS = {
 
 
 def call_as_written(mode: TorchFunctionMode, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if is_higher_order(func):
+    if isinstance(func, _HIGHER_ORDER):
         return _call_higher_order(mode, func, args, kwargs)
     # Dynamo can neither hash nor name every Python function.
     if isinstance(func, FunctionType):

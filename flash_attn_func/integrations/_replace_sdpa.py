@@ -17,6 +17,7 @@ from .._functions.sdpa import scaled_dot_product_attention
 from .._functions.sdpa_subclasses import warn_of_nested
 from .._functions.subclasses import overriding
 from .._settings import Block, Interception, Settings, this_thread
+from .._torch_internals.dynamo import never_a_frame_of_its_own
 from .._torch_internals.interception import Override, torch_sdpa, without_function_modes
 
 _torch_multi_head_attention = F.multi_head_attention_forward
@@ -101,6 +102,10 @@ class _Replacement(TorchFunctionMode):
 
             return call_as_written(self, func, args, kwargs)
         return func(*args, **kwargs)
+
+
+# Or it would be compiled anew for each torch call in a frame that Dynamo skips, such as DDP's.
+never_a_frame_of_its_own(_Replacement.__torch_function__)
 
 
 def _needs_weights(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

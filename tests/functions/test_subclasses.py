@@ -144,6 +144,12 @@ def test_masks_and_a_learned_scale_beside_a_subclass(mask):
     assert_close(derivative(q.as_subclass(Bare)), plain(expected))
 
 
+def test_the_flash_functions_refuse_a_causal_bias():
+    x = randn(1, 3, 2, 4)
+    with pytest.raises((TypeError, NotImplementedError), match="CausalBias"):
+        fa.flash_attn_func(x, x, x, attn_mask=causal_upper_left(3, 3))
+
+
 @pytest.mark.parametrize("kind", ["monai", "torch"])
 def test_a_layer_on_scans(kind):
     if kind == "monai":

@@ -99,3 +99,19 @@ def test_attention_inside_an_operator_that_takes_functions(name):
     assert "scaled_dot_product_attention" not in code
     torch.testing.assert_close(actual, attend(attend(x)) if name == "nested region" else attend(x))
     assert not torch.overrides.has_torch_function((x,))
+
+
+def test_calls_in_a_skipped_frame_are_not_compiled():
+    @torch.compiler.disable(recursive=False)
+    def skipped(x):
+        return F.scaled_dot_product_attention(x.sin(), x.cos(), x.exp())
+
+    graphs, x = [], torch.rand(1, 2, 3, 4)
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda x: skipped(x * 2), backend=lambda graph, _: graphs.append(graph.code) or graph
+    )
+    with replace_sdpa():
+        actual = compiled(x)
+    torch.testing.assert_close(actual, skipped(x * 2))
+    assert not [code for code in graphs if any(name in code for name in ("sin", "cos", "exp"))]
