@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+LEFT_OUT = "Left out:"
 _ROOT = Path(__file__).parents[2]
 _SECONDS_TO_SUM_UP = 10  # between the interrupt and the kill, in which pytest prints its failures
 _OUTCOME = re.compile(r"(?:^|\s)(PASSED|FAILED|ERROR)\s")
@@ -17,7 +18,7 @@ _OUTCOME = re.compile(r"(?:^|\s)(PASSED|FAILED|ERROR)\s")
 
 def _command(workers, test_seconds, more):
     command = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "-rN", "--tb=short", "--color=no"]
-    command.append("--continue-on-collection-errors")
+    command += ["--continue-on-collection-errors", "-p", f"{__package__}.missing_packages"]
     if workers > 1 and importlib.util.find_spec("xdist"):  # which also replaces one that crashes
         command += [f"--numprocesses={workers}", "--max-worker-restart=1000"]
         if importlib.util.find_spec("pytest_timeout"):
@@ -54,4 +55,6 @@ def run_tests(log, workers, test_seconds, deadline, more):
     outcomes = [(found[1], line) for line in lines if (found := _OUTCOME.search(line))]
     failed = [line.strip() for outcome, line in outcomes if outcome != "PASSED"]
     summary = f"{len(outcomes) - len(failed)} passed and {len(failed)} failed; see {log.name}"
-    return {"status": "FAILED" if failed else status, "detail": "\n".join([summary, *failed])}
+    left_out = [line for line in lines if line.startswith(LEFT_OUT)]
+    detail = "\n".join([summary, *failed, *left_out])
+    return {"status": "FAILED" if failed else status, "detail": detail}
