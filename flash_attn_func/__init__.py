@@ -20,7 +20,7 @@ from ._settings import use_backend
 from .integrations._patch_flash_attn import patch_flash_attn
 from .integrations._replace_sdpa import replace_sdpa
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "attention_weights",
