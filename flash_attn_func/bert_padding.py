@@ -72,9 +72,8 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
         [[5, 6], [7, 0]]
     """
     batch, seqlen = as_size("batch", batch), as_size("seqlen", seqlen)
-    return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(
-        0, (batch, seqlen)
-    )
+    padded = index_put_first_axis(hidden_states, indices, batch * seqlen)
+    return padded.reshape(batch, seqlen, *padded.shape[1:])
 
 
 def unpad_input(

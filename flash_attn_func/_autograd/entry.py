@@ -15,9 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._onnx import run_in_plain_ops
 from .._ops import LIBRARY, OPERATORS, Operator, call_operator
 from .._problem import Problem, Results, flatten
 from .._torch_internals import TRANSFORM_DISPATCH_KEY, legacy_vmap
+from .._torch_internals.onnx_export import is_exporting_to_onnx
 from .functions import run_differentiably
 
 
@@ -25,13 +27,17 @@ def differentiable_forward(problem: Problem) -> Results:
     """A pass that a public function asks for, with every derivative. Tracers see one operator."""
     if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
         return run_differentiably(problem)
+    if is_exporting_to_onnx():
+        return run_in_plain_ops(problem)
     header, tensors = flatten(problem)
     return dict(zip(header.results, call_operator(header, tensors), strict=True))
 
 
 def _differentiable_kernel(operator: Operator, *arguments: Any) -> Sequence[Tensor | None]:
     problem = operator.problem(arguments)
-    return operator.returned(problem, run_differentiably(problem))
+    # The ONNX exporter traces a program from torch.export again, and so arrives here.
+    run = run_in_plain_ops if is_exporting_to_onnx() else run_differentiably
+    return operator.returned(problem, run(problem))
 
 
 for _operator in OPERATORS.values():

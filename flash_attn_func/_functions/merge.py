@@ -64,7 +64,7 @@ def merge_attention(
     shares = [(logit - peak).exp() for logit in logits]
     total = reduce(torch.add, shares).masked_fill(no_key, 1.0)
 
-    weights = ((share / total).mT.unsqueeze(-1) for share in shares)
+    weights = ((share / total).transpose(-2, -1).unsqueeze(-1) for share in shares)
     merged = reduce(torch.add, (out * weight for out, weight in zip(outs, weights, strict=True)))
     return merged.to(dtype), (total.log() + peak).masked_fill(no_key, -torch.inf)
 

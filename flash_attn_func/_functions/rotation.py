@@ -33,7 +33,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     half, wide = cos.shape[-1], accumulation_dtype(x.dtype)
     cos, sin = cos.to(wide).unsqueeze(-2), sin.to(wide).unsqueeze(-2)
     axis, shape = (-1, (half, 2)) if interleaved else (-2, (2, half))
-    real, imaginary = x[..., : 2 * half].to(wide).unflatten(-1, shape).unbind(axis)
+    real, imaginary = x[..., : 2 * half].to(wide).reshape(*x.shape[:-1], *shape).unbind(axis)
     parts = (real * cos).addcmul(imaginary, -sin), (real * sin).addcmul(imaginary, cos)
     rotated = torch.stack(parts, axis).flatten(-2).to(x.dtype)
     return rotated if 2 * half == x.shape[-1] else torch.cat([rotated, x[..., 2 * half :]], -1)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import differentiable_forward
+from .._torch_internals.onnx_export import is_exporting_to_onnx
 from .arguments import Request
 from .dropout import generator_restored_on_error, with_dropout_source, with_seeds
 
@@ -40,5 +41,7 @@ def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor
     no_key = lse == -torch.inf
     lse = lse.masked_fill(no_key, 0.0)  # infinities would turn higher derivatives into NaN
     margin = lse - sinks
-    out = (out * margin.sigmoid().mT.unsqueeze(-1)).to(out.dtype)
+    out = (out * margin.sigmoid().transpose(-2, -1).unsqueeze(-1)).to(out.dtype)
+    if is_exporting_to_onnx():  # where logsigmoid is log(sigmoid), and loses a negative margin
+        lse, margin = torch.maximum(lse, sinks), margin.abs()
     return out, torch.where(no_key, sinks, lse - F.logsigmoid(margin))

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._backends.paging import token_places
 from .._ops.value_checks import LENGTHS_IN_TABLE, checked_indices
 from .._problem import Problem, present
+from .._torch_internals.onnx_export import is_exporting_to_onnx
 from .tensors import as_int32, as_integers
 from .tracing import is_readable
 
@@ -27,6 +28,8 @@ def with_pages_copied(problem: Problem) -> Problem:
     The copy is made by differentiable tensor ops. It may be longer than the sequences' total; its
     last tokens then belong to none.
     """
+    if is_exporting_to_onnx():  # whose graph has no backward pass
+        return problem
     table, offsets = present(problem.layout.block_table)[0], present(problem.layout.cu_seqlens_k)[0]
     (sequences, pages), (blocks, page_size) = table.shape, problem.k.shape[:2]
     capacity, longest = pages * page_size, problem.options.max_seqlen_k

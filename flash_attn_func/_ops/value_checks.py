@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._onnx import in_range
 from .._problem import Problem, present
 from .._torch_internals import assert_on_device, version
+from .._torch_internals.onnx_export import is_exporting_to_onnx
 from .operators import LIBRARY
 
 # Where nothing runs after a failed assert, so that a check once launched need not be repeated.
@@ -94,6 +96,8 @@ def check_sequence_offsets(problem: Problem) -> None:
 
 def checked_indices(indices: Tensor, stop: int, name: str) -> Tensor:
     """A copy of `indices`, which must lie in [0, stop). Works under vmap and compile."""
+    if is_exporting_to_onnx():
+        return in_range(indices, stop)
     return torch.ops.flash_attn_func.checked_indices.default(indices, stop, name)
 
 

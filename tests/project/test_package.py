@@ -13,9 +13,8 @@ fa.flash_attn_qkvpacked_func(x, dropout_p=0.1).sum().backward()
 assert not torch.cuda.is_initialized()
 print(*sys.modules)
 """
-    unwanted = (
-        "nnscaler slapo transformers flash_attn torch._dynamo flash_attn_func._backends.triton"
-    )
+    unwanted = "nnscaler slapo transformers flash_attn onnx onnxscript torch.onnx torch._dynamo "
+    unwanted += "flash_attn_func._backends.triton"
     assert not set(unwanted.split()) & set(run_python("-c", script).split())
 
 

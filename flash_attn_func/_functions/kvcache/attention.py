@@ -103,8 +103,8 @@ def _attend_to_pages(q: Tensor, step: Step, longest: int) -> tuple[Tensor, Tenso
         q.flatten(0, 1), k, v, cu_q, F.pad(lengths.cumsum(0), (1, 0)), length_q, longest,
         block_table=table, return_lse=True, **_score_options(step),
     )  # fmt: skip
-    lse = lse.unflatten(1, (batch, length_q)).transpose(0, 1).contiguous()
-    return out.unflatten(0, (batch, length_q)), lse
+    lse = lse.reshape(lse.shape[0], batch, length_q).transpose(0, 1).contiguous()
+    return out.reshape(batch, length_q, *out.shape[1:]), lse
 
 
 def _without_leftpad(step: Step, sequences: Tensor, longest: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,158 @@
+"""Models export as they stand, or are refused with a reason."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.testing import assert_close
+
+import flash_attn_func as fa
+from flash_attn_func.bert_padding import pad_input, unpad_input
+from flash_attn_func.layers.rotary import apply_rotary_emb
+
+from ..support.models import model_pair, padded_tokens
+from .exporting import EXPORTERS, EXPORTS_EVERYTHING, exported, session_of
+
+SEQUENCES = {0: "batch", 1: "length"}
+each_exporter = pytest.mark.parametrize("exporter", EXPORTERS[: 2 if EXPORTS_EVERYTHING else 1])
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(6, 24)
+
+    def forward(self, x):
+        qkv = self.project(x).unflatten(-1, (3, 2, 4))
+        return fa.flash_attn_qkvpacked_func(qkv, 0.1 * self.training, causal=True)
+
+
+class Holding(nn.Module):
+    """Calls `function(module, tensors)`, with the module's parameters as its own."""
+
+    def __init__(self, module, function):
+        super().__init__()
+        self.module, self.function = module, function
+
+    def forward(self, tensors):
+        return self.function(self.module, tensors)
+
+
+def test_lengths_stay_dynamic_after_unflatten():
+    model = Holding(Attention(), lambda layer, tensors: layer(tensors["x"]))
+    run = exported("torchscript", model, {"x": torch.randn(2, 5, 6)}, {"x": SEQUENCES})
+    for x in (torch.randn(3, 9, 6), torch.randn(1, 1, 6)):
+        assert_close(run({"x": x}), [model({"x": x})])
+
+
+def test_a_program_from_torch_export():
+    model, x = Attention().eval(), torch.randn(3, 9, 6)
+    program = torch.export.export(model, (x.cos(),), strict=False)
+    assert torch.ops.flash_attn_func.forward.default in [n.target for n in program.graph.nodes]
+    run = session_of(torch.onnx.export(program, (), dynamo=True, verbose=False).model_proto)
+    assert_close(run({"x": x}), [model(x)])
+
+
+@each_exporter
+def test_a_torch_layer_under_replace_sdpa(exporter):
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    model = Holding(layer, lambda layer, x: layer(x["x"], src_key_padding_mask=x["padding"]))
+
+    def inputs(batch):
+        return {
+            "x": torch.randn(batch, 5, 8),
+            "padding": torch.arange(5) > torch.arange(batch)[:, None],
+        }
+
+    with fa.replace_sdpa():  # torch's layer fixes its length under the TorchScript exporter
+        run = exported(exporter, model, inputs(2), {"x": {0: "batch"}, "padding": {0: "batch"}})
+    tensors = inputs(4)
+    assert_close(run(tensors), [model(tensors)])
+
+
+@each_exporter
+def test_a_transformers_model(exporter):
+    def logits(model, tokens):
+        return model(**tokens, use_cache=False).logits
+
+    ours, eager = model_pair("gemma2", num_hidden_layers=1)
+    example, tokens = padded_tokens("right", (3, 2)), padded_tokens("left")
+    run = exported(exporter, Holding(ours, logits), example, dict.fromkeys(example, SEQUENCES))
+    real = tokens["attention_mask"].bool()
+    assert_close(run(tokens)[0][real], logits(eager, tokens)[real])
+
+
+@each_exporter
+def test_a_block_mask_in_half_precision(exporter):
+    def mask_mod(b, h, i, j):
+        return (i >= j) & (j != 3)
+
+    blocks = create_block_mask(mask_mod, None, None, 20, 20, device="cpu", BLOCK_SIZE=8)
+
+    def attend(x):
+        return fa.flex_attention(x["q"], x["q"], x["q"], block_mask=blocks)
+
+    run = exported(exporter, attend, {"q": torch.randn(2, 2, 20, 4).half()}, {"q": {0: "batch"}})
+    q = torch.randn(3, 20, 2, 4).half()
+    expected = fa.reference.flash_attn_func(*[q.double()] * 3, mask_mod=mask_mod)
+    assert_close(run({"q": q.transpose(1, 2).contiguous()})[0], expected.transpose(1, 2).half())
+
+
+@each_exporter
+def test_unpadding_and_rotary_embeddings(exporter):
+    def block(x):
+        q, indices, offsets, longest, _ = unpad_input(x["q"], x["real"])
+        q = apply_rotary_emb(q, x["table"].cos(), x["table"].sin(), cu_seqlens=offsets)
+        out = fa.flash_attn_varlen_func(q, q, q, offsets, offsets, longest, longest)
+        out = pad_input(out, indices, *x["real"].shape)
+        return apply_rotary_emb(out, x["table"].cos(), x["table"].sin(), interleaved=True)
+
+    def inputs(*lengths):
+        real = padded_tokens("left", lengths)["attention_mask"]
+        return {"q": torch.randn(*real.shape, 2, 6), "real": real, "table": torch.randn(4096, 2)}
+
+    run = exported(exporter, block, inputs(3, 2), {"q": SEQUENCES, "real": SEQUENCES})
+    tensors = inputs(4, 7, 1)
+    assert_close(run(tensors), [block(tensors)])
+
+
+REFUSED = {
+    "dropout_p must be 0 in an ONNX export, got 0.1": lambda q: fa.flash_attn_func(q, q, q, 0.1),
+    "cannot write k and v into the cache": lambda q: fa.flash_attn_with_kvcache(
+        q, q.clone(), q.clone(), q, q, cache_seqlens=0
+    ),
+}
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.parametrize("reason", REFUSED)
+def test_what_has_no_right_graph_is_refused(exporter, reason):
+    with pytest.raises(Exception, match=reason):
+        exported(exporter, lambda x: REFUSED[reason](x["q"]), {"q": torch.randn(2, 3, 2, 4)})
+
+
+def test_a_derivative_pass_is_refused():
+    def tangent(q):
+        return torch.func.jvp(lambda q: fa.flash_attn_func(q, q, q), (q,), (q,))[1]
+
+    q = torch.randn(2, 3, 2, 4)
+    graph = make_fx(tangent)(q)
+    with pytest.raises(NotImplementedError, match="tangent pass cannot be exported to ONNX"):
+        exported("torchscript", lambda x: graph(x["q"]), {"q": q})
+
+
+def test_bits_of_integers_need_the_dynamo_exporter():
+    def attend(x):
+        return fa.flash_attn_func(*[x["q"]] * 3, mask_mod=lambda b, h, i, j: (i ^ j) < 2)
+
+    with pytest.raises(NotImplementedError, match=r"bitwise xor .* dynamo=True"):
+        exported("torchscript", attend, {"q": torch.randn(2, 3, 2, 4)})
+
+
+def test_other_tracers_still_get_the_operator_after_an_export():
+    model, x = Attention().eval(), torch.randn(2, 5, 6)
+    torch.onnx.export(model, (x,), io.BytesIO(), dynamo=False)
+    assert "flash_attn_func::forward" in str(torch.jit.trace(model, (x,)).graph)
