@@ -12,6 +12,7 @@ from functools import cache
 import numpy as np
 import torch
 import ttsem
+from triton._C.libtriton import passes
 from triton.backends import backends
 from ttsem import mlir, ops, pidraces, values
 
@@ -26,6 +27,8 @@ def compile_for_ttsem():
     mlir.enable_generic_printing()
     # The same products, summed in BLAS's order in place of one at a time.
     ops._fma_chain = lambda a, b, c, dtype: np.asarray(a, dtype) @ np.asarray(b, dtype) + c
+    # Up to half the compiling. It only chooses which thread copies what, and ttsem has no threads.
+    passes.ttgpuir.add_coalesce_async_copy = lambda manager: None
     for backend in backends.values():
         backend.compiler.add_stages = _stopping_early(backend.compiler.add_stages)
 

@@ -57,10 +57,13 @@ def _replaying(operation):
     def replayed(*arguments, **named):
         if type(builder) is not InterpreterBuilder:  # being recorded, or `not_replaying`
             return operation(*arguments, **named)
-        given = *arguments, *(x for name, x in named.items() if name[0] != "_")
-        key = *named, *[x.type.name if type(x) is tl.tensor else repr(x) for x in given]
-        if key in recordings:
-            return _replay(recordings[key], [x.handle for x in given if type(x) is tl.tensor])
+        kinds, handles = [*named], []
+        for x in (*arguments, *[x for name, x in named.items() if name[0] != "_"]):
+            if type(x) is tl.tensor:
+                handles.append(x.handle)
+            kinds.append(x.type.name if type(x) is tl.tensor else repr(x))
+        if (key := tuple(kinds)) in recordings:
+            return _replay(recordings[key], handles)
         recordings[key] = _record(operation, arguments, named)
         return copy(recordings[key].result)
 
@@ -71,7 +74,8 @@ def _replay(recording, values):
     for method, arguments in recording.steps:
         values.append(method(*[values[x] if type(x) is _Slot else x for x in arguments]))
     result = object.__new__(tl.tensor)
-    vars(result).update(vars(recording.result), handle=values[recording.result_slot])
+    result.__dict__ = recording.result.__dict__.copy()
+    result.handle = values[recording.result_slot]
     return result
 
 
