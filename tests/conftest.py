@@ -21,8 +21,8 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 os.environ.setdefault("FLASH_ATTN_FUNC_CACHE_DIR", str(Path(__file__).parents[1] / "build/kernels"))
 # A test of a GPU kernel has to meet its faults, which the probe would hide behind a fallback.
 os.environ.setdefault("FLASH_ATTN_FUNC_PROBE", "0")
-# Or Inductor would try each of the processor's instruction sets with a build and a new process.
-os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# Inductor's loops around our operators build sooner without vectors, and it then probes for none.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -30,9 +30,13 @@ trim_overheads()
 
 
 def pytest_collection_modifyitems(items):
-    """Triton's tests are the longest, and start processes of their own. At the front, they neither
-    end the run nor get shared between workers."""
-    items.sort(key=lambda item: item.path.parent.name != "triton")
+    """Triton's tests on the CPU are the longest, and start processes of their own. At the front,
+    they neither end the run nor get shared between workers."""
+
+    def goes_first(item):
+        return item.path.parent.name == "triton" and not item.get_closest_marker("gpu")
+
+    items.sort(key=goes_first, reverse=True)
 
 
 def pytest_runtest_setup(item):
