@@ -79,12 +79,13 @@ def _refuse(name: str, classes: dict[str, Any], *args: object, **kwargs: object)
 
 def _warn_of_own_attention(name: str, model: PreTrainedModel) -> None:
     for owner, layer in _layers(model, model):
+        layer_class: type = type(layer)
         config = getattr(layer, "config", owner.config)
         chosen = getattr(config, "_attn_implementation", owner.config._attn_implementation)
-        if chosen == name and _has_own_attention(type(layer)):
-            calls_sdpa = "scaled_dot_product_attention" in _names_in_code(type(layer))
+        if chosen == name and _has_own_attention(layer_class):
+            calls_sdpa = "scaled_dot_product_attention" in _names_in_code(layer_class)
             warn_of_bypass(
-                f'attn_implementation="{name}" has no effect on {type(layer).__name__}, which runs '
+                f'attn_implementation="{name}" has no effect on {layer_class.__name__}, which runs '
                 "attention code of its own and may take quadratic memory. "
                 f"{_SDPA_REMEDY if calls_sdpa and owner._supports_sdpa else _EAGER_REMEDY}"
             )
