@@ -26,7 +26,7 @@ def merge_attention(
     Compute each part with `return_lse=True`: the lse of `return_attn_probs=True` has no derivative,
     and draws a warning. Give sinks to one part only, and use `q_offset` to place each part's keys
     for `causal`, windows and ALiBi. Sums are taken in float32 or wider. In a running merge, keep
-    the total in float32 so that it is rounded once.
+    the total in float32 so that it is rounded once. The `distributed` module exports this too.
 
     Args:
         outs: The parts' outputs, in a sequence or stacked along a new first axis. Each is

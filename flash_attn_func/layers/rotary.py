@@ -42,6 +42,7 @@ def apply_rotary_emb(
 
     It is made of plain torch operations, in float32 or wider: several launches where flash-attn has
     one, which `torch.compile` traces whole. A position past the tables is an error.
+    `apply_rotary_emb_func` is another name for it.
 
     Args:
         x: (batch, seqlen, heads, headdim), or (total, heads, headdim) with `cu_seqlens`.
