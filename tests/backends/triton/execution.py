@@ -56,8 +56,9 @@ def executed(architecture, **changes):
 
 @cache
 def _parsed(ir):
-    """Without the operations' places in the source, which are most of the text."""
-    return mlir.parse(re.sub(r" loc\(callsite.*\)$", "", ir, flags=re.MULTILINE))
+    """Most of the text is what ttsem ignores: places in the source, and which thread holds what."""
+    ir = re.sub(r" loc\(callsite.*\)$", "", ir, flags=re.MULTILINE)
+    return mlir.parse(re.sub(r"(#ttg\.(?:blocked|linear|nvidia_mma))<\{[^{}]*\}>", r"\1<>", ir))
 
 
 def execute(launch):
