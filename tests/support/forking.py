@@ -1,23 +1,28 @@
 """New processes that are forked from a server, which has made torch's slow imports once."""
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import runpy
 import sys
 import tempfile
 from pathlib import Path
 from subprocess import CompletedProcess
+from unittest import mock
 
 import torch
 
 SLOW_IMPORTS = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
 ROOT = Path(__file__).parents[2]
+_UNPATCHED_ENVIRONMENT = dict(os.environ)
 
 
 def warm_context():
     """Its processes start with SLOW_IMPORTS loaded, and nothing of the package."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(SLOW_IMPORTS)
+    # The server outlives the test that starts it, and so must not inherit that test's variables.
+    with mock.patch.dict(os.environ, _UNPATCHED_ENVIRONMENT, clear=True):
+        multiprocessing.forkserver.ensure_running()
     return context
 
 
