@@ -26,6 +26,10 @@ def warm_context():
     return context
 
 
+def script_environment():
+    return os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+
+
 def run_forked(*arguments, cwd=None):
     """As `run_python`, and seconds sooner, for a test that is not about what gets imported."""
     done = forked_python(*arguments, cwd=cwd)
@@ -35,10 +39,9 @@ def run_forked(*arguments, cwd=None):
 
 def forked_python(*arguments, cwd=None):
     """Takes a script, `-c` or `-m`, and its arguments, as Python does."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         streams = Path(folder, "stdout"), Path(folder, "stderr")
-        start = list(map(str, arguments)), cwd or os.getcwd(), environment, streams
+        start = list(map(str, arguments)), cwd or os.getcwd(), script_environment(), streams
         process = warm_context().Process(target=_run_as_main, args=start)
         process.start()
         process.join()

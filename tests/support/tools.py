@@ -1,17 +1,16 @@
 """Small inputs and observers for example-based tests."""
 
-import os
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash_attn_func as fa
 
-ROOT = Path(__file__).parents[2]
+from .forking import ROOT as ROOT
+from .forking import script_environment
 
 
 def randn(*shape, dtype=torch.float64, **options):
@@ -50,7 +49,7 @@ class Calls(TorchDispatchMode):
 
 def run_python(*arguments, cwd=None):
     """Run a fresh interpreter that can import the package, and return what it prints."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    environment = script_environment()
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
