@@ -26,7 +26,14 @@ _ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul
 _ARITHMETIC += ["lshift", "rshift", "and", "or", "xor"]
 _COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
 _HIGHER_ORDER = higher_order_type()
-_RUN_THEIR_FUNCTIONS = ("tag_activation_checkpoint", "cond", "while_loop", "scan", "map_impl")
+# By operator: the positions of the functions that it runs. Any other callable is their argument.
+_FUNCTION_POSITIONS = {
+    "tag_activation_checkpoint": (0,),
+    "cond": (1, 2),
+    "while_loop": (0, 1),
+    "scan": (0,),
+    "map_impl": (0,),
+}
 _NESTED_COMPILE_REGION = "invoke_subgraph"
 
 
@@ -89,9 +96,10 @@ def _call_higher_order(
     name = run_while_tracing(_attribute, func, "__name__")
     if name == _NESTED_COMPILE_REGION:  # it takes no closure, and only saves compile time
         return _under(mode, args[0])(*args[1:], **kwargs)
-    if name in _RUN_THEIR_FUNCTIONS:
+    if name in _FUNCTION_POSITIONS:
+        positions = _FUNCTION_POSITIONS[name]
         with mode:  # Dynamo refuses a first change of the modes inside such a function
-            args = [_under(mode, x) if callable(x) else x for x in args]
+            args = [_under(mode, x) if i in positions else x for i, x in enumerate(args)]
     return func(*args, **kwargs)
 
 

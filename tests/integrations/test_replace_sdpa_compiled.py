@@ -56,6 +56,13 @@ def numpy_arithmetic(x, i):
     return [torch.from_numpy(b) for b in (a * 2, 2 - a, a**2, 2**a, -a, a > 1.5, a[0] + a)]
 
 
+def callables_passed_to_a_checkpoint(x, i):
+    def block(layer, x, activation):
+        return layer(x) * getattr(layer, "dim", 5) * (2 if activation is F.relu else 3)
+
+    return checkpoint(block, UNFLATTEN, x, F.relu, use_reentrant=False)
+
+
 @pytest.mark.filterwarnings("ignore:non-inplace resize")
 @pytest.mark.parametrize(
     "function",
@@ -65,6 +72,7 @@ def numpy_arithmetic(x, i):
         methods_that_operators_share,
         comparisons_with_other_objects,
         numpy_arithmetic,
+        callables_passed_to_a_checkpoint,
     ],
 )
 def test_other_calls_are_traced_as_without_it(function):
