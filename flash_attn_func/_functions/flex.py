@@ -103,7 +103,10 @@ def heads_first_flex(
     if scale is not None and not isinstance(scale, Tensor):
         scale = as_scale("scale", scale, query.dtype)
     batch = query.shape[0]
-    key, value = (x.expand(batch, -1, -1, -1) if x.shape[0] == 1 else x for x in (key, value))
+    key, value = (
+        x.expand(batch, -1, -1, -1) if x.shape[0] != batch and x.shape[0] == 1 else x
+        for x in (key, value)
+    )
     request = dense_request(
         *(x.transpose(1, 2) for x in (query, key, value)),
         softmax_scale=scale, score_mod=score_mod, mask_mod=mask_mod, return_lse=True,

@@ -245,7 +245,9 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
             shape[-1] = heads
     leading = []
     for axis in zip(*shapes, strict=True):
-        full = next((size for size in axis if size != 1), axis[0])
+        full = axis[0]
+        if any(size != full for size in axis):  # comparing with 1 can pin an exported size
+            full = next(size for size in axis if size != 1)
         if any(size != full and size != 1 for size in axis):
             hint = "" if enable_gqa else " (grouped heads need enable_gqa=True)"
             raise error(f"the leading axes must broadcast{hint}")
@@ -277,7 +279,10 @@ def _attend_folded(
         key, value = (x.repeat_interleave(common // x.shape[-3], -3) for x in (key, value))
     axes = list(range(len(batch)))
     order = axes
-    if mask is not None and len(batch) > 1:
+    if mask is not None and len(batch) > 1 and torch.jit.is_tracing():
+        # An axis that has size 1 in the example may be longer in a later call.
+        mask = mask.expand(*batch, *mask.shape[-3:]).flatten(0, -4)
+    elif mask is not None and len(batch) > 1:
         # Row b reads mask[b // (B // Bm)], so the axes that the mask spans go first.
         mask = unexpanded(mask)  # which flattening would copy
         spanned = [axis for axis in axes if mask.shape[axis] != 1]

@@ -11,6 +11,7 @@ from .._autograd import differentiable_forward
 from .._interface.arguments import DENSE_AXES, dense_request
 from .._interface.mods import MaskMod, Recording, ScoreMod, record, with_program
 from .._interface.tensors import as_integers, check_rank
+from .._interface.tracing import is_tracing
 from .._ops.value_checks import checked_indices
 from .._problem import UNBOUNDED, Inputs, Outputs, Problem, Saved, accumulation_dtype
 from .leaf import leaf
@@ -118,7 +119,10 @@ def _bias(problem: Problem, rows: Tensor) -> Tensor:
     if slopes is not None:
         bias = bias - slopes[:, 0, :, None, None] * ahead.abs()
     if mask is not None:
-        mask = mask if mask.shape[2] == 1 else mask[:, :, rows]
+        if is_tracing():  # the example's one query may be several in a later call
+            mask = mask.expand(-1, -1, problem.q.shape[1], -1)[:, :, rows]
+        elif mask.shape[2] != 1:
+            mask = mask[:, :, rows]
         is_bool = mask.dtype is torch.bool
         bias = torch.where(mask, bias, -torch.inf) if is_bool else bias + mask.to(bias.dtype)
     if left != UNBOUNDED:

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import differentiable_forward
-from .._torch_internals.onnx_export import is_exporting_to_onnx
 from .arguments import Request
 from .dropout import generator_restored_on_error, with_dropout_source, with_seeds
+from .tracing import is_tracing
 
 
 def attend(request: Request) -> Tensor | tuple[Tensor, ...]:
@@ -42,6 +42,7 @@ def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor
     lse = lse.masked_fill(no_key, 0.0)  # infinities would turn higher derivatives into NaN
     margin = lse - sinks
     out = (out * margin.sigmoid().transpose(-2, -1).unsqueeze(-1)).to(out.dtype)
-    if is_exporting_to_onnx():  # where logsigmoid is log(sigmoid), and loses a negative margin
-        lse, margin = torch.maximum(lse, sinks), margin.abs()
+    if is_tracing():  # a graph may go to ONNX, whose log(sigmoid) loses a negative margin
+        sink_leads = margin < 0
+        lse, margin = torch.where(sink_leads, sinks, lse), torch.where(sink_leads, -margin, margin)
     return out, torch.where(no_key, sinks, lse - F.logsigmoid(margin))

@@ -141,5 +141,7 @@ def call_operator(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]
     """The results, in the order of `header.results`."""
     has_auxiliary = header.kind == "forward" and header.results != ("out", "lse")
     fixed = _FIXED.get("dropout_forward" if has_auxiliary else header.kind)
+    if header.kind != "forward" and torch.jit.is_tracing():  # which cannot record `bool[] needs`
+        fixed = None
     operator = fixed if fixed is not None and fixed.expresses(header) else _ANY_PASS
     return header.in_own_layout(operator.call(*header.tokens_first(tensors)))

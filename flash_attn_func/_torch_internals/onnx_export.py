@@ -1,4 +1,4 @@
-"""Sees whether `torch.onnx.export` is running, without importing it."""
+"""Sees whether `torch.onnx.export` is running in this thread, without importing it."""
 
 from __future__ import annotations
 
@@ -14,10 +14,14 @@ def is_exporting_to_onnx() -> bool:
     """False while Dynamo reads the code. The exporter then traces Dynamo's graph once more."""
     if torch.compiler.is_dynamo_compiling() or "torch.onnx" not in sys.modules:
         return False
-    if torch.onnx.is_in_onnx_export():
-        return True
+    if torch.onnx.is_in_onnx_export():  # in any thread
+        return _is_called_from("torch.onnx.")
     # In older releases, such as 2.6, only the TorchScript exporter sets that flag.
-    return _DYNAMO_EXPORTER in sys.modules and any(
-        frame.f_globals.get("__name__") == _DYNAMO_EXPORTER
+    return _DYNAMO_EXPORTER in sys.modules and _is_called_from(_DYNAMO_EXPORTER)
+
+
+def _is_called_from(prefix: str) -> bool:
+    return any(
+        str(frame.f_globals.get("__name__")).startswith(prefix)
         for frame, _ in traceback.walk_stack(sys._getframe())
     )

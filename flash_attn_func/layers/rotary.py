@@ -237,9 +237,12 @@ class RotaryEmbedding(nn.Module):
         fits = kept is not None and (kept.device, kept.dtype) == (device, dtype)
         is_current = kept_inv_freq is self.inv_freq and kept_scale is self.scale
         varies = _varies(self.inv_freq) or _varies(self.scale)
-        if fits and is_current and not varies and seqlen <= self._seq_len_cached:
+        if fits and isinstance(seqlen, Tensor) and is_exporting_to_onnx():
+            # A traced length: the graph must build its own tables, to serve longer input.
+            seqlen = seqlen.clamp(min=self._seq_len_cached)
+        elif fits and is_current and not varies and seqlen <= self._seq_len_cached:
             return None
-        if fits or self._tables_serve_one_call:  # later offsets and xPos's centre rest on it
+        elif fits or self._tables_serve_one_call:  # later offsets and xPos's centre rest on it
             seqlen = max(seqlen, self._seq_len_cached)
         compiling = torch.compiler.is_compiling()
         # A compiler cannot tell which tensors a transform has wrapped.
@@ -328,7 +331,9 @@ def _rotated(
                 f"cos and sin have {cos.shape[0]} rows, which do not cover {length} positions "
                 f"from seqlen_offsets={offsets}"
             )
-        span = slice(offsets, offsets + length)
+        span: slice | Tensor = slice(offsets, offsets + length)
+        if torch.jit.is_tracing():  # which drops that check; a slice cut to one row would broadcast
+            span = torch.arange(length, device=x.device) + offsets
         return rotate(x, cos[span], sin[span], interleaved)
     rows = _per_sequence(offsets, batch, x)[:, None] + torch.arange(length, device=x.device)
     rows = checked_indices(rows, cos.shape[0], _POSITIONS)

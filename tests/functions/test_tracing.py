@@ -129,6 +129,14 @@ def rotary_heads(x):
     return apply_rotary_emb_qkv_(x, COS, SIN, num_heads_q=x.shape[2] - 2)
 
 
+def five_axes(x, mask):
+    return fa.scaled_dot_product_attention(x, x, x, mask)
+
+
+def first_weights(x, mask):
+    return fa.attention_weights(x, x, 0, attn_mask=mask)
+
+
 def padded_batch(n):
     return randn(1 + n, 3 * n, 2, 4), (torch.arange(3 * n) < torch.arange(1 + n)[:, None] + n).int()
 
@@ -141,6 +149,8 @@ OTHER_SIZES = {
     rotary_heads: lambda n: (randn(2, 3 * n, 3 + n, 4),),
     rotary: lambda n: (randn(5 * n, 2, 4), T([1, 2]), T([0, n, 5 * n])),
     masked: lambda n: (randn(n, 3 * n, 4), randn(3 * n, 3 * n)),
+    five_axes: lambda n: (randn(n, 2, 2, 3, 4), randn(n, 2, 1, 3, 3)),
+    first_weights: lambda n: (randn(2, n, 2, 4), randn(n, n)),
 }
 
 
@@ -148,6 +158,14 @@ OTHER_SIZES = {
 def test_other_sizes_under_jit_trace(function):
     inputs = OTHER_SIZES[function]
     assert_trace_holds(jit_trace, function, inputs(1), inputs(4))
+
+
+def test_a_trace_checks_the_length_of_its_rotary_tables():
+    traced = jit_trace(
+        lambda x: apply_rotary_emb(x, COS, SIN, seqlen_offsets=31), randn(2, 1, 2, 4)
+    )
+    with pytest.raises(RuntimeError, match="index 32 is out of bounds"):
+        traced(randn(2, 3, 2, 4))
 
 
 @pytest.mark.parametrize("tracer", [jit_trace, fx_trace])

@@ -1,6 +1,7 @@
 """Models export as they stand, or are refused with a reason."""
 
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 
 import flash_attn_func as fa
 from flash_attn_func.bert_padding import pad_input, unpad_input
-from flash_attn_func.layers.rotary import apply_rotary_emb
+from flash_attn_func.layers.rotary import RotaryEmbedding, apply_rotary_emb
 
 from ..support.models import model_pair, padded_tokens
 from .exporting import EXPORTERS, EXPORTS_EVERYTHING, exported, session_of
@@ -48,12 +49,38 @@ def test_lengths_stay_dynamic_after_unflatten():
         assert_close(run({"x": x}), [model({"x": x})])
 
 
+class WithSinks(nn.Module):
+    def forward(self, x):
+        return fa.flash_attn_func(x, x, x, causal=True, sinks=[0.0, 20.0, 200.0], return_lse=True)
+
+
 def test_a_program_from_torch_export():
-    model, x = Attention().eval(), torch.randn(3, 9, 6)
+    model, x = WithSinks().eval(), torch.randn(2, 9, 3, 4)
     program = torch.export.export(model, (x.cos(),), strict=False)
     assert torch.ops.flash_attn_func.forward.default in [n.target for n in program.graph.nodes]
     run = session_of(torch.onnx.export(program, (), dynamo=True, verbose=False).model_proto)
-    assert_close(run({"x": x}), [model(x)])
+    assert_close(run({"x": x}), model(x))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="older exporters pin every size of 1")
+def test_grouped_heads_from_an_example_of_one_row():
+    def attend(x):
+        return fa.scaled_dot_product_attention(x["q"], x["k"], x["k"], enable_gqa=True)
+
+    example, tensors = (
+        {"q": torch.randn(n, 4, 3, 2), "k": torch.randn(n, 2, 5, 2)} for n in (1, 3)
+    )
+    run = exported("dynamo", attend, example, {"q": {0: "batch"}, "k": {0: "batch"}})
+    assert_close(run(tensors), [attend(tensors)])
+
+
+def test_weights_from_an_example_of_one_query():
+    def weights(x):
+        return fa.attention_weights(x["q"], x["q"], -1, attn_mask=x["bias"])
+
+    example, tensors = ({"q": torch.randn(1, n, 2, 4), "bias": torch.randn(n, n)} for n in (1, 5))
+    axes = {"q": {1: "length"}, "bias": {0: "length", 1: "length"}}
+    assert_close(exported("torchscript", weights, example, axes)(tensors), [weights(tensors)])
 
 
 @each_exporter
@@ -119,6 +146,15 @@ def test_unpadding_and_rotary_embeddings(exporter):
     assert_close(run(tensors), [block(tensors)])
 
 
+@pytest.mark.parametrize("scale_base", [None, 16])
+def test_rotary_tables_that_were_built_before_the_export(scale_base):
+    model = Holding(RotaryEmbedding(4, scale_base=scale_base), lambda turn, x: turn(x["qkv"] + 0))
+    example, tensors = ({"qkv": torch.randn(2, length, 3, 2, 4)} for length in (1, 9))
+    model(example)
+    run = exported("torchscript", model, example, {"qkv": SEQUENCES})
+    assert_close(run(tensors), [model(tensors)])
+
+
 REFUSED = {
     "dropout_p must be 0 in an ONNX export, got 0.1": lambda q: fa.flash_attn_func(q, q, q, 0.1),
     "cannot write k and v into the cache": lambda q: fa.flash_attn_with_kvcache(
@@ -156,3 +192,15 @@ def test_other_tracers_still_get_the_operator_after_an_export():
     model, x = Attention().eval(), torch.randn(2, 5, 6)
     torch.onnx.export(model, (x,), io.BytesIO(), dynamo=False)
     assert "flash_attn_func::forward" in str(torch.jit.trace(model, (x,)).graph)
+
+
+def test_another_thread_still_gets_the_operator_during_an_export():
+    x, graphs = torch.randn(2, 5, 6), []
+
+    def trace_elsewhere(tensors):
+        with ThreadPoolExecutor(1) as pool:
+            graphs.append(pool.submit(torch.jit.trace, Attention().eval(), x).result().graph)
+        return tensors["x"] + 1
+
+    exported("torchscript", trace_elsewhere, {"x": x})
+    assert "flash_attn_func::forward" in str(graphs[0])

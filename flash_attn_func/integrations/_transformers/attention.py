@@ -33,7 +33,7 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (batch, heads, length, dim). Returns (batch, length, heads, dim), and any weights."""
     _refuse_what_would_be_ignored(attention_mask, kwargs)
-    if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, shared by the batch
+    if query.shape[0] != key.shape[0] and query.shape[0] == 1:  # learned, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
     length_q, length_k = query.shape[2], key.shape[2]
 
