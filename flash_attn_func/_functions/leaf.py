@@ -12,6 +12,7 @@ from torch.overrides import handle_torch_function
 
 from .._distributed.detection import any_dtensor
 from .._interface.mods import Recording, record
+from .._ops import uncompiled
 from .._settings import run_on, this_thread
 from . import dynamo_leaves
 from .fx import record_if_proxied
@@ -43,6 +44,10 @@ def leaf(function: Function) -> Function:
     takes_mods = "score_mod" in parameters
 
     def route(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Dynamo could not take the leaf, as for a subclass on torch 2.6. It would now compile each
+        # frame of the core by itself, slowly and not always correctly.
+        if torch.compiler.is_dynamo_compiling():
+            return uncompiled(route, args, kwargs)
         values = (*args, *kwargs.values())
         if subclassed(values):
             args = tuple(map(as_plain, args))
