@@ -24,7 +24,7 @@ from .sdpa_conventions import (
     torch_would_fuse,
     torch_would_fuse_as_one_row,
 )
-from .sdpa_subclasses import HandBack, first_opaque, warn_of_nested, warn_of_subclass
+from .sdpa_subclasses import HandBack, first_opaque, tensor_likes, warn_of_nested, warn_of_subclass
 from .subclasses import is_causal_bias, overriding, subclassed
 
 
@@ -90,8 +90,8 @@ def scaled_dot_product_attention(
     if any(isinstance(x, Tensor) and x.is_nested for x in tensors):
         warn_of_nested()
         return _call_torch(*arguments)
-    if subclassed(tensors):
-        if overriders := overriding(tensors):
+    if (wrappers := tensor_likes(tensors)) or subclassed(tensors):
+        if overriders := [*wrappers, *overriding(tensors)]:
             hand_back = HandBack(scaled_dot_product_attention)
             with hand_back:
                 out = _call_torch(*arguments)

@@ -24,11 +24,17 @@ def warn_of_nested() -> None:
     )
 
 
-def warn_of_subclass(tensor: Tensor) -> None:
+def warn_of_subclass(tensor: object) -> None:
     warn_of_bypass(
         f"flash_attn_func leaves tensors of type {type(tensor).__name__} to their own attention, "
         f"{_COST}. Convert them to plain tensors first."
     )
+
+
+def tensor_likes(values: Iterable[object]) -> list[object]:
+    """Objects that are no tensors, but that torch's functions take for their own."""
+    others = [value for value in values if not (value is None or isinstance(value, Tensor))]
+    return [value for value in others if hasattr(value, "__torch_function__")]
 
 
 def first_opaque(values: Iterable[object]) -> Tensor | None:
@@ -54,7 +60,8 @@ class HandBack(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is not torch_sdpa:
             return func(*args, **kwargs)
-        if overriding([*args, *kwargs.values()]):
+        values = [*args, *kwargs.values()]
+        if overriding(values) or tensor_likes(values):
             return NotImplemented  # which passes the call to them, with this mode still on
         self.was_used = True
         return self.ours(*args, **kwargs)

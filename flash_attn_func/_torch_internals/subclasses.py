@@ -26,10 +26,16 @@ def innermost(tensor: Tensor) -> Tensor:
 
 def overrides_functions(tensor: Tensor) -> bool:
     """Whether torch would call its `__torch_function__`, which the default one turns off inside."""
-    kind = type(tensor)
-    if kind is Tensor or kind.__torch_function__ is Parameter.__torch_function__:
-        return False
-    return bool(_subclasses_are_heeded())
+    return _has_function_handler(type(tensor)) and bool(_subclasses_are_heeded())
+
+
+def overrides_nothing(tensor: Tensor) -> bool:
+    """Whether any operation on it gives a plain tensor, as on most subclasses of Parameter."""
+    return not (_has_function_handler(type(tensor)) or overrides_operators(tensor))
+
+
+def _has_function_handler(kind: type[Tensor]) -> bool:
+    return kind is not Tensor and kind.__torch_function__ is not Parameter.__torch_function__
 
 
 def overrides_operators(tensor: Tensor) -> bool:

@@ -144,6 +144,42 @@ def test_masks_and_a_learned_scale_beside_a_subclass(mask):
     assert_close(derivative(q.as_subclass(Bare)), plain(expected))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_score_mod_captures_a_subclass_of_parameter(compiled):
+    x, table = randn(1, 2, 5, 4), Weight(randn(2, 5))
+
+    def ours(x):
+        return fa.flex_attention(x, x, x, lambda score, b, h, i, j: score + table[h, j])
+
+    def with_gradient(out):
+        return out, torch.autograd.grad(out.sin().sum(), table)
+
+    torch.compiler.reset()
+    actual = (torch.compile(ours, backend="eager") if compiled else ours)(x)
+    assert_close(with_gradient(actual), with_gradient(unfused(x, x, x, table[:, None])))
+
+
+class Boxed:
+    """No tensor, but torch's functions take it."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        args, kwargs = tree_map_only(cls, lambda x: x.inner, (args, kwargs or {}))
+        return cls(function(*args, **kwargs))
+
+
+@pytest.mark.parametrize("attention", [fa.scaled_dot_product_attention, replaced])
+def test_an_object_that_wraps_a_tensor_keeps_every_derivative(attention):
+    def unboxed(q, k, v):
+        return attention(Boxed(q), k, v).inner
+
+    x = randn(2, 3, 5, 4)
+    assert_close(derivatives(unboxed, x.clone()), derivatives(unfused, x))
+
+
 def test_the_flash_functions_refuse_a_causal_bias():
     x = randn(1, 3, 2, 4)
     with pytest.raises((TypeError, NotImplementedError), match="CausalBias"):

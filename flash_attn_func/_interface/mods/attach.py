@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._problem import Problem, accumulation_dtype, captured_name
 from ..._program.program import MOST_AXES, MOST_TENSORS, STORED_KINDS
 from ..._torch_internals import is_ordinary_type
+from ..._torch_internals.subclasses import overrides_nothing
 from ..tensors import savable
 from .recorder import Recording
 from .translation import translate
@@ -53,7 +54,7 @@ def _as_operand(tensor: Tensor, q: Tensor, float_dtype: torch.dtype) -> Tensor:
             "argument to code that cannot be recorded, such as a scripted or compiled function"
         )
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
-    if not (is_dense and is_ordinary_type(tensor)):
+    if not (is_dense and (is_ordinary_type(tensor) or overrides_nothing(tensor))):
         raise TypeError(
             "score_mod and mask_mod may capture only plain, dense tensors, "
             f"got a {type(tensor).__name__} with layout {tensor.layout}"
