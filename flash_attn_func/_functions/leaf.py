@@ -22,12 +22,19 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _MODS = ("score_mod", "mask_mod")
 
 
+def _by_name(
+    parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    given = {parameters[i]: value for i, value in enumerate(args[: len(parameters)])}
+    given.update(kwargs)
+    return given
+
+
 def _with_mods_recorded(
     parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """No graph can hold a callable, so Dynamo traces the recorder, and the leaf gets its log."""
-    given = {parameters[i]: value for i, value in enumerate(args[: len(parameters)])}
-    given.update(kwargs)
+    given = _by_name(parameters, args, kwargs)
     score_mod, mask_mod = given.get("score_mod"), given.get("mask_mod")
     if score_mod is None and mask_mod is None:
         return args, kwargs
@@ -65,10 +72,13 @@ def leaf(function: Function) -> Function:
 
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
-        values = (*args, *kwargs.values())
+        values, is_traced = (*args, *kwargs.values()), torch.compiler.is_dynamo_compiling()
+        if is_traced:  # Dynamo 2.6 cannot ask the type of a function that compiled code defines
+            given = _by_name(parameters, args, kwargs)
+            values = tuple(value for name, value in given.items() if name not in _MODS)
         if overriders := overriding(values):
             return handle_torch_function(public, overriders, *args, **kwargs)
-        if torch.compiler.is_dynamo_compiling():
+        if is_traced:
             # Dynamo performs an import that it traces, so it need not be loaded any earlier.
             # The leaf must come from that import: Dynamo 2.6 classifies closure cells beforehand.
             from .dynamo_registration import LEAVES
