@@ -7,6 +7,7 @@ from torch import func
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flash_attn_func import replace_sdpa
+from tests.support.graphs import compiled_in_the_block
 from tests.support.tools import Calls, randn
 
 pytestmark = pytest.mark.filterwarnings("error:.*quadratic memory")
@@ -96,19 +97,11 @@ def test_derivatives_that_torch_lacks(build, derivative):
 def assert_one_graph_with_only_our_attention(predict, x):
     with replace_sdpa(), Calls() as eager:
         expected = predict(x)
-    code = []
-
-    def backend(graph_module, _):
-        code.extend(m.code for m in graph_module.modules() if isinstance(m, torch.fx.GraphModule))
-        return graph_module.forward
-
-    torch.compiler.reset()
-    with replace_sdpa():
-        actual = torch.compile(predict, backend=backend, fullgraph=True)(x)
+    actual, code = compiled_in_the_block(predict, x)
     torch.testing.assert_close(actual, expected)
     assert eager.counts["forward"] > 0
-    assert "".join(code).count("heads_first_attention(") == eager.counts["forward"]
-    assert "scaled_dot_product_attention" not in "".join(code)
+    assert code.count("heads_first_attention(") == eager.counts["forward"]
+    assert "scaled_dot_product_attention" not in code
 
 
 @pytest.mark.parametrize("build", MODELS)
