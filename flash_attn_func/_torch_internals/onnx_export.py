@@ -8,6 +8,7 @@ import traceback
 import torch
 
 _DYNAMO_EXPORTER = "torch.onnx._internal.exporter._core"
+_ITS_FLAGS = "torch.onnx._internal.exporter._flags"
 
 
 def is_exporting_to_onnx() -> bool:
@@ -17,7 +18,8 @@ def is_exporting_to_onnx() -> bool:
     if torch.onnx.is_in_onnx_export():  # in any thread
         return _is_called_from("torch.onnx.")
     # In older releases, such as 2.6, only the TorchScript exporter sets that flag.
-    return _DYNAMO_EXPORTER in sys.modules and _is_called_from(_DYNAMO_EXPORTER)
+    is_unflagged = _DYNAMO_EXPORTER in sys.modules and _ITS_FLAGS not in sys.modules
+    return is_unflagged and _is_called_from(_DYNAMO_EXPORTER)
 
 
 def _is_called_from(prefix: str) -> bool:

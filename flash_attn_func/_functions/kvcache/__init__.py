@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ..._interface.scalars import as_bool, as_int
-from ..._interface.tracing import is_tracing
-from ..._torch_internals.onnx_export import is_exporting_to_onnx
-from ..leaf import leaf
+from ..._interface.tracing import is_compiling_only, is_tracing
+from ..._ops.cache_writes import written_slots
 from ..overloads import FlashAttnWithKvcache, typed_as
 from ..rotation import rotate
 from . import kernel
@@ -110,10 +109,12 @@ def _append_and_attend(step: Step) -> tuple[Tensor, Tensor]:
         index = slice(step.q.shape[0]), slice(step.lengths, step.lengths + step.new_tokens)
     else:
         sequences = torch.arange(step.q.shape[0], device=step.q.device)[:, None]
-        index = step.cache_index(sequences, _positions(step, step.new_tokens))
+        slots = _positions(step, step.new_tokens)
+        may_be_exported = tracing and not is_compiling_only()
+        index = step.cache_index(sequences, written_slots(slots) if may_be_exported else slots)
     q, k = _rotated(step, step.k)
     if tracing:  # a graph holds no handler
-        step.k_cache[index], step.v_cache[index] = unless_exported_to_onnx(k), step.v
+        step.k_cache[index], step.v_cache[index] = k, step.v
         return attend_to_cache(q, step)
 
     overwritten = []
@@ -130,17 +131,6 @@ def _append_and_attend(step: Step) -> tuple[Tensor, Tensor]:
         for cache, old in reversed(overwritten):
             cache[index] = old  # recorded like the write, so that derivatives are restored too
         raise
-
-
-@leaf
-def unless_exported_to_onnx(k: Tensor) -> Tensor:
-    """A leaf, because Dynamo cannot tell, and the exporter falls back on Dynamo after an error."""
-    if is_exporting_to_onnx():
-        raise NotImplementedError(
-            "an ONNX graph cannot write k and v into the cache: join them to it with torch.cat, "
-            "return the result from the model, and pass k=None and v=None"
-        )
-    return k
 
 
 def _positions(step: Step, count: int) -> Tensor:
