@@ -5,6 +5,7 @@ import torch
 from torch import func
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModel, PreTrainedModel
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 from flash_attn_func import replace_sdpa
 from flash_attn_func._functions import bypass
@@ -49,6 +50,26 @@ def test_a_model_that_ignores_the_name_warns_once(name, layer):
 def test_a_model_that_calls_us_does_not_warn(name):
     model_pair(name)
     assert not bypass.warned
+
+
+class RewrittenAttention(LlamaAttention):
+    def forward(self, hidden_states, *args, **kwargs):
+        return (hidden_states @ hidden_states.mT).softmax(-1) @ hidden_states, None
+
+
+class ExtendedAttention(LlamaAttention):
+    def forward(self, *args, **kwargs):
+        out, weights = super().forward(*args, **kwargs)
+        return out.softmax(-1), weights
+
+
+def test_a_subclass_of_a_layer_warns_unless_it_calls_the_layer():
+    model = build("llama", "eager", vocab_size=8, **SIZES)
+    model.layers[0].self_attn = ExtendedAttention(model.config, 0)
+    model.layers[1].self_attn = RewrittenAttention(model.config, 1)
+    with pytest.warns(UserWarning, match="no effect on RewrittenAttention") as caught:
+        model.set_attn_implementation("func_attention")
+    assert not any("ExtendedAttention" in str(warning.message) for warning in caught)
 
 
 def test_pooling_with_one_query_does_not_warn():

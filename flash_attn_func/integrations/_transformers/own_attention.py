@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
+from itertools import chain
 from typing import Any, NoReturn
 
 from torch import nn
@@ -114,11 +115,13 @@ def _has_own_attention(layer_class: type) -> bool:
 def _names_in_code(layer_class: type) -> str:
     """The globals and attributes that its methods mention. torch's own layers do not count: models
     use nn.MultiheadAttention to pool with a single query."""
-    methods = [
-        inspect.unwrap(member)
-        for base in layer_class.__mro__
-        if not base.__module__.startswith("torch.")
-        for member in vars(base).values()
-        if inspect.isfunction(member)
-    ]
-    return " ".join(name for m in methods if inspect.isfunction(m) for name in m.__code__.co_names)
+    mentions: dict[str, tuple[str, ...]] = {}
+    for base in reversed(layer_class.__mro__):
+        if base.__module__.startswith("torch."):
+            continue
+        for name, member in vars(base).items():
+            if inspect.isfunction(member) and inspect.isfunction(method := inspect.unwrap(member)):
+                own = method.__code__.co_names
+                calls_inherited = name in own  # as in super().forward()
+                mentions[name] = own + (mentions.get(name, ()) if calls_inherited else ())
+    return " ".join(chain.from_iterable(mentions.values()))
