@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._functions.bypass import warn_of_bypass
 from .._functions.sdpa import scaled_dot_product_attention
-from .._functions.sdpa_subclasses import warn_of_nested
+from .._functions.sdpa_subclasses import tensor_likes, warn_of_nested
 from .._functions.subclasses import overriding
 from .._settings import Block, Interception, Settings, this_thread
 from .._torch_internals.dynamo import never_a_frame_of_its_own
@@ -92,7 +92,8 @@ class _Replacement(TorchFunctionMode):
             if _replacing():
                 func = scaled_dot_product_attention
         elif func is _torch_multi_head_attention and _replacing():
-            if overriding([*args, *kwargs.values()]):
+            values = [*args, *kwargs.values()]
+            if overriding(values) or tensor_likes(values):
                 return NotImplemented  # their turn: they know torch's function, and not our copy
             if _needs_weights(args, kwargs):
                 warn_of_bypass(_NEED_WEIGHTS)

@@ -180,6 +180,23 @@ def test_an_object_that_wraps_a_tensor_keeps_every_derivative(attention):
     assert_close(derivatives(unboxed, x.clone()), derivatives(unfused, x))
 
 
+def test_a_wrapper_gets_the_multi_head_attention_that_it_knows():
+    class Selective(Boxed):
+        @classmethod
+        def __torch_function__(cls, function, *others):
+            if function is not F.multi_head_attention_forward:
+                return NotImplemented
+            return super().__torch_function__(function, *others)
+
+    x, layer = randn(5, 2, 4), nn.MultiheadAttention(4, 2).double()
+    weights = layer.in_proj_weight, layer.in_proj_bias, None, None, False, 0.0
+    arguments = x, x, 4, 2, *weights, layer.out_proj.weight, layer.out_proj.bias
+    with fa.replace_sdpa(), Calls() as calls:
+        boxed = F.multi_head_attention_forward(Selective(x), *arguments, need_weights=False)
+    assert calls.counts["forward"] == 1
+    assert_close(boxed.inner[0], layer(x, x, x)[0])
+
+
 def test_the_flash_functions_refuse_a_causal_bias():
     x = randn(1, 3, 2, 4)
     with pytest.raises((TypeError, NotImplementedError), match="CausalBias"):
