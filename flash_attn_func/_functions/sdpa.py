@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any, cast
 
 import torch
@@ -178,7 +180,7 @@ def heads_first_attention(
         "causal": is_causal,
         "q_offset": 0 if is_causal and lower_right is None else None,
     }
-    if fused:  # four axes, and none to broadcast
+    if fused and not torch.jit.is_tracing():  # four axes, and none to broadcast
         out = cast(Tensor, attend(heads_first_request(query, key, value, mask, **options)))
     else:
         tensors = [_with_rank(savable(x), len(leading) + 2) for x in (query, key, value)]
@@ -233,7 +235,7 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
         raise error("query and key must have one last dimension")
     if k[-2] != v[-2]:
         raise error("key and value must have one length")
-    if len(q) == len(k) == len(v) and q[:-2] == k[:-2] == v[:-2]:
+    if len(q) == len(k) == len(v) and q[:-2] == k[:-2] == v[:-2] and not torch.jit.is_tracing():
         return tuple(q[:-2])
     rank = max(tensor.dim() for tensor in named.values())
     shapes = [[1] * (rank - x.dim()) + list(x.shape[:-2]) for x in named.values()]
@@ -251,8 +253,15 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
         if any(size != full and size != 1 for size in axis):
             hint = "" if enable_gqa else " (grouped heads need enable_gqa=True)"
             raise error(f"the leading axes must broadcast{hint}")
-        leading.append(full)
+        leading.append(_traced_broadcast(axis) if torch.jit.is_tracing() else full)
     return tuple(leading)
+
+
+def _traced_broadcast(sizes: Sequence[object]) -> Any:
+    """torch.jit.trace gives sizes as tensors. It would keep any choice between them in Python,
+    though a 1 in the example may be longer in a later call, and a longer axis may be 1."""
+    traced = [size for size in sizes if isinstance(size, Tensor)]
+    return reduce(lambda first, second: torch.where(first == 1, second, first), traced)
 
 
 def _check_mask(mask: object, scores: tuple[int, ...], device: torch.device) -> None:
@@ -274,9 +283,12 @@ def _attend_folded(
     **options: object,
 ) -> Tensor:
     """Every tensor, like the result, has the axes (*batch, heads, rows, columns)."""
-    if key.shape[-3] != value.shape[-3]:
-        common = math.lcm(int(key.shape[-3]), int(value.shape[-3]))
-        key, value = (x.repeat_interleave(common // x.shape[-3], -3) for x in (key, value))
+    kv_heads = key.shape[-3]
+    if torch.jit.is_tracing() and (kv_heads == value.shape[-3] or 1 in (kv_heads, value.shape[-3])):
+        kv_heads = _traced_broadcast([kv_heads, value.shape[-3]])
+    elif kv_heads != value.shape[-3]:
+        kv_heads = math.lcm(int(kv_heads), int(value.shape[-3]))
+        key, value = (x.repeat_interleave(kv_heads // x.shape[-3], -3) for x in (key, value))
     axes = list(range(len(batch)))
     order = axes
     if mask is not None and len(batch) > 1 and torch.jit.is_tracing():
@@ -291,11 +303,10 @@ def _attend_folded(
 
     def folded(tensor: Tensor, heads: int) -> Tensor:
         shape = (*batch, heads, *tensor.shape[-2:])
-        if tensor.shape != shape:
+        if torch.jit.is_tracing() or tensor.shape != shape:
             tensor = tensor.expand(shape)
         return tensor if len(batch) == 1 else tensor.movedim(order, axes).flatten(0, -4)
 
-    kv_heads = key.shape[-3]
     query, key, value = folded(query, heads), folded(key, kv_heads), folded(value, kv_heads)
     request = heads_first_request(query, key, value, mask, **options)
     out = cast(Tensor, attend(request))

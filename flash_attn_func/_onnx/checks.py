@@ -13,7 +13,7 @@ def unless(is_bad: Tensor, tensor: Tensor) -> Tensor:
     return tensor + zero.reshape(())
 
 
-def in_range(indices: Tensor, stop: int) -> Tensor:
+def in_range(indices: Tensor, stop: int | Tensor) -> Tensor:
     """`indices`, which must lie in [0, stop)."""
     wide = indices.long()
     return unless((wide < 0) | (wide >= stop), indices)

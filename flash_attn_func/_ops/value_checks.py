@@ -94,28 +94,37 @@ def check_sequence_offsets(problem: Problem) -> None:
         _check_side(*keys, "k")
 
 
-def checked_indices(indices: Tensor, stop: int, name: str) -> Tensor:
+def checked_indices(indices: Tensor, stop: int | Tensor, name: str) -> Tensor:
     """A copy of `indices`, which must lie in [0, stop). Works under vmap and compile."""
     if is_exporting_to_onnx():
         return in_range(indices, stop)
-    return torch.ops.flash_attn_func.checked_indices.default(indices, stop, name)
+    operator = torch.ops.flash_attn_func.checked_indices.default
+    if isinstance(stop, Tensor):  # a size under torch.jit.trace, which would freeze a SymInt
+        return operator(indices, 0, name, stop)
+    return operator(indices, stop, name)
 
 
-def _checked_indices_kernel(indices: Tensor, stop: int, name: str) -> Tensor:
-    _check_range(indices, stop, name)
+def _checked_indices_kernel(
+    indices: Tensor, stop: int, name: str, traced_stop: Tensor | None = None
+) -> Tensor:
+    _check_range(indices, stop if traced_stop is None else int(traced_stop), name)
     return indices.clone(memory_format=torch.contiguous_format)
 
 
-def _checked_indices_fake(indices: Tensor, stop: int, name: str) -> Tensor:
+def _checked_indices_fake(indices: Tensor, *_: object) -> Tensor:
     return indices.new_empty(indices.shape)
 
 
-def _checked_indices_vmap(_: Any, in_dims: Any, *args: Any) -> tuple[Tensor, int]:
-    return checked_indices(*args), in_dims[0]
+def _checked_indices_vmap(
+    _: Any, in_dims: Any, indices: Tensor, stop: int, name: str, traced_stop: Tensor | None = None
+) -> tuple[Tensor, int]:
+    return checked_indices(indices, stop if traced_stop is None else traced_stop, name), in_dims[0]
 
 
 _CHECKED_INDICES = "flash_attn_func::checked_indices"
-LIBRARY.define("checked_indices(Tensor indices, SymInt stop, str name) -> Tensor")
+LIBRARY.define(
+    "checked_indices(Tensor indices, SymInt stop, str name, Tensor? traced_stop=None) -> Tensor"
+)
 LIBRARY.impl("checked_indices", _checked_indices_kernel, "CompositeExplicitAutograd")
 torch.library.register_fake(_CHECKED_INDICES, _checked_indices_fake, lib=LIBRARY)
 torch.library.register_vmap(_CHECKED_INDICES, _checked_indices_vmap, lib=LIBRARY)

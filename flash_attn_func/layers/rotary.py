@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -161,6 +162,7 @@ class RotaryEmbedding(nn.Module):
         # No checkpoint holds the buffers, so loading one into a meta module leaves them as garbage.
         self._made_on_meta = ("inv_freq", "scale") if self.inv_freq.is_meta else ()
         self._seq_len_cached, self._tables_serve_one_call = 0, False
+        self._traced_length: Tensor | None = None
         self._table_sources: tuple[Tensor | None, Tensor | None] = None, None
         self._cos_cached: Tensor | None = None
         self._sin_cached: Tensor | None = None
@@ -196,14 +198,15 @@ class RotaryEmbedding(nn.Module):
             raise ValueError(f"qkv must be a tensor of 4 or 5 axes, got {describe(qkv)}")
         if max_seqlen is not None:
             positions = as_size("max_seqlen", max_seqlen)
-        elif isinstance(seqlen_offset, (Tensor, list, tuple)):
-            positions = self._seq_len_cached
+        elif isinstance(seqlen_offset, (Tensor, list, tuple)) and not _is_size(seqlen_offset):
+            positions = self._length_of_tables()
             if not positions:
                 raise ValueError("a seqlen_offset for each sequence needs max_seqlen, got None")
         else:
-            seqlen_offset = as_int("seqlen_offset", seqlen_offset)
-            longest = qkv.shape[1] if kv is None else max(qkv.shape[1], kv.shape[1])
-            positions = longest + max(seqlen_offset, 0)
+            if not _is_size(seqlen_offset):
+                seqlen_offset = as_int("seqlen_offset", seqlen_offset)
+            longest = qkv.shape[1] if kv is None else _larger(qkv.shape[1], kv.shape[1])
+            positions = longest + _larger(seqlen_offset, 0)
         self._update_cos_sin_cache(positions, device=qkv.device, dtype=qkv.dtype)
         cos_k, sin_k = cos, sin = present(self._cos_cached), present(self._sin_cached)
         if self.scale is not None:
@@ -239,11 +242,11 @@ class RotaryEmbedding(nn.Module):
         varies = _varies(self.inv_freq) or _varies(self.scale)
         if fits and isinstance(seqlen, Tensor) and is_exporting_to_onnx():
             # A traced length: the graph must build its own tables, to serve longer input.
-            seqlen = seqlen.clamp(min=self._seq_len_cached)
+            seqlen = _larger(seqlen, self._length_of_tables())
         elif fits and is_current and not varies and seqlen <= self._seq_len_cached:
             return None
         elif fits or self._tables_serve_one_call:  # later offsets and xPos's centre rest on it
-            seqlen = max(seqlen, self._seq_len_cached)
+            seqlen = _larger(seqlen, self._length_of_tables())
         compiling = torch.compiler.is_compiling()
         # A compiler cannot tell which tensors a transform has wrapped.
         self._tables_serve_one_call = varies or (compiling and transforms_active())
@@ -284,7 +287,26 @@ class RotaryEmbedding(nn.Module):
             )
             cos, sin = cos * decay, sin * decay
         self._cos_cached, self._sin_cached = cos.to(dtype), sin.to(dtype)
-        self._seq_len_cached = seqlen
+        self._traced_length = seqlen if isinstance(seqlen, Tensor) else None
+        self._seq_len_cached = seqlen if self._traced_length is None else int(seqlen)
+
+    def _length_of_tables(self) -> Any:
+        """Later calls in one torch.jit.trace must follow the size that built them."""
+        if torch.jit.is_tracing() and self._traced_length is not None:
+            return self._traced_length
+        return self._seq_len_cached
+
+
+def _is_size(value: object) -> bool:
+    """Under torch.jit.trace, a size is a tensor with no axes."""
+    return torch.jit.is_tracing() and isinstance(value, Tensor) and value.dim() == 0
+
+
+def _larger(first: Any, second: Any) -> Any:
+    """Of two sizes. With `max`, a trace would keep the example's choice."""
+    if isinstance(first, Tensor):
+        return first.clamp(min=second)
+    return second.clamp(min=first) if isinstance(second, Tensor) else max(first, second)
 
 
 def _varies(source: Tensor | None) -> bool:
@@ -358,9 +380,7 @@ def _packed_positions(
         raise ValueError(f"cu_seqlens must have shape (batch + 1,), got {tuple(bounds.shape)}")
     # The tokens past the last offset count as one more sequence.
     ends = torch.cat([bounds[1:], bounds.new_full((1,), tokens)])
-    # They sum to the tokens, so any bound serves, and a trace would keep this call's count.
-    stop = LONGEST if torch.jit.is_tracing() else tokens + 1
-    lengths = checked_indices(ends - bounds, stop, "each length in cu_seqlens")
+    lengths = checked_indices(ends - bounds, tokens + 1, "each length in cu_seqlens")
     first = checked_indices(bounds[:1], 1, "the first offset in cu_seqlens")
     token = torch.arange(tokens, device=x.device) + first
     if is_exporting_to_onnx():  # which has no search

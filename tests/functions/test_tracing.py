@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import flash_attn_func as fa
 from flash_attn_func import bert_padding
-from flash_attn_func.layers.rotary import apply_rotary_emb, apply_rotary_emb_qkv_
+from flash_attn_func.layers.rotary import RotaryEmbedding, apply_rotary_emb, apply_rotary_emb_qkv_
 
 from ..simulators import simulated_gpu
 from ..support.rotation import tables
@@ -137,6 +137,24 @@ def first_weights(x, mask):
     return fa.attention_weights(x, x, 0, attn_mask=mask)
 
 
+def last_weights(x):
+    return fa.attention_weights(x, x, [0, -1])
+
+
+def append_to_rows(x, cache, lengths, rows):
+    return fa.flash_attn_with_kvcache(
+        x, cache[0], cache[1], x, x, cache_seqlens=lengths, cache_batch_idx=rows
+    )
+
+
+def after_a_past(qkv, past):
+    return RotaryEmbedding(4)(qkv, seqlen_offset=past.shape[0])
+
+
+def longer_keys(q, kv):
+    return RotaryEmbedding(4, scale_base=8)(q, kv)
+
+
 def padded_batch(n):
     return randn(1 + n, 3 * n, 2, 4), (torch.arange(3 * n) < torch.arange(1 + n)[:, None] + n).int()
 
@@ -151,6 +169,10 @@ OTHER_SIZES = {
     masked: lambda n: (randn(n, 3 * n, 4), randn(3 * n, 3 * n)),
     five_axes: lambda n: (randn(n, 2, 2, 3, 4), randn(n, 2, 1, 3, 3)),
     first_weights: lambda n: (randn(2, n, 2, 4), randn(n, n)),
+    last_weights: lambda n: (randn(2, 3 * n, 2, 4),),
+    append_to_rows: lambda n: (randn(1, 1, 2, 4), randn(2, n, 3 * n, 2, 4), T([2 * n]), T([n - 1])),
+    after_a_past: lambda n: (randn(2, 3, 3, 2, 4), randn(2 * n)),
+    longer_keys: lambda n: (randn(2, 3, 2, 4), randn(2, 2 * n, 2, 2, 4)),
 }
 
 
@@ -158,6 +180,33 @@ OTHER_SIZES = {
 def test_other_sizes_under_jit_trace(function):
     inputs = OTHER_SIZES[function]
     assert_trace_holds(jit_trace, function, inputs(1), inputs(4))
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_any_leading_axis_may_broadcast_otherwise_than_in_the_example(axes):
+    def inputs(shapes):
+        return tuple(randn(*shape, 3, 4) for shape in shapes)
+
+    full, ones = (2, 3, 2)[:axes], (1,) * axes
+    partly = [(*full[:axis], 1, *full[axis + 1 :]) for axis in range(axes)]
+    calls = [[ones] * 3, [full] * 3, [(1, *full[1:]), full[1:], full[1:]]]
+    calls += [[one, full, full] for one in partly] + [[full, one, one] for one in partly]
+    calls += [[full, partly[-1], full], [full, full[1:], full[1:]]]
+    for example in calls:
+        traced = jit_trace(
+            lambda q, k, v: fa.scaled_dot_product_attention(q, k, v), inputs(example)
+        )
+        for other in calls:
+            if list(map(len, other)) == list(map(len, example)):
+                q, k, v = inputs(other)
+                assert_close(traced(q, k, v), (q @ k.mT / 2).softmax(-1) @ v)
+
+
+def test_a_trace_checks_indices_against_its_present_sizes():
+    inputs = OTHER_SIZES[append_to_rows]
+    traced = jit_trace(append_to_rows, inputs(4))
+    with pytest.raises(RuntimeError, match=r"cache_batch_idx must be .* below 1, got 2"):
+        traced(*inputs(1)[:3], T([2]))
 
 
 def test_a_trace_checks_the_length_of_its_rotary_tables():

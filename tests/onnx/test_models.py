@@ -155,6 +155,26 @@ def test_rotary_tables_that_were_built_before_the_export(scale_base):
     assert_close(run(tensors), [model(tensors)])
 
 
+def test_a_rotary_module_still_compiles_after_an_export():
+    turn, qkv = RotaryEmbedding(4), torch.randn(2, 9, 3, 2, 4)
+    exported("torchscript", Holding(turn, lambda turn, x: turn(x["qkv"] + 0)), {"qkv": qkv[:, :3]})
+    compiled = torch.compile(turn, fullgraph=True, backend="eager")
+    assert_close(compiled(qkv.clone()), RotaryEmbedding(4)(qkv))
+
+
+def test_two_calls_of_a_rotary_module_share_the_centre_of_their_decay():
+    def model():
+        module = RotaryEmbedding(4, scale_base=8)
+        return Holding(module, lambda turn, x: [turn(x["first"] + 0), turn(x["second"] + 0)])
+
+    example, tensors = (
+        {"first": torch.randn(2, length, 3, 2, 4), "second": torch.randn(2, 3, 3, 2, 4)}
+        for length in (4, 11)
+    )
+    run = exported("torchscript", model(), example, {"first": SEQUENCES})
+    assert_close(run(tensors), model()(tensors))
+
+
 REFUSED = {
     "dropout_p must be 0 in an ONNX export, got 0.1": lambda q: fa.flash_attn_func(q, q, q, 0.1),
     "cannot write k and v into the cache": lambda q: fa.flash_attn_with_kvcache(
@@ -168,6 +188,21 @@ REFUSED = {
 def test_what_has_no_right_graph_is_refused(exporter, reason):
     with pytest.raises(Exception, match=reason):
         exported(exporter, lambda x: REFUSED[reason](x["q"]), {"q": torch.randn(2, 3, 2, 4)})
+
+
+@pytest.mark.parametrize(("strict", "decomposed"), [(False, False), (True, True)])
+def test_a_cache_write_in_a_program_is_refused(strict, decomposed):
+    class Decoding(nn.Module):
+        def forward(self, q, k_cache, v_cache):
+            return fa.flash_attn_with_kvcache(q, k_cache, v_cache, q, q + 1, cache_seqlens=2)
+
+    q, k_cache, v_cache = torch.randn(2, 1, 2, 4), torch.zeros(2, 5, 2, 4), torch.zeros(2, 5, 2, 4)
+    program = torch.export.export(Decoding(), (q, k_cache, v_cache), strict=strict)
+    program = program.run_decompositions() if decomposed else program
+    program.module()(q, k_cache, v_cache)
+    assert_close((k_cache[:, 2:3], v_cache[:, 2:3]), (q, q + 1))
+    with pytest.raises(Exception, match="cannot write k and v into the cache"):
+        torch.onnx.export(program, dynamo=True, verbose=False)
 
 
 def test_a_derivative_pass_is_refused():
