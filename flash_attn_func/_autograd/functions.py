@@ -37,6 +37,7 @@ from .batching import Mapped, legacy_vmap_rule, vmap_rule
 from .rules import jvp_problem, pullback_vjp, pushforward_vjp
 
 Gradients = tuple[Tensor | None, ...]
+_AFTER_QKV = slice(3, None)  # of a pass's tensors
 
 # Compiled autograd traces `backward`, which Dynamo 2.6 miscompiles. We checked from 2.13 on.
 _DYNAMO_TRACES_RULES = torch.__version__ >= "2.13"
@@ -203,7 +204,7 @@ def _wanted(ctx: Any) -> list[Slot]:
     slots, needs = ctx.header.slots, ctx.needs_input_grad[1:]
     # An unused gradient can cost a whole pass, or for a mask the fused kernels. Those of q, k and v
     # in a first backward pass cost less than asking the engine does.
-    if ctx.header.kind == "forward" and not any(needs[3:]):
+    if ctx.header.kind == "forward" and not any(needs[_AFTER_QKV]):
         return [slot for slot, is_needed in zip(slots, needs, strict=True) if is_needed]
     asked = [i for i, slot in enumerate(slots) if needs[i] and slot.part != "saved"]
     if torch.compiler.is_dynamo_compiling():

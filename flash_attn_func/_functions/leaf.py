@@ -56,9 +56,10 @@ def leaf(function: Function) -> Function:
         if torch.compiler.is_dynamo_compiling():
             return uncompiled(route, args, kwargs)
         values = (*args, *kwargs.values())
-        if subclassed(values):
-            args = tuple(map(as_plain, args))
-            kwargs = {name: as_plain(value) for name, value in kwargs.items()}
+        if not subclassed(values):
+            return function(*args, **kwargs)
+        args = tuple(map(as_plain, args))
+        kwargs = {name: as_plain(value) for name, value in kwargs.items()}
         if any_dtensor(values):
             from .._distributed.sharded import call_on_shards
 

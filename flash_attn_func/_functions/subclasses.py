@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_internals import is_ordinary_type
-from .._torch_internals.subclasses import innermost, overrides_functions, overrides_operators
+from .._torch_internals import innermost, is_ordinary_type
+from .._torch_internals.subclasses import overrides_functions, overrides_operators
 
 
 def subclassed(values: Iterable[object]) -> list[Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._autograd import differentiable_forward
 from .._interface.arguments import DENSE_AXES, dense_request
-from .._interface.mods import MaskMod, Recording, ScoreMod, record, with_program
+from .._interface.mods import MaskMod, ScoreMod, recording_of, with_program
 from .._interface.tensors import as_integers, check_rank
 from .._interface.tracing import is_tracing
 from .._ops.value_checks import checked_indices
@@ -65,9 +65,7 @@ def attention_weights(
     chosen = _as_rows(rows, q.shape[1], q.device)
     problem = _for_rows(request.problem, chosen)
     if score_mod is not None or mask_mod is not None:
-        recording = (
-            score_mod if isinstance(score_mod, Recording) else record(score_mod, mask_mod, q)
-        )
+        recording = recording_of(score_mod, mask_mod, q)
         problem = with_program(problem, recording.with_positions("query", chosen))
 
     forward = differentiable_forward(problem)

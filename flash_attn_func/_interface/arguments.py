@@ -16,11 +16,12 @@ from .._problem import (
     ResultLayout,
     accumulation_dtype,
     device_type,
+    is_autocasting,
     named,
 )
 from .._settings import this_thread
 from .band import within_range, without_idle_sides
-from .mods import Recording, record, with_program
+from .mods import recording_of, with_program
 from .paging import as_block_table, with_pages_copied
 from .scalars import LONGEST, as_bool, as_dropout_p, as_int, as_window, describe
 from .scale import as_softcap, with_scale
@@ -208,10 +209,8 @@ def _request(
         options,
         return_dmask=return_dmask,
     )
-    if isinstance(score_mod, Recording):  # Dynamo has traced both functions
-        problem = with_program(problem, score_mod)
-    elif score_mod is not None or mask_mod is not None:
-        problem = with_program(problem, record(score_mod, mask_mod, q))
+    if score_mod is not None or mask_mod is not None:
+        problem = with_program(problem, recording_of(score_mod, mask_mod, q))
     return Request(problem, dtype, sink_logits, return_lse, return_attn_probs)
 
 
@@ -229,8 +228,7 @@ def _with_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
             )
         if tensor.device != device:
             raise ValueError(f"{name} must be on q's device, {device}, got {tensor.device}")
-    kind = device_type(q)
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    if is_autocasting(device_type(q)):
         q, k, v = (x.to(attention_dtype(x)) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")

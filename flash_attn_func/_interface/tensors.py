@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import unstack
+from .._problem import is_autocasting
 from .._torch_internals import has_values, may_carry_derivative
 from .scalars import LONGEST, describe
 from .tracing import is_tracing
@@ -23,7 +24,7 @@ def check_rank(name: str, value: object, axes: tuple[str, ...]) -> None:
 def attention_dtype(tensor: Tensor) -> torch.dtype:
     """Its own dtype, or the one that autocast gives an input of SDPA."""
     kind, dtype = tensor.device.type, tensor.dtype
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    if is_autocasting(kind):
         return dtype if dtype is torch.float64 else torch.get_autocast_dtype(kind)
     return dtype
 

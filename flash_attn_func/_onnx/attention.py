@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem import UNBOUNDED, Problem, Results, accumulation_dtype, features, present
+from .._problem import (
+    UNBOUNDED,
+    Problem,
+    Results,
+    accumulation_dtype,
+    features,
+    is_autocasting,
+    present,
+)
 from .checks import unless
 from .program import modified
 from .tokens import of_each_query, tokens_of, unpaged
@@ -29,8 +37,7 @@ class _Softmax(NamedTuple):
 def run_in_plain_ops(problem: Problem) -> Results:
     _check_is_exportable(problem)
     kind = problem.q.device.type
-    is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    with torch.autocast(kind, enabled=False) if is_autocast else nullcontext():
+    with torch.autocast(kind, enabled=False) if is_autocasting(kind) else nullcontext():
         if not problem.heads_first:
             return _results(problem)
         q, k, v = (x.transpose(1, 2) for x in (problem.q, problem.k, problem.v))

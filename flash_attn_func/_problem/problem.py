@@ -217,6 +217,11 @@ def device_type(tensor: Tensor) -> str:
     return "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
 
 
+def is_autocasting(kind: str) -> bool:
+    """torch raises for a kind of device that has no autocast, such as "meta"."""
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 

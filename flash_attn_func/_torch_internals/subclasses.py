@@ -7,21 +7,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .lookup import private
-from .transforms import is_transformed
 
 _subclasses_are_heeded = private(
     "torch._C._is_torch_function_enabled", "attention on a subclass with a __torch_function__"
 )
-_unwrapped = private("torch._C._functorch.get_unwrapped", "looking beneath torch.func's wrappers")
 # torch's result of a collective. It waits for its values, and then runs any operator unchanged.
 _AWAITED = "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
-
-
-def innermost(tensor: Tensor) -> Tensor:
-    """torch.func's wrappers are plain tensors, whatever they wrap."""
-    while is_transformed(tensor):
-        tensor = _unwrapped(tensor)
-    return tensor
 
 
 def overrides_functions(tensor: Tensor) -> bool:

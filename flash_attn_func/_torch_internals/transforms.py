@@ -100,6 +100,13 @@ def _layers(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
+def innermost(tensor: Tensor) -> Tensor:
+    """What torch.func has wrapped. Its wrappers are plain tensors, whatever they wrap."""
+    while is_transformed(tensor):
+        tensor = _unwrapped(tensor)
+    return tensor
+
+
 def is_vmapped(tensor: Tensor) -> bool:
     return any(map(_is_batched, _layers(tensor))) if _CAN_UNWRAP else transforms_active()
 
@@ -152,7 +159,7 @@ def may_carry_derivative(tensor: Tensor) -> bool:
 
 def has_values(tensor: Tensor) -> bool:
     """False for meta tensors and for the stand-ins that compilers trace with."""
-    *_, plain = _layers(tensor)
+    plain = innermost(tensor)
     if type(plain) in (Tensor, Parameter) and not plain.is_meta:
         return not (_is_fake and _is_fake(plain))
     if plain.is_meta or not _is_fake or not _FunctionalTensor:

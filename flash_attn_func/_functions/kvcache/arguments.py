@@ -16,7 +16,7 @@ from ..._interface.scale import as_scale, as_softcap, underflows
 from ..._interface.tensors import as_broadcast, as_floats, as_integers, check_rank
 from ..._interface.tracing import is_tracing
 from ..._ops.value_checks import checked_indices
-from ..._problem import UNBOUNDED, accumulation_dtype
+from ..._problem import UNBOUNDED, accumulation_dtype, is_autocasting
 from ..rotation import check_tables
 
 
@@ -135,7 +135,7 @@ def _checked_tensors(
         if tensor.device != q.device:
             raise ValueError(f"{name} must be on q's device, {q.device}, got {tensor.device}")
         if tensor.dtype != dtype and not (
-            name != "v_cache" and tensor.is_floating_point() and torch.is_autocast_enabled(kind)
+            name != "v_cache" and tensor.is_floating_point() and is_autocasting(kind)
         ):
             raise TypeError(f"{name} must have the dtype of k_cache, {dtype}, got {tensor.dtype}")
 

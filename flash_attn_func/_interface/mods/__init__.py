@@ -1,6 +1,6 @@
 """From the callables `score_mod` and `mask_mod` to a problem's program."""
 
 from .attach import with_program
-from .recorder import MaskMod, Recording, ScoreMod, record
+from .recorder import MaskMod, Recording, ScoreMod, record, recording_of
 
-__all__ = ["MaskMod", "Recording", "ScoreMod", "record", "with_program"]
+__all__ = ["MaskMod", "Recording", "ScoreMod", "record", "recording_of", "with_program"]

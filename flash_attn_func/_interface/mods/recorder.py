@@ -41,6 +41,11 @@ class Recording(NamedTuple):
         return self._replace(steps=steps, tensors=[*self.tensors, positions])
 
 
+def recording_of(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
+    """Once Dynamo has traced both functions, their recording arrives in place of `score_mod`."""
+    return score_mod if isinstance(score_mod, Recording) else record(score_mod, mask_mod, q)
+
+
 def record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
     """Dynamo traces the functions whole or not at all, since only then is nothing overlooked."""
     if torch.compiler.is_dynamo_compiling():
