@@ -49,7 +49,7 @@ def never_a_frame_of_its_own(function: Callable[..., Any]) -> None:
 
     `torch.compiler.disable` would break the graph instead, and load Dynamo.
     """
-    feature = "compiling less under replace_sdpa"
+    feature = "compiling less after a graph break"
     if torch.__version__ < "2.7":
         if skip := private("torch._C._dynamo.eval_frame.skip_code", feature):
             skip(function.__code__)

@@ -137,16 +137,18 @@ def test_a_compiled_call_follows_an_exponent_that_changes():
 
 
 def test_a_graph_break_inside_a_function():
-    def score_mod(score, b, h, i, j):
-        score = score.sin()
-        torch._dynamo.graph_break()
-        return score + table[h, i]
+    def attend(module, gain):
+        def score_mod(score, b, h, i, j):
+            score = score.sin()
+            torch._dynamo.graph_break()
+            return gain * score + table[h, i]
+
+        return module.flash_attn_func(*tensors, score_mod=score_mod)
 
     *tensors, table = inputs()
-    compiled = torch.compile(
-        lambda *x: fa.flash_attn_func(*x, score_mod=score_mod), backend="eager"
-    )
-    assert_close(compiled(*tensors), fa.reference.flash_attn_func(*tensors, score_mod=score_mod))
+    compiled = torch.compile(lambda gain: attend(fa, gain), backend="eager")
+    for gain in (0.5, 2.0, -1.0):
+        assert_close(compiled(gain), attend(fa.reference, gain))
 
 
 def test_compiled_flex_attention():

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ..._problem import accumulation_dtype
 from ..._program.program import POSITIONS
 from ..._torch_internals import derivative_modes, never_compiled, unrecorded, version
-from ..._torch_internals.dynamo import stand_in, trace_progress
+from ..._torch_internals.dynamo import never_a_frame_of_its_own, stand_in, trace_progress
 from . import vocabulary
 from .vocabulary import Reference, Step, refusal
 
@@ -75,6 +75,8 @@ def _record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
     return Recording(steps, (score, mask), recorder.tensors, recorder.floats, recorder.integers)
 
 
+# After a graph break Dynamo would compile the functions piece by piece, on placeholders.
+never_a_frame_of_its_own(_record)
 _record_uncompiled = never_compiled(_record)
 
 
