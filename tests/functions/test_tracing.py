@@ -170,7 +170,10 @@ OTHER_SIZES = {
     five_axes: lambda n: (randn(n, 2, 2, 3, 4), randn(n, 2, 1, 3, 3)),
     first_weights: lambda n: (randn(2, n, 2, 4), randn(n, n)),
     last_weights: lambda n: (randn(2, 3 * n, 2, 4),),
-    append_to_rows: lambda n: (randn(1, 1, 2, 4), randn(2, n, 3 * n, 2, 4), T([2 * n]), T([n - 1])),
+    append_to_rows: lambda n: (
+        *(randn(n, n, 2, 4), randn(2, n, 3 * n, 2, 4)),
+        *(T([2 * n] * n), torch.arange(n).flip(0)),
+    ),
     after_a_past: lambda n: (randn(2, 3, 3, 2, 4), randn(2 * n)),
     longer_keys: lambda n: (randn(2, 3, 2, 4), randn(2, 2 * n, 2, 2, 4)),
 }

@@ -103,20 +103,20 @@ def flash_attn_with_kvcache(
 def _append_and_attend(step: Step) -> tuple[Tensor, Tensor]:
     if step.k is None or step.v is None:
         return attend_to_cache(step.q, step)
-    tracing = is_tracing()
-    index: tuple[Tensor, Tensor] | tuple[slice, slice]
-    if type(step.lengths) is int and step.block_table is step.cache_rows is None and not tracing:
-        index = slice(step.q.shape[0]), slice(step.lengths, step.lengths + step.new_tokens)
-    else:
-        sequences = torch.arange(step.q.shape[0], device=step.q.device)[:, None]
-        slots = _positions(step, step.new_tokens)
-        may_be_exported = tracing and not is_compiling_only()
-        index = step.cache_index(sequences, written_slots(slots) if may_be_exported else slots)
     q, k = _rotated(step, step.k)
-    if tracing:  # a graph holds no handler
-        step.k_cache[index], step.v_cache[index] = k, step.v
+    if is_tracing():  # a graph holds no handler
+        slots = _positions(step, step.new_tokens)
+        places = _places(step, slots if is_compiling_only() else written_slots(slots))
+        # `cache[places] = new` would drop the leading axes that have size 1 in the example.
+        step.k_cache.index_put_(places, k)
+        step.v_cache.index_put_(places, step.v)
         return attend_to_cache(q, step)
 
+    index: tuple[Tensor, Tensor] | tuple[slice, slice]
+    if type(step.lengths) is int and step.block_table is step.cache_rows is None:
+        index = slice(step.q.shape[0]), slice(step.lengths, step.lengths + step.new_tokens)
+    else:
+        index = _places(step, _positions(step, step.new_tokens))
     overwritten = []
     try:
         for name, cache, new in (("k_cache", step.k_cache, k), ("v_cache", step.v_cache, step.v)):
@@ -131,6 +131,11 @@ def _append_and_attend(step: Step) -> tuple[Tensor, Tensor]:
         for cache, old in reversed(overwritten):
             cache[index] = old  # recorded like the write, so that derivatives are restored too
         raise
+
+
+def _places(step: Step, slots: Tensor) -> tuple[Tensor, Tensor]:
+    sequences = torch.arange(step.q.shape[0], device=step.q.device)[:, None]
+    return step.cache_index(sequences, slots)
 
 
 def _positions(step: Step, count: int) -> Tensor:
