@@ -43,7 +43,7 @@ def compare(device, backend, case, kind):
         return {"status": "declined", "detail": reason}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        ratio = measure.error_ratio(call, forced, kind, reference_device=torch.device(device))
+        ratio = measure.Yardstick(call, kind, torch.device(device)).error_ratio(forced)
     result = {"status": "ok" if ratio <= 1 else "MISMATCH", "error": min(ratio, 1e30)}
     result["warnings"] = sorted({str(warning.message) for warning in caught})
     if forced is None:

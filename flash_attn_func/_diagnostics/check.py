@@ -12,7 +12,7 @@ from .._backends.registry import NAMES
 from .._backends.triton import target
 from .calls import Call, calls
 from .info import supports
-from .measure import DERIVATIVES, error_ratio, explained
+from .measure import DERIVATIVES, Yardstick, explained
 from .text import columns, dtype_name, with_progress
 
 
@@ -41,18 +41,18 @@ def _half_dtype(device: torch.device) -> torch.dtype:
 
 def _comparisons(device: torch.device, backends: Sequence[str | None]) -> Iterator[_Comparison]:
     usable = [c.to(device) for c in calls(_half_dtype(device)) if supports(device, c.dtype)]
-    for backend in backends:
-        for call in usable:
-            passes = explained(call, backend).passes
-            for kind in DERIVATIVES:
-                if backend is None or backend == passes["forward"].backend == passes[kind].backend:
+    for call in usable:
+        passes = {backend: explained(call, backend).passes for backend in backends}
+        for kind in DERIVATIVES:
+            for backend, chosen in passes.items():
+                if backend is None or backend == chosen["forward"].backend == chosen[kind].backend:
                     yield _Comparison(call, backend, kind)
 
 
-def _outcome(comparison: _Comparison) -> tuple[str, str | None]:
+def _outcome(comparison: _Comparison, yardstick: Yardstick) -> tuple[str, str | None]:
     """The table's cell, and what went wrong."""
     try:
-        ratio = error_ratio(*comparison)
+        ratio = yardstick.error_ratio(comparison.backend)
     except Exception:  # one back end's failure must not hide the others' results
         return "ERROR", f"{comparison} raised:\n{traceback.format_exc(limit=-4)}"
     if ratio <= 1:
@@ -68,10 +68,14 @@ def check(device: torch.device, backends: Sequence[str] | None = None) -> bool:
     failures = [
         f"{name} serves no call on {device}" for name in backends or () if name not in tried
     ]
-    table: dict[tuple[str, ...], dict[str, str]] = {}
+    in_order = sorted(comparisons, key=lambda comparison: names.index(comparison.backend))
+    table = {comparison.row: dict.fromkeys(DERIVATIVES, "-") for comparison in in_order}
+    yardstick = None
     for comparison in with_progress(comparisons):
-        cell, failure = _outcome(comparison)
-        table.setdefault(comparison.row, dict.fromkeys(DERIVATIVES, "-"))[comparison.kind] = cell
+        call, _, kind = comparison
+        if yardstick is None or yardstick.call is not call or yardstick.kind != kind:
+            yardstick = Yardstick(call, kind)
+        table[comparison.row][kind], failure = _outcome(comparison, yardstick)
         if failure:
             failures.append(failure)
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, func
@@ -88,34 +90,57 @@ def _largest(tensor: Tensor) -> float:
     return float(tensor.detach().abs().nan_to_num(math.inf, math.inf).max())
 
 
-def error_ratio(
-    call: Call, backend: str | None, kind: str, reference_device: torch.device = _CPU
-) -> float:
-    """The worst error of the pass's results as a share of what is allowed: above 1 is a mismatch.
-    By default the reference runs on the CPU, so a fault of the device cannot hide in both."""
-    derivative, values = PASSES[kind], tuple(call.variables.values())
-    with package.use_backend(backend):
-        results = derivative(call.function(package), values)
+class _Expected(NamedTuple):
+    exact: Values
+    allowed: list[float]  # the largest error in each
 
-    kept = None
-    if "dropout_p" in call.options:  # forward mode always uses our own mask
-        kept = _kept_weights(call, backend if kind in ("forward", "backward") else "tiled")
-        kept = kept.to(reference_device)
-    moved = call.to(reference_device)
-    plain = partial(derivative, moved.function(package.reference, dropout_mask=kept))
-    exact = plain(tuple(x.double() for x in moved.variables.values()))
-    sizes = [max(1.0, _largest(x)) for x in exact]
-    if call.dtype.itemsize == 2:
-        rounding, rounded = torch.finfo(call.dtype).eps / 2, plain(tuple(moved.variables.values()))
-        allowed = [
-            _HALF_ALLOWANCE * max(_largest(x - truth), rounding * size)
-            for x, truth, size in zip(rounded, exact, sizes, strict=True)
-        ]
-    elif call.dtype is torch.float32 and values[0].is_cuda and fp32_precision() == "tf32":
-        allowed = [_TF32_TOLERANCE * size for size in sizes]
-    else:
-        allowed = [_RELATIVE_TOLERANCE[call.dtype] * size for size in sizes]
-    return max(
-        _largest(x.to(reference_device) - truth) / limit
-        for x, truth, limit in zip(results, exact, allowed, strict=True)
-    )
+
+@dataclass(frozen=True)
+class Yardstick:
+    """The reference's results for one pass, computed once for all the back ends that it measures.
+    By default it runs on the CPU, so a fault of the device cannot hide in both."""
+
+    call: Call
+    kind: str
+    device: torch.device = _CPU
+
+    def error_ratio(self, backend: str | None) -> float:
+        """The worst error of the results as a share of what is allowed: above 1 is a mismatch."""
+        call, kind = self.call, self.kind
+        with package.use_backend(backend):
+            results = PASSES[kind](call.function(package), tuple(call.variables.values()))
+        if "dropout_p" in call.options:  # forward mode always uses our own mask
+            kept = _kept_weights(call, backend if kind in ("forward", "backward") else "tiled")
+            expected = self._expected(kept.to(self.device))
+        else:
+            expected = self._without_dropout
+        return max(
+            _largest(x.to(self.device) - truth) / limit
+            for x, truth, limit in zip(results, expected.exact, expected.allowed, strict=True)
+        )
+
+    @cached_property
+    def _without_dropout(self) -> _Expected:
+        return self._expected(None)
+
+    def _expected(self, kept: Tensor | None) -> _Expected:
+        call, moved = self.call, self.call.to(self.device)
+        values = tuple(moved.variables.values())
+        plain = partial(PASSES[self.kind], moved.function(package.reference, dropout_mask=kept))
+        exact = plain(tuple(x.double() for x in values))
+        sizes = [max(1.0, _largest(x)) for x in exact]
+        if call.dtype.itemsize == 2:
+            rounding = torch.finfo(call.dtype).eps / 2
+            allowed = [
+                _HALF_ALLOWANCE * max(_largest(x - truth), rounding * size)
+                for x, truth, size in zip(plain(values), exact, sizes, strict=True)
+            ]
+        elif (
+            call.dtype is torch.float32
+            and call.variables["q"].is_cuda
+            and fp32_precision() == "tf32"
+        ):
+            allowed = [_TF32_TOLERANCE * size for size in sizes]
+        else:
+            allowed = [_RELATIVE_TOLERANCE[call.dtype] * size for size in sizes]
+        return _Expected(exact, allowed)
