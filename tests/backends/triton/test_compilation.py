@@ -172,8 +172,9 @@ def test_fp32_takes_three_products_unless_tf32_is_allowed():
     assert counts[1] == 3 * counts[0] > 0
 
 
-def _dense(length):
-    return _tensors(length, 8, batch=length % 3 + 1, heads=length % 2 + 1, kv_heads=1), {}
+def _dense(length, dim=8, **options):
+    sizes = {"batch": length % 3 + 1, "heads": length % 2 + 1, "kv_heads": 1}
+    return _tensors(length, dim, **sizes, **options), {}
 
 
 def _masked(length):
@@ -190,17 +191,25 @@ def _packed(length):
     }
 
 
-@pytest.mark.parametrize(
-    ("make", "kind"), [(_dense, "curvature"), (_masked, "forward"), (_packed, "backward")]
-)
-def test_a_new_length_never_recompiles(make, kind):
+def _count_binaries(make, kind, architecture):
     binaries = set()
     for length in (1, 16, 31, 258):
         tensors, options = make(length)
-        with dry_run("sm80") as launched, _with_small_tiles():
+        with dry_run(architecture) as launched:
             differentiate(kind, *tensors, **options)
         binaries.add(tuple(kernel.hash for kernel in launched))
-    assert len(binaries) == 1
+    return len(binaries)
+
+
+def test_a_new_length_never_recompiles():
+    """These are the kernels of the first test, so Triton's cache holds them."""
+    assert _count_binaries(partial(_dense, dim=128, dtype=torch.float16), "curvature", "sm86") == 1
+
+
+@pytest.mark.parametrize(("make", "kind"), [(_masked, "forward"), (_packed, "backward")])
+def test_a_new_length_of_masked_or_packed_input_never_recompiles(make, kind):
+    with _with_small_tiles():
+        assert _count_binaries(make, kind, "sm80") == 1
 
 
 def test_a_configuration_that_does_not_fit_falls_to_the_next():
