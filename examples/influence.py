@@ -28,9 +28,6 @@ import torch
 import torch.nn.functional as F
 from torch.func import functional_call, grad, vmap
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-from flash_attn_func.integrations.transformers import register
 
 PASSAGES = [
     "The sea rises and falls twice a day because the Moon's gravity pulls on the oceans. The pull "
@@ -65,6 +62,11 @@ IMPLEMENTATIONS = ("func_attention", "eager")
 
 def influences(implementation, passages, options):
     """Each passage's score, the seconds that they took, and the process's peak bytes."""
+    # These take seconds to import, and the parent process needs neither.
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from flash_attn_func.integrations.transformers import register
+
     register()
     tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="right")
     model = AutoModelForCausalLM.from_pretrained(

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -52,6 +53,14 @@ def pytest_runtest_teardown(item):
             torch.cuda.synchronize()
         except RuntimeError:
             os._exit(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _imports_are_no_garbage():
+    """Each full collection would take a second to walk what the test files import."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 import flash_attn_func as fa
 
 from ..support.cases import offsets_of
-from ..support.tools import randn, run_python
+from ..support.forking import run_forked
+from ..support.tools import randn
 
 
 class Model(nn.Module):
@@ -59,7 +60,7 @@ def test_save_load_and_train(strict, tmp_path):
     assert targets.count(torch.ops.flash_attn_func.forward.default) == 2
     torch.export.save(program, tmp_path / "model.pt2")
     torch.save(inputs, tmp_path / "inputs.pt")
-    run_python("-c", _TRAIN_IN_A_NEW_PROCESS, cwd=tmp_path)
+    run_forked("-c", _TRAIN_IN_A_NEW_PROCESS, cwd=tmp_path)
     assert_close(torch.load(tmp_path / "result.pt"), trained(model, *inputs))
 
 

@@ -11,17 +11,17 @@ from unittest import mock
 
 import torch
 
-SLOW_IMPORTS = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
 ROOT = Path(__file__).parents[2]
 _UNPATCHED_ENVIRONMENT = dict(os.environ)
 
 
 def warm_context():
-    """Its processes start with SLOW_IMPORTS loaded, and nothing of the package."""
+    """Its processes start with `preloaded.py` imported, and nothing of the package."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(SLOW_IMPORTS)
+    context.set_forkserver_preload([f"{__package__}.preloaded"])
     # The server outlives the test that starts it, and so must not inherit that test's variables.
-    with mock.patch.dict(os.environ, _UNPATCHED_ENVIRONMENT, clear=True):
+    environment = _UNPATCHED_ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
+    with mock.patch.dict(os.environ, environment, clear=True):
         multiprocessing.forkserver.ensure_running()
     return context
 

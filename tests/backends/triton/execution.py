@@ -7,7 +7,7 @@ outside the launch's tensors, or a race between its programs, fails the test.
 import ctypes
 import re
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ def compile_for_ttsem():
     """Makes this process's compiler stop at the GPU IR, a fifth of the way, and print it as ttsem
     reads it. Shared memory is allotted later, so every sweep takes its first configuration."""
     mlir.enable_generic_printing()
+    mlir.tokenize = lru_cache(256)(mlir.tokenize)  # it reads each mention of a type afresh
     # The same products, summed in BLAS's order in place of one at a time.
     ops._fma_chain = lambda a, b, c, dtype: np.asarray(a, dtype) @ np.asarray(b, dtype) + c
     # Up to half the compiling. It only chooses which thread copies what, and ttsem has no threads.
