@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import func
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModel, PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaAttention
 
@@ -63,11 +64,25 @@ class ExtendedAttention(LlamaAttention):
         return out.softmax(-1), weights
 
 
-def test_a_subclass_of_a_layer_warns_unless_it_calls_the_layer():
+class HelpedAttention(RewrittenAttention):
+    def forward(self, *args, **kwargs):
+        return self.attend(*args, **kwargs)
+
+    def attend(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)
+
+
+class CheckpointedAttention(RewrittenAttention):
+    def forward(self, x, **kwargs):
+        return checkpoint(lambda x: RewrittenAttention.forward(self, x), x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("layer", [RewrittenAttention, HelpedAttention, CheckpointedAttention])
+def test_a_subclass_of_a_layer_warns_unless_it_calls_the_layer(layer):
     model = build("llama", "eager", vocab_size=8, **SIZES)
     model.layers[0].self_attn = ExtendedAttention(model.config, 0)
-    model.layers[1].self_attn = RewrittenAttention(model.config, 1)
-    with pytest.warns(UserWarning, match="no effect on RewrittenAttention") as caught:
+    model.layers[1].self_attn = layer(model.config, 1)
+    with pytest.warns(UserWarning, match=f"no effect on {layer.__name__}") as caught:
         model.set_attn_implementation("func_attention")
     assert not any("ExtendedAttention" in str(warning.message) for warning in caught)
 

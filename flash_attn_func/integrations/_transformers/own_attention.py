@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
 from itertools import chain
+from types import CodeType
 from typing import Any, NoReturn
 
 from torch import nn
@@ -115,13 +116,22 @@ def _has_own_attention(layer_class: type) -> bool:
 def _names_in_code(layer_class: type) -> str:
     """The globals and attributes that its methods mention. torch's own layers do not count: models
     use nn.MultiheadAttention to pool with a single query."""
-    mentions: dict[str, tuple[str, ...]] = {}
+    mentions: dict[str, set[str]] = {}
     for base in reversed(layer_class.__mro__):
         if base.__module__.startswith("torch."):
             continue
-        for name, member in vars(base).items():
-            if inspect.isfunction(member) and inspect.isfunction(method := inspect.unwrap(member)):
-                own = method.__code__.co_names
-                calls_inherited = name in own  # as in super().forward()
-                mentions[name] = own + (mentions.get(name, ()) if calls_inherited else ())
+        own = {
+            name: _names_in(method.__code__)
+            for name, member in vars(base).items()
+            if inspect.isfunction(member) and inspect.isfunction(method := inspect.unwrap(member))
+        }
+        mentioned = set(chain.from_iterable(own.values()))
+        for name, names in own.items():
+            # A method hides the inherited one, unless its class calls that, as in super().forward.
+            mentions[name] = names | mentions.get(name, set()) if name in mentioned else names
     return " ".join(chain.from_iterable(mentions.values()))
+
+
+def _names_in(code: CodeType) -> set[str]:
+    nested = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return set(code.co_names).union(*map(_names_in, nested))
