@@ -137,11 +137,14 @@ def test_a_compiled_call_follows_an_exponent_that_changes():
 
 
 def test_a_graph_break_inside_a_function():
+    def helper(score, gain):
+        score = gain * score.sin()
+        torch._dynamo.graph_break()
+        return gain * score
+
     def attend(module, gain):
         def score_mod(score, b, h, i, j):
-            score = score.sin()
-            torch._dynamo.graph_break()
-            return gain * score + table[h, i]
+            return helper(score, gain) + gain * table[h, i]
 
         return module.flash_attn_func(*tensors, score_mod=score_mod)
 

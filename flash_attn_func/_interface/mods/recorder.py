@@ -50,8 +50,12 @@ def record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
     """Dynamo traces the functions whole or not at all, since only then is nothing overlooked."""
     if torch.compiler.is_dynamo_compiling():
         trace, functions, escapes = trace_progress()
-        recording = _record(score_mod, mask_mod, q)
-        if torch.compiler.is_dynamo_compiling() and trace_progress()[0] == trace:
+        recording = _record_whole(score_mod, mask_mod, q)
+        if (
+            recording is not None
+            and torch.compiler.is_dynamo_compiling()
+            and trace_progress()[0] == trace
+        ):
             if trace_progress()[1] != functions:
                 raise refusal(_LOST_DERIVATIVE)
             if trace_progress()[2] != escapes:
@@ -62,6 +66,11 @@ def record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
     elif "torch._dynamo" not in sys.modules:
         return _record(score_mod, mask_mod, q)
     return _record_uncompiled(score_mod, mask_mod, q)
+
+
+def _record_whole(score_mod: object, mask_mod: object, q: Tensor) -> Recording | None:
+    """None after a graph break, when Dynamo would compile the functions piece by piece."""
+    return _record(score_mod, mask_mod, q) if torch.compiler.is_dynamo_compiling() else None
 
 
 def _record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
@@ -75,8 +84,7 @@ def _record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
     return Recording(steps, (score, mask), recorder.tensors, recorder.floats, recorder.integers)
 
 
-# After a graph break Dynamo would compile the functions piece by piece, on placeholders.
-never_a_frame_of_its_own(_record)
+never_a_frame_of_its_own(_record_whole)
 _record_uncompiled = never_compiled(_record)
 
 
@@ -99,7 +107,6 @@ class _Recorder(TorchFunctionMode):
         self.traced: dict[Tensor, int] = {}  # the step that each placeholder stands for
         self.aliased: list[int] = []  # steps whose placeholders share their memory with another
         self.copied = 0  # the first tensors are copies, which no code can change
-        self.began_in_dynamo = torch.compiler.is_dynamo_compiling()
         self.modes = derivative_modes()
 
     def result_of(self, name: str, function: object, parameters: tuple[str, ...]) -> Reference:
@@ -134,7 +141,7 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "device":
             return self.device
-        if name in vocabulary.QUESTIONS or self._is_asked_by_dynamo(name):
+        if name in vocabulary.QUESTIONS:
             return func(*args, **kwargs)
         if derivative_modes() != self.modes:
             raise refusal(_LOST_DERIVATIVE)
@@ -145,15 +152,6 @@ class _Recorder(TorchFunctionMode):
         if name in vocabulary.CONVERSIONS_TO_OTHER and args[0] not in self.traced:
             return args[0].to(args[1].dtype)  # such as table.to(score)
         return self._operation(name, args, kwargs)
-
-    def _is_asked_by_dynamo(self, name: str) -> bool:
-        """After a graph break, Dynamo 2.6 inspects the placeholders. `record` starts afresh."""
-        is_broken = self.began_in_dynamo and not torch.compiler.is_dynamo_compiling()
-        return is_broken and name.removesuffix("_") not in (
-            *vocabulary.KNOWN,
-            "getitem",
-            "embedding",
-        )
 
     def _operation(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         vocabulary.require_known(name)
