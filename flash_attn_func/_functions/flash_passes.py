@@ -176,4 +176,4 @@ def _flash_attn_varlen_backward(
         window_size=(window_size_left, window_size_right), softcap=softcap,
         alibi_slopes=alibi_slopes, deterministic=deterministic,
     )  # fmt: skip
-    return F.pad(delta, (0, 128 * (len(cu_seqlens_q) - 1)))
+    return F.pad(delta, (0, 128 * (cu_seqlens_q.shape[0] - 1)))

@@ -148,7 +148,7 @@ def attend_cache(
 ) -> tuple[Tensor, Tensor]:
     """(out, lse) over a cache that is only read. Its slots in use are gathered end to end."""
     check_rank("q", q, DENSE_AXES if cu_q is None else PACKED_AXES)
-    batch = len(q) if cu_q is None else len(as_offsets("cu_seqlens_q", cu_q, q.device)) - 1
+    batch = q.shape[0] if cu_q is None else as_offsets("cu_seqlens_q", cu_q, q.device).shape[0] - 1
 
     def sizes_only(name: str, x: Tensor) -> Tensor:  # the checks of a step know no fp8
         check_rank(name, x, DENSE_AXES)
@@ -230,12 +230,12 @@ def _descaled(
         raise ValueError(
             f"the heads of k must divide the heads of q, got {kv_heads} and {x.shape[-2]}"
         )
-    batch = x.shape[0] if offsets is None else len(offsets) - 1
+    batch = x.shape[0] if offsets is None else offsets.shape[0] - 1
     factors = as_floats(name, descale, x.device, torch.float32)
     factors = as_broadcast(name, factors, {"batch": batch, "kv_heads": kv_heads}, exact_last=False)
     factors = factors.repeat_interleave(x.shape[-2] // kv_heads, 1).unsqueeze(-1)
     if offsets is None:
         return (x.float() * factors.unsqueeze(1)).bfloat16()
-    tokens = torch.arange(len(x), device=x.device)
+    tokens = torch.arange(x.shape[0], device=x.device)
     sequence = torch.searchsorted(offsets[1:-1], tokens, right=True)
     return (x.float() * factors[sequence]).bfloat16()

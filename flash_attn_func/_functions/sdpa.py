@@ -15,6 +15,7 @@ from .._interface.attend import attend
 from .._interface.scalars import as_bool, as_float, describe
 from .._interface.scale import as_scale
 from .._interface.tensors import as_broadcast, savable, unexpanded
+from .._ops.value_checks import checked_indices
 from .._torch_internals.interception import torch_sdpa
 from .fx import record_if_proxied
 from .leaf import leaf
@@ -166,10 +167,10 @@ def heads_first_attention(
         _check_mask(mask, (*leading, *lengths), query.device)
 
     if query.shape[-1] == 0:  # every score is 0
-        query, key = (torch.nn.functional.pad(x, (0, 1)) for x in (query, key))
+        query, key = (torch.nn.functional.pad(_still_empty(x), (0, 1)) for x in (query, key))
     if value.shape[-1] == 0 or 0 in leading:
         nothing = sum(x[..., :0].sum() for x in (query, key, value))  # stays on the graph
-        return query.new_zeros((*leading, lengths[0], value.shape[-1])) + nothing
+        return _still_empty(query.new_zeros((*leading, lengths[0], value.shape[-1]))) + nothing
 
     fused = torch_would_fuse(query, key, value, mask, dropout_p, enable_gqa)
     if mask is not None:
@@ -195,6 +196,14 @@ def heads_first_attention(
     if torch_would_fuse_as_one_row(query, key, value, mask, dropout_p, enable_gqa):
         return laid_out_like(query[None], out[None])[0]
     return out
+
+
+def _still_empty(tensor: Tensor) -> Tensor:
+    """torch.jit.trace keeps a shortcut for empty input, so the trace must refuse any other."""
+    count: object = tensor.numel()
+    if not isinstance(count, Tensor):
+        return tensor
+    return tensor + checked_indices(count, 1, "a size that was 0 in the traced example")
 
 
 def _attend_any_rank(

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import flash_attn_func as fa
 from flash_attn_func import bert_padding
+from flash_attn_func import flash_attn_3_interface as fa3
 from flash_attn_func.layers.rotary import RotaryEmbedding, apply_rotary_emb, apply_rotary_emb_qkv_
 
 from ..simulators import simulated_gpu
@@ -155,6 +156,15 @@ def longer_keys(q, kv):
     return RotaryEmbedding(4, scale_base=8)(q, kv)
 
 
+def chunks_of_a_cache(x, cache):
+    return fa3.flash_attn_with_kvcache(x, cache, cache, attention_chunk=3, causal=True)
+
+
+def packed_fp8(x, offsets, factors):
+    x = x.to(torch.float8_e4m3fn)
+    return fa3.flash_attn_varlen_func(x, x, x, offsets, offsets, 16, 16, k_descale=factors)
+
+
 def padded_batch(n):
     return randn(1 + n, 3 * n, 2, 4), (torch.arange(3 * n) < torch.arange(1 + n)[:, None] + n).int()
 
@@ -174,6 +184,8 @@ OTHER_SIZES = {
         *(randn(n, n, 2, 4), randn(2, n, 3 * n, 2, 4)),
         *(T([2 * n] * n), torch.arange(n).flip(0)),
     ),
+    chunks_of_a_cache: lambda n: (randn(n, 2, 2, 4), randn(n, 5 * n, 2, 4)),
+    packed_fp8: lambda n: (randn(2 * n - 1, 2, 4), T([0, n, 2 * n - 1]), randn(2, 2)),
     after_a_past: lambda n: (randn(2, 3, 3, 2, 4), randn(2 * n)),
     longer_keys: lambda n: (randn(2, 3, 2, 4), randn(2, 2 * n, 2, 2, 4)),
 }
@@ -203,6 +215,14 @@ def test_any_leading_axis_may_broadcast_otherwise_than_in_the_example(axes):
             if list(map(len, other)) == list(map(len, example)):
                 q, k, v = inputs(other)
                 assert_close(traced(q, k, v), (q @ k.mT / 2).softmax(-1) @ v)
+
+
+@pytest.mark.parametrize("empty", [(0, 2, 3, 4), (2, 0, 3, 4), (2, 2, 3, 0)])
+def test_a_trace_of_empty_input_refuses_any_other(empty):
+    traced = jit_trace(lambda x: fa.scaled_dot_product_attention(x, x, x), randn(*empty))
+    assert traced(randn(*empty)).shape == empty
+    with pytest.raises(RuntimeError, match="was 0 in the traced example"):
+        traced(randn(2, 2, 3, 4))
 
 
 def test_a_trace_checks_indices_against_its_present_sizes():
