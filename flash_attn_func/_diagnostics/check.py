@@ -62,7 +62,7 @@ def _outcome(comparison: _Comparison, yardstick: Yardstick) -> tuple[str, str | 
 
 def check(device: torch.device, backends: Sequence[str] | None = None) -> bool:
     """Print the table and any failures. True if something was compared and all of it agreed."""
-    names = list(dict.fromkeys(backends)) if backends else [*NAMES, None]
+    names: list[str | None] = list(dict.fromkeys(backends or [*NAMES, None]))
     comparisons = list(_comparisons(device, names))
     tried = {comparison.backend for comparison in comparisons}
     failures = [
