@@ -62,7 +62,8 @@ def _outcome(comparison: _Comparison, yardstick: Yardstick) -> tuple[str, str | 
 
 def check(device: torch.device, backends: Sequence[str] | None = None) -> bool:
     """Print the table and any failures. True if something was compared and all of it agreed."""
-    names: list[str | None] = list(dict.fromkeys(backends or [*NAMES, None]))
+    asked: Sequence[str | None] = backends if backends else [*NAMES, None]
+    names = list(dict.fromkeys(asked))
     comparisons = list(_comparisons(device, names))
     tried = {comparison.backend for comparison in comparisons}
     failures = [
