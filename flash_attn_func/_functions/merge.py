@@ -48,7 +48,7 @@ def merge_attention(
         True
     """
     given = [x for xs in (outs, lses) for x in (xs if isinstance(xs, (list, tuple)) else (xs,))]
-    node = record_if_proxied(merge_attention, (outs, lses), {}, given)
+    node = record_if_proxied(merge_attention, (outs, lses), {}, given, is_plain_torch=True)
     if node is not None:
         return node
     outs, lses = _as_parts("outs", outs), _as_parts("lses", lses)

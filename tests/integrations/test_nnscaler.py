@@ -3,6 +3,7 @@
 import copy
 import importlib
 import logging
+import re
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from tests.support.tools import qkv, randn
 nnscaler = pytest.importorskip("nnscaler")
 
 BATCH, LENGTH, HEADS, DIM = 4, 6, 8, 4
-_attention = flash_attn_func
+_attention, _sdpa = flash_attn_func, fa.scaled_dot_product_attention
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +36,15 @@ def imported_by_name(q, k, v):
 
 def under_a_private_name(q, k, v):
     return _attention(q, k, v)
+
+
+def sdpa_under_a_private_name(q, k, v):
+    return _sdpa(q, q, q)
+
+
+def merged(q, k, v):
+    out, lse = fa.flash_attn_func(q, k, v, return_lse=True)
+    return fa.merge_attention([out, 2 * out], [lse, lse + 1])
 
 
 def with_every_option(q, k, v, scale, slopes, mask, ids, offset, sinks):
@@ -229,11 +239,20 @@ def test_generates_code_for_each_split(call, axis, tmp_path, caplog):
             assert first.grad.valmap[1] == (2 if first.indmap == second.indmap else 1)
 
 
-def test_a_call_that_nnscaler_cannot_find_fails_loudly(tmp_path):
+@pytest.mark.parametrize("function", [under_a_private_name, sdpa_under_a_private_name])
+def test_a_call_that_nnscaler_cannot_find_fails_loudly(function, tmp_path):
     register()
     with pytest.raises(RuntimeError, match="Code generation failed") as failure:
-        parallelize(Call(under_a_private_name, dense()), None, tmp_path)
-    assert "ConcreteAttrProxy" in str(failure.value.__cause__)
+        parallelize(Call(function, dense()), None, tmp_path)
+    assert isinstance(failure.value.__cause__, TypeError)
+    assert "through the package" in str(failure.value.__cause__)
+
+
+def test_merging_becomes_operators_of_torch(tmp_path):
+    register()
+    *_, programs = parallelize(Call(merged, dense()), None, tmp_path)
+    assert "torch.exp(" in programs[0]
+    assert "merge_attention(" not in re.sub("#.*", "", programs[0])
 
 
 def test_register_is_idempotent():
