@@ -11,9 +11,10 @@ import torch
 from torch.overrides import handle_torch_function
 
 from .._distributed.detection import any_dtensor
-from .._interface.mods import Recording, record
+from .._interface.mods import Recording, traced_recording
 from .._ops import uncompiled
 from .._settings import run_on, this_thread
+from .._torch_internals.dynamo import never_a_frame_of_its_own
 from . import dynamo_leaves
 from .fx import record_if_proxied
 from .subclasses import as_plain, overriding, subclassed
@@ -30,19 +31,33 @@ def _by_name(
     return given
 
 
-def _with_mods_recorded(
-    parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """No graph can hold a callable, so Dynamo traces the recorder, and the leaf gets its log."""
+def _call_with_mods(
+    dynamo_leaf: Callable[..., Any],
+    route: Callable[..., Any],
+    parameters: tuple[str, ...],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """No graph can hold a callable, so Dynamo traces the recorder, and the leaf gets its log.
+
+    Both must be in one trace: past a graph break, Dynamo would make the log's indices symbolic.
+    """
+    if not torch.compiler.is_dynamo_compiling():  # after a break; 2.6 would compile what this calls
+        return uncompiled(route, args, kwargs)
     given = _by_name(parameters, args, kwargs)
-    score_mod, mask_mod = given.get("score_mod"), given.get("mask_mod")
-    if score_mod is None and mask_mod is None:
-        return args, kwargs
-    recording = record(score_mod, mask_mod, given[parameters[0]])
+    recording = traced_recording(
+        given.get("score_mod"), given.get("mask_mod"), given[parameters[0]]
+    )
+    if recording is None:
+        return uncompiled(route, args, kwargs)
     first = parameters.index("score_mod")
     later = {name: x for name, x in given.items() if name in kwargs or name in parameters[first:]}
     others = {name: value for name, value in later.items() if name not in _MODS}
-    return args[:first], {**others, "recorded": tuple(recording)}
+    backend = this_thread.settings.backend
+    return dynamo_leaf(*args[:first], backend=backend, recorded=tuple(recording), **others)
+
+
+never_a_frame_of_its_own(_call_with_mods)
 
 
 def leaf(function: Function) -> Function:
@@ -84,8 +99,8 @@ def leaf(function: Function) -> Function:
             # The leaf must come from that import: Dynamo 2.6 classifies closure cells beforehand.
             from .dynamo_registration import LEAVES
 
-            if takes_mods:
-                args, kwargs = _with_mods_recorded(parameters, args, kwargs)
+            if takes_mods and any(given.get(name) is not None for name in _MODS):
+                return _call_with_mods(LEAVES[position], route, parameters, args, kwargs)
             # Reading the forced back end here makes Dynamo guard on it.
             return LEAVES[position](*args, backend=this_thread.settings.backend, **kwargs)
         node = record_if_proxied(public, args, kwargs, values)

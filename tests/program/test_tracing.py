@@ -1,6 +1,7 @@
 """Programs under torch.compile, export, checkpoints and the FLOP counter."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -152,6 +153,26 @@ def test_a_graph_break_inside_a_function():
     compiled = torch.compile(lambda gain: attend(fa, gain), backend="eager")
     for gain in (0.5, 2.0, -1.0):
         assert_close(compiled(gain), attend(fa.reference, gain))
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_graph_breaks_inside_two_functions(dynamic):
+    def by_key(score, b, h, i, j, table):
+        torch._dynamo.graph_break()
+        return score + table[h, j]
+
+    def by_query(score, b, h, i, j, table):
+        torch._dynamo.graph_break()
+        return score.sin() * table[h, i]
+
+    def attend(module, q, k, v, table):
+        first = module.flash_attn_func(q, k, v, score_mod=lambda *x: by_key(*x, table))
+        return (first + module.flash_attn_func(q, k, v, score_mod=lambda *x: by_query(*x, table)),)
+
+    compiled, tensors = torch.compile(attend, backend="aot_eager", dynamic=dynamic), inputs()
+    assert_close(
+        gradients(partial(compiled, fa), tensors), gradients(partial(attend, fa.reference), tensors)
+    )
 
 
 def test_compiled_flex_attention():

@@ -1,6 +1,14 @@
 """From the callables `score_mod` and `mask_mod` to a problem's program."""
 
 from .attach import with_program
-from .recorder import MaskMod, Recording, ScoreMod, record, recording_of
+from .recorder import MaskMod, Recording, ScoreMod, record, recording_of, traced_recording
 
-__all__ = ["MaskMod", "Recording", "ScoreMod", "record", "recording_of", "with_program"]
+__all__ = [
+    "MaskMod",
+    "Recording",
+    "ScoreMod",
+    "record",
+    "recording_of",
+    "traced_recording",
+    "with_program",
+]

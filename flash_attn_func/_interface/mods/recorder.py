@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ..._problem import accumulation_dtype
 from ..._program.program import POSITIONS
 from ..._torch_internals import derivative_modes, never_compiled, unrecorded, version
-from ..._torch_internals.dynamo import never_a_frame_of_its_own, stand_in, trace_progress
+from ..._torch_internals.dynamo import stand_in, trace_progress
 from . import vocabulary
 from .vocabulary import Reference, Step, refusal
 
@@ -47,30 +47,23 @@ def recording_of(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
 
 
 def record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
-    """Dynamo traces the functions whole or not at all, since only then is nothing overlooked."""
-    if torch.compiler.is_dynamo_compiling():
-        trace, functions, escapes = trace_progress()
-        recording = _record_whole(score_mod, mask_mod, q)
-        if (
-            recording is not None
-            and torch.compiler.is_dynamo_compiling()
-            and trace_progress()[0] == trace
-        ):
-            if trace_progress()[1] != functions:
-                raise refusal(_LOST_DERIVATIVE)
-            if trace_progress()[2] != escapes:
-                raise refusal(
-                    "an attribute such as .data, or an allow_in_graph function, when compiled"
-                )
-            return recording
-    elif "torch._dynamo" not in sys.modules:
-        return _record(score_mod, mask_mod, q)
-    return _record_uncompiled(score_mod, mask_mod, q)
+    is_dynamo_loaded = "torch._dynamo" in sys.modules
+    return (_record_uncompiled if is_dynamo_loaded else _record)(score_mod, mask_mod, q)
 
 
-def _record_whole(score_mod: object, mask_mod: object, q: Tensor) -> Recording | None:
-    """None after a graph break, when Dynamo would compile the functions piece by piece."""
-    return _record(score_mod, mask_mod, q) if torch.compiler.is_dynamo_compiling() else None
+def traced_recording(score_mod: object, mask_mod: object, q: Tensor) -> Recording | None:
+    """None unless Dynamo traces the functions whole, since only then is nothing overlooked."""
+    if not torch.compiler.is_dynamo_compiling():
+        return None
+    trace, functions, escapes = trace_progress()
+    recording = _record(score_mod, mask_mod, q)
+    if not torch.compiler.is_dynamo_compiling() or trace_progress()[0] != trace:
+        return None
+    if trace_progress()[1] != functions:
+        raise refusal(_LOST_DERIVATIVE)
+    if trace_progress()[2] != escapes:
+        raise refusal("an attribute such as .data, or an allow_in_graph function, when compiled")
+    return recording
 
 
 def _record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
@@ -84,7 +77,6 @@ def _record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
     return Recording(steps, (score, mask), recorder.tensors, recorder.floats, recorder.integers)
 
 
-never_a_frame_of_its_own(_record_whole)
 _record_uncompiled = never_compiled(_record)
 
 
