@@ -8,7 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModel, PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaAttention
 
-from flash_attn_func import replace_sdpa
+import flash_attn_func as fa
+from flash_attn_func import replace_sdpa, scaled_dot_product_attention
 from flash_attn_func._functions import bypass
 from flash_attn_func.integrations.transformers import register
 from tests.support.models import MODELS, model_pair
@@ -77,7 +78,41 @@ class CheckpointedAttention(RewrittenAttention):
         return checkpoint(lambda x: RewrittenAttention.forward(self, x), x, use_reentrant=False)
 
 
-@pytest.mark.parametrize("layer", [RewrittenAttention, HelpedAttention, CheckpointedAttention])
+class ProjectingAttention(LlamaAttention):
+    def forward(self, x, **kwargs):
+        x = checkpoint(self.q_proj.forward, x, use_reentrant=False)
+        return (x @ x.mT).softmax(-1) @ x, None
+
+
+class EditedAttention(LlamaAttention):
+    def forward(self, x, **kwargs):
+        return fa.scaled_dot_product_attention(x, x, x), None
+
+
+class ImportingAttention(LlamaAttention):
+    def forward(self, x, **kwargs):
+        return scaled_dot_product_attention(x, x, x), None
+
+
+Parent = LlamaAttention
+
+
+class AliasingAttention(Parent):
+    def forward(self, *args, **kwargs):
+        return Parent.forward(self, *args, **kwargs)[0].softmax(-1), None
+
+
+@pytest.mark.parametrize("layer", [EditedAttention, ImportingAttention, AliasingAttention])
+def test_a_layer_that_reaches_us_by_itself_does_not_warn(layer):
+    model = build("llama", "eager", vocab_size=8, **SIZES)
+    model.layers[0].self_attn = layer(model.config, 0)
+    model.set_attn_implementation("func_attention")
+    assert not bypass.warned
+
+
+@pytest.mark.parametrize(
+    "layer", [RewrittenAttention, HelpedAttention, CheckpointedAttention, ProjectingAttention]
+)
 def test_a_subclass_of_a_layer_warns_unless_it_calls_the_layer(layer):
     model = build("llama", "eager", vocab_size=8, **SIZES)
     model.layers[0].self_attn = ExtendedAttention(model.config, 0)

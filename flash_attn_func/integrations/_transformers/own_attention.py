@@ -11,11 +11,13 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
 from itertools import chain
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NoReturn
 
 from torch import nn
 from transformers import PreTrainedModel
+
+import flash_attn_func
 
 from ..._functions.bypass import warn_of_bypass
 
@@ -25,7 +27,8 @@ _LINEAR_KINDS = re.compile(
     "Deformable|Pooling|Local|Sparse|TransientGlobal|MixerGated|AudioAttention"
 )
 # Of the names in its code.
-_ASKS_FOR_A_FUNCTION = re.compile("ATTENTION_FUNCTIONS|get_interface")
+_OUR_MARK = "<ours>"
+_REACHES_US = re.compile(f"ATTENTION_FUNCTIONS|get_interface|{_OUR_MARK}")
 _ATTENDS = re.compile("softmax|scaled_dot_product_attention|attention_forward", re.IGNORECASE)
 
 _SDPA_REMEDY = (
@@ -110,7 +113,7 @@ def _has_own_attention(layer_class: type) -> bool:
     if not _ATTENTION.search(layer_class.__name__) or _LINEAR_KINDS.search(layer_class.__name__):
         return False
     names = _names_in_code(layer_class)
-    return bool(_ATTENDS.search(names)) and not _ASKS_FOR_A_FUNCTION.search(names)
+    return bool(_ATTENDS.search(names)) and not _REACHES_US.search(names)
 
 
 def _names_in_code(layer_class: type) -> str:
@@ -121,15 +124,27 @@ def _names_in_code(layer_class: type) -> str:
         if base.__module__.startswith("torch."):
             continue
         own = {
-            name: _names_in(method.__code__)
+            name: _names_in_method(method)
             for name, member in vars(base).items()
             if inspect.isfunction(member) and inspect.isfunction(method := inspect.unwrap(member))
         }
-        mentioned = set(chain.from_iterable(own.values()))
+        parents = {"super", *(parent.__name__ for parent in base.__mro__[1:])}
+        inherited = set().union(*(names for names in own.values() if names & parents))
         for name, names in own.items():
             # A method hides the inherited one, unless its class calls that, as in super().forward.
-            mentions[name] = names | mentions.get(name, set()) if name in mentioned else names
+            mentions[name] = names | mentions.get(name, set()) if name in inherited else names
     return " ".join(chain.from_iterable(mentions.values()))
+
+
+def _names_in_method(method: FunctionType) -> set[str]:
+    """With the real names of the classes that it knows by an alias, and a mark if it calls us."""
+    names = _names_in(method.__code__)
+    for value in [method.__globals__.get(name) for name in names]:
+        if value is flash_attn_func or value is flash_attn_func.scaled_dot_product_attention:
+            names.add(_OUR_MARK)
+        elif inspect.isclass(value):
+            names.add(value.__name__)
+    return names
 
 
 def _names_in(code: CodeType) -> set[str]:
