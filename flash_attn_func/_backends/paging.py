@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._problem import Problem, Results, compact, present, unchanged
+from .._torch_internals.onnx_export import count_reached
 from .scatter import add_rows, flat_index
 
 Run = Callable[[Problem], Results]
@@ -26,10 +27,11 @@ def token_places(
     ends = offsets[..., 1:].contiguous()
     token = torch.arange(tokens, device=table.device).minimum(offsets[..., -1:] - 1)
     used = token >= 0  # unless every sequence is empty
-    sequence = torch.searchsorted(ends, token, right=True) * used
+    sequence = count_reached(ends, token) * used
     position = (token - offsets.gather(-1, sequence)).clamp(min=0) * used
-    entry = sequence * table.shape[-1] + position // page_size
-    return table.flatten(-2).gather(-1, entry).long() * used, position % page_size
+    page = position // page_size
+    slot = position - page * page_size  # ONNX's exporter has no remainder by a dynamic size
+    return table.flatten(-2).gather(-1, sequence * table.shape[-1] + page).long() * used, slot
 
 
 def most_tokens(problem: Problem) -> int:

@@ -12,6 +12,7 @@ from .._interface.arguments import DENSE_AXES, PACKED_AXES
 from .._interface.scalars import as_int, describe
 from .._interface.tensors import as_broadcast, as_floats, check_rank
 from .._interface.tracing import is_readable
+from .._torch_internals.onnx_export import count_reached
 from .flash import flash_attn_func, flash_attn_varlen_func
 from .kvcache.arguments import checked_step
 from .repacking import as_offsets, chunk_offsets, keys_in_use, offsets_of, used_first
@@ -170,8 +171,13 @@ def attend_cache(
     tokens = int(cu_k[-1]) if readable else batch * step.capacity
     places = token_places(table, cu_k, k_cache.shape[1], tokens)
 
-    def in_use(cache: Tensor) -> Tensor:  # torch 2.6 cannot index fp8 on the CPU
-        return cache.view(torch.uint8)[places].view(FP8) if cache.dtype is FP8 else cache[places]
+    def in_use(cache: Tensor) -> Tensor:
+        if cache.dtype is not FP8:
+            return cache[places]
+        # torch 2.6 cannot index fp8 on the CPU, and torch.jit.trace cannot view it as bytes.
+        if torch.jit.is_tracing():
+            return cache.bfloat16()[places].to(FP8)
+        return cache.view(torch.uint8)[places].view(FP8)
 
     return attend_varlen(
         q, in_use(k_cache), in_use(v_cache), cu_q, cu_k, longest_q, step.capacity, extras,
@@ -237,5 +243,5 @@ def _descaled(
     if offsets is None:
         return (x.float() * factors.unsqueeze(1)).bfloat16()
     tokens = torch.arange(x.shape[0], device=x.device)
-    sequence = torch.searchsorted(offsets[1:-1], tokens, right=True)
+    sequence = count_reached(offsets[1:-1], tokens)
     return (x.float() * factors[sequence]).bfloat16()

@@ -75,7 +75,7 @@ def _results(problem: Problem) -> Results:
         return {"mask": gradient.masked_fill(has_no_key, 0.0).to(present(problem.mask).dtype)}
     values = _for_each_head(problem, problem.v)
     if visible is not None:  # padding may hold NaN, which a weight of 0 would not remove
-        is_seen = visible.to(torch.int32).amax(-2).unsqueeze(-1) > 0
+        is_seen = visible.to(torch.int32).sum(-2).unsqueeze(-1) > 0
         values = values.masked_fill(~is_seen, 0.0)
     out = (weights @ values).masked_fill(has_no_key, 0.0)
     return {"out": out.transpose(1, 2).to(problem.q.dtype).contiguous(), "lse": lse}

@@ -71,6 +71,8 @@ def _check_forward(problem: Problem) -> None:
     q, k, v = problem.q, problem.k, problem.v
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
+    if q.shape[-1] == 0:
+        raise ValueError(f"the head dim of q must not be 0, got shape {tuple(q.shape)}")
     if problem.packed:
         check_sequence_offsets(problem)
 

@@ -6,6 +6,7 @@ import sys
 import traceback
 
 import torch
+from torch import Tensor
 
 _DYNAMO_EXPORTER = "torch.onnx._internal.exporter._core"
 _ITS_FLAGS = "torch.onnx._internal.exporter._flags"
@@ -20,6 +21,13 @@ def is_exporting_to_onnx() -> bool:
     # In older releases, such as 2.6, only the TorchScript exporter sets that flag.
     is_unflagged = _DYNAMO_EXPORTER in sys.modules and _ITS_FLAGS not in sys.modules
     return is_unflagged and _is_called_from(_DYNAMO_EXPORTER)
+
+
+def count_reached(edges: Tensor, values: Tensor) -> Tensor:
+    """How many of the sorted edges lie at or before each value, along the last axis."""
+    if is_exporting_to_onnx():  # which has no search
+        return (values.unsqueeze(-1) >= edges.unsqueeze(-2)).long().sum(-1)
+    return torch.searchsorted(edges, values, right=True)
 
 
 def _is_called_from(prefix: str) -> bool:

@@ -16,7 +16,7 @@ from .._interface.tensors import as_broadcast, as_integers, check_rank, unpack
 from .._ops.value_checks import checked_indices
 from .._problem import accumulation_dtype, present
 from .._torch_internals import has_values, outside_transforms, transforms_active
-from .._torch_internals.onnx_export import is_exporting_to_onnx
+from .._torch_internals.onnx_export import count_reached, is_exporting_to_onnx
 
 __all__ = [
     "RotaryEmbedding",
@@ -383,10 +383,7 @@ def _packed_positions(
     lengths = checked_indices(ends - bounds, tokens + 1, "each length in cu_seqlens")
     first = checked_indices(bounds[:1], 1, "the first offset in cu_seqlens")
     token = torch.arange(tokens, device=x.device) + first
-    if is_exporting_to_onnx():  # which has no search
-        sequence = (token[:, None] >= ends).long().sum(1)
-    else:
-        sequence = torch.searchsorted(ends, token, right=True)
+    sequence = count_reached(ends, token)
     in_sequence = token < bounds[-1]
     starts = torch.cat([_per_sequence(offsets, bounds.shape[0] - 1, x), first])
     return (token + (starts - ends + lengths)[sequence]) * in_sequence, in_sequence[:, None, None]

@@ -165,6 +165,11 @@ def packed_fp8(x, offsets, factors):
     return fa3.flash_attn_varlen_func(x, x, x, offsets, offsets, 16, 16, k_descale=factors)
 
 
+def fp8_cache(x, cache, factors):
+    x, cache = x.to(torch.float8_e4m3fn), cache.to(torch.float8_e4m3fn)
+    return fa3.flash_attn_with_kvcache(x, cache, cache, k_descale=factors)
+
+
 def padded_batch(n):
     return randn(1 + n, 3 * n, 2, 4), (torch.arange(3 * n) < torch.arange(1 + n)[:, None] + n).int()
 
@@ -186,6 +191,7 @@ OTHER_SIZES = {
     ),
     chunks_of_a_cache: lambda n: (randn(n, 2, 2, 4), randn(n, 5 * n, 2, 4)),
     packed_fp8: lambda n: (randn(2 * n - 1, 2, 4), T([0, n, 2 * n - 1]), randn(2, 2)),
+    fp8_cache: lambda n: (randn(n, 2, 2, 4), randn(n, 5 * n, 2, 4), randn(n, 2)),
     after_a_past: lambda n: (randn(2, 3, 3, 2, 4), randn(2 * n)),
     longer_keys: lambda n: (randn(2, 3, 2, 4), randn(2, 2 * n, 2, 2, 4)),
 }
@@ -223,6 +229,15 @@ def test_a_trace_of_empty_input_refuses_any_other(empty):
     assert traced(randn(*empty)).shape == empty
     with pytest.raises(RuntimeError, match="was 0 in the traced example"):
         traced(randn(2, 2, 3, 4))
+
+
+def test_a_trace_refuses_a_head_dim_of_zero():
+    def attend(x, values):
+        return fa.scaled_dot_product_attention(x, x, values)
+
+    values = randn(2, 2, 3, 4)
+    with pytest.raises(RuntimeError, match="head dim of q must not be 0"):
+        jit_trace(attend, (values.cos(), values))(randn(2, 2, 3, 0), values)
 
 
 def test_a_trace_checks_indices_against_its_present_sizes():

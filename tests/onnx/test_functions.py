@@ -195,6 +195,12 @@ def test_like_the_reference(exporter, name):
         assert_close(session(exporter, name)(tensors), expected)
 
 
+def test_an_example_without_queries():
+    call, tensors = functools.partial(results_of, sdpa, fa), inputs(*OTHER_SIZES["more keys"])
+    example = tensors | {"q": tensors["q"][:, :0]}
+    assert_close(exported("torchscript", call, example, AXES)(tensors), call(tensors))
+
+
 @pytest.mark.parametrize("name", ["segments, offsets and a tensor scale", "packed, with options"])
 def test_nan_in_padding_reaches_nothing(name):
     run, tensors = session("torchscript", name), inputs(*OTHER_SIZES["more keys"])
