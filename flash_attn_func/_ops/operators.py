@@ -129,7 +129,8 @@ class _Stacked(_Fixed):
         return operands, 1 + len(values["input_terms"])
 
 
-_ANY_PASS = _AnyPass("any_pass", schemas.ANY_PASS, may_draw_dropout=True)
+# A compiler could not tell whose generator to restore, as it looks into no list for a device.
+_ANY_PASS = _AnyPass("any_pass", schemas.ANY_PASS, may_draw_dropout=False)
 _FIXED = {name: _Fixed(name, *schema) for name, schema in schemas.FIXED.items()}
 _STACKED = [_Stacked(name, *schema) for name, schema in schemas.STACKED.items()]
 OPERATORS: dict[str, Operator] = {
@@ -144,4 +145,6 @@ def call_operator(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]
     if header.kind != "forward" and torch.jit.is_tracing():  # which cannot record `bool[] needs`
         fixed = None
     operator = fixed if fixed is not None and fixed.expresses(header) else _ANY_PASS
+    if operator is _ANY_PASS and "rng_state" in header.results:
+        raise NotImplementedError(f"no operator draws a vendor's dropout with {header.options}")
     return header.in_own_layout(operator.call(*header.tokens_first(tensors)))
