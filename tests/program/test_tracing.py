@@ -104,6 +104,32 @@ def test_a_compiled_call_refuses_what_an_eager_one_does(score_mod, message):
         compiled(*qkv(requires_grad=True))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("function", [Reversed, ReversedAlias])
+def test_a_compiled_helper_hides_no_function(function, compiled):
+    def attend(*tensors):
+        return fa.flash_attn_func(*tensors, score_mod=lambda score, *_: helper(score))
+
+    tensors = qkv(requires_grad=True)
+    torch.compile(fa.flash_attn_func, backend="eager")(*tensors)  # lets Dynamo trace the recorder
+    helper = torch.compile(lambda score: 2 * function.apply(score), backend="eager")
+    with pytest.raises(Exception, match=r"autograd\.Function"):
+        (torch.compile(attend, backend="eager") if compiled else attend)(*tensors)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_helper(fullgraph):
+    def plain(score, gain):
+        return (gain * score).tanh()
+
+    def attend(module, helper, gain):
+        return module.flash_attn_func(*tensors, score_mod=lambda score, *_: helper(score, gain))
+
+    tensors, helper = qkv(), torch.compile(plain, backend="eager", fullgraph=fullgraph)
+    for gain in (0.5, 2.0, -1.0):
+        assert_close(attend(fa, helper, gain), attend(fa.reference, plain, gain))
+
+
 @torch.compiler.allow_in_graph
 def opaque(x):
     return x.sin()
@@ -213,6 +239,25 @@ def test_a_checkpoint_gives_a_captured_parameter_its_gradient(reentrant):
     tensors[0].requires_grad_()
     checkpoint(lambda *x: loss(fa)(*x, table), *tensors, use_reentrant=reentrant).backward()
     assert_close(table.grad, expected)
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+def test_a_compiled_checkpoint(dropout_p):
+    def block(q, k, v, table):
+        def score_mod(score, b, h, i, j):
+            return score.tanh() + table[h, j]
+
+        return fa.flash_attn_func(q, k, v, dropout_p, score_mod=score_mod).sin()
+
+    def attend(*tensors):
+        return (checkpoint(block, *tensors, use_reentrant=False),)
+
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=torch.__version__ >= "2.13")
+    tensors, results = inputs(), []
+    for function in (compiled, lambda *tensors: (block(*tensors),)):
+        torch.manual_seed(0)
+        results.append(gradients(function, tensors))
+    assert_close(*results)
 
 
 def test_torch_autograds_own_transforms():

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numbers
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ from .vocabulary import Reference, Step, refusal
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _LOST_DERIVATIVE = "an autograd.Function or a no_grad block, whose derivative would be lost"
+# The compiler has one stance for all threads, so two could each restore the other's.
+_STANCE_LOCK = threading.RLock()
 
 
 class Recording(NamedTuple):
@@ -77,7 +80,11 @@ def _record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
     return Recording(steps, (score, mask), recorder.tensors, recorder.floats, recorder.integers)
 
 
-_record_uncompiled = never_compiled(_record)
+@never_compiled
+def _record_uncompiled(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
+    """A compiled helper would turn Dynamo on again, which drops an autograd.Function's rules."""
+    with _STANCE_LOCK, torch.compiler.set_stance("force_eager"):
+        return _record(score_mod, mask_mod, q)
 
 
 def _was_marked_dirty(placeholder: Tensor) -> bool:
@@ -110,13 +117,25 @@ class _Recorder(TorchFunctionMode):
             self._placeholder((leaf, self.score_dtype if leaf == "score" else torch.int64, (), ()))
             for leaf in parameters
         ]
-        with self:
-            result = function(*arguments)
+        result = self._recorded_call(function, arguments)
         if not isinstance(result, (Tensor, bool, int, float)):
             raise TypeError(f"{name} must return a tensor, got {result!r}")
         if not torch.compiler.is_dynamo_compiling() and any(map(_was_marked_dirty, self.traced)):
             raise refusal(_LOST_DERIVATIVE)
         return self._reference(result)
+
+    def _recorded_call(self, function: Callable[..., Any], arguments: list[Tensor]) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            with self:
+                return function(*arguments)
+        from ..._torch_internals.side_effects import allowing_side_effects
+
+        # Dynamo counts entering a mode as a side effect, though leaving it undoes that.
+        allowing_side_effects(self.__enter__)
+        try:
+            return function(*arguments)
+        finally:
+            allowing_side_effects(lambda: self.__exit__(None, None, None))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
