@@ -250,7 +250,8 @@ def flash_attn_combine(
     check_rank("out_partial", out_partial, ("parts", *DENSE_AXES))
     check_rank("lse_partial", lse_partial, ("parts", *DENSE_AXES[:-1]))
     merged, lse = merge_attention(out_partial, lse_partial.transpose(-2, -1))
-    merged, lse = merged if out_dtype is None else merged.to(out_dtype), lse.transpose(-2, -1)
+    lse = lse.transpose(-2, -1)  # the TorchScript exporter to ONNX lacks `.mT`
+    merged = merged if out_dtype is None else merged.to(out_dtype)
     if out is None:
         return merged, lse
     if not isinstance(out, Tensor) or (out.shape, out.dtype) != (merged.shape, merged.dtype):

@@ -15,7 +15,7 @@ from .._interface.arguments import PACKED_AXES
 from .._interface.scalars import LONGEST
 from .._interface.tensors import as_broadcast, as_integers, check_rank
 from .._ops.value_checks import checked_indices
-from .._torch_internals.onnx_export import count_reached
+from .._torch_internals.onnx_export import count_reached, lengths_of
 
 
 class Repacked(NamedTuple):
@@ -41,11 +41,6 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return F.pad(lengths.cumsum(0), (1, 0))
 
 
-def _lengths(offsets: Tensor) -> Tensor:
-    """Not `diff`, which the TorchScript exporter to ONNX lacks."""
-    return offsets[1:] - offsets[:-1]
-
-
 def used_first(
     side: str, x: Tensor, cu_seqlens: object, seqused: object, leftpad: object = None
 ) -> Repacked:
@@ -54,7 +49,7 @@ def used_first(
     offsets = checked_indices(as_offsets(name, cu_seqlens, x.device), tokens + 1, name)
     starts, batch = offsets[:-1], offsets.shape[0] - 1
     # Each check feeds the result, so that a compiler keeps it.
-    stops = room = checked_indices(_lengths(offsets), LONGEST, f"each length in {name}")
+    stops = room = checked_indices(lengths_of(offsets), LONGEST, f"each length in {name}")
     if seqused is not None:
         spare = room - per_sequence(f"seqused_{side}", seqused, batch, x.device)
         stops = room - checked_indices(spare, LONGEST, f"each length in {name} less seqused_{side}")
@@ -88,8 +83,8 @@ def chunk_offsets(cu_q: Tensor, cu_k: Tensor, longest_k: int, chunk: int) -> tup
     The last query stands at the last key, in each chunk as in the whole, so windows keep their
     meaning. Queries before the first key form one more sequence, which has no keys.
     """
-    lengths_k = checked_indices(_lengths(cu_k), longest_k + 1, "each length in cu_seqlens_k")
-    lengths_q = checked_indices(_lengths(cu_q), LONGEST, "each length in cu_seqlens_q")
+    lengths_k = checked_indices(lengths_of(cu_k), longest_k + 1, "each length in cu_seqlens_k")
+    lengths_q = checked_indices(lengths_of(cu_q), LONGEST, "each length in cu_seqlens_q")
     lengths_k, lengths_q = lengths_k[:, None], lengths_q[:, None]
     firsts = torch.arange(0, longest_k + chunk, chunk, device=cu_k.device)
     key_starts = torch.minimum(firsts, lengths_k)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._problem import Problem, present
+from .._torch_internals.onnx_export import count_reached, lengths_of
 from .checks import unless
 
 
@@ -65,7 +66,7 @@ def _counted(tensor: Tensor) -> tuple[Tensor, Tensor | int]:
 def _packed(problem: Problem) -> Tokens:
     layout = problem.layout
     cu_q, cu_k = present(layout.cu_seqlens_q)[0].long(), present(layout.cu_seqlens_k)[0].long()
-    lengths_q, lengths_k = _lengths(cu_q), _lengths(cu_k)
+    lengths_q, lengths_k = lengths_of(cu_q), lengths_of(cu_k)
     sequences, queries, has_sequence = _places(cu_q, problem.q)
     if layout.block_table is None:
         key_sequences, keys, in_use = _places(cu_k, problem.k)
@@ -85,16 +86,12 @@ def _given_offset(problem: Problem, sequences: Tensor | None) -> Tensor | int | 
     return of_each_query(offsets.unsqueeze(2), sequences)
 
 
-def _lengths(offsets: Tensor) -> Tensor:
-    return offsets[1:] - offsets[:-1]
-
-
 def _places(offsets: Tensor, tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's sequence, its position there, and whether it has a sequence at all."""
     tokens, count = _counted(tensor)
-    is_bad = (_lengths(offsets) < 0) | (offsets[:1] != 0) | (offsets[-1:] > count)
+    is_bad = (lengths_of(offsets) < 0) | (offsets[:1] != 0) | (offsets[-1:] > count)
     tokens = unless(is_bad, tokens)
-    sequences = (tokens[:, None] >= offsets[1:-1]).long().sum(1)
+    sequences = count_reached(offsets[1:-1], tokens)
     return sequences, tokens - offsets.index_select(0, sequences), tokens < offsets[-1:]
 
 

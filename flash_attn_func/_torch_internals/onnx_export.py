@@ -1,4 +1,5 @@
-"""Sees whether `torch.onnx.export` is running in this thread, without importing it."""
+"""Sees whether `torch.onnx.export` is running in this thread, without importing it, and stands in
+for two operations that it lacks."""
 
 from __future__ import annotations
 
@@ -28,6 +29,11 @@ def count_reached(edges: Tensor, values: Tensor) -> Tensor:
     if is_exporting_to_onnx():  # which has no search
         return (values.unsqueeze(-1) >= edges.unsqueeze(-2)).long().sum(-1)
     return torch.searchsorted(edges, values, right=True)
+
+
+def lengths_of(offsets: Tensor) -> Tensor:
+    """Not `diff`, which the TorchScript exporter lacks."""
+    return offsets[1:] - offsets[:-1]
 
 
 def _is_called_from(prefix: str) -> bool:
