@@ -1,6 +1,7 @@
 """FlashAttention that works under every PyTorch transform."""
 
 from . import distributed, reference
+from ._diagnostics.derivatives import check_derivatives
 from ._functions.explain import explain
 from ._functions.flash import (
     flash_attn_func,
@@ -18,13 +19,15 @@ from ._functions.weights import attention_weights
 from ._ops.flops import unmasked_flop_mapping
 from ._settings import use_backend
 from .integrations._patch_flash_attn import patch_flash_attn
-from .integrations._replace_sdpa import replace_sdpa
+from .integrations._takeover import exact_derivatives, replace_sdpa
 
 __version__ = "0.2.0"
 
 __all__ = [
     "attention_weights",
+    "check_derivatives",
     "distributed",
+    "exact_derivatives",
     "explain",
     "flash_attn_func",
     "flash_attn_kvpacked_func",

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ._interface.scalars import LONGEST, as_size, describe
 from ._interface.tensors import as_integers
-from ._interface.tracing import is_tracing
 from ._ops.value_checks import checked_indices
 from ._torch_internals import is_vmapped
+from ._torch_internals.tracers import is_tracing
 
 __all__ = [
     "index_first_axis",

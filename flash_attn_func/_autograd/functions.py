@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._exact.alarm import warn_in_backward
 from .._ops import call_operator, run_below_autograd, run_kernel, uncompiled
 from .._problem import (
     Header,
@@ -38,6 +39,8 @@ from .rules import jvp_problem, pullback_vjp, pushforward_vjp
 
 Gradients = tuple[Tensor | None, ...]
 _AFTER_QKV = slice(3, None)  # of a pass's tensors
+# What a backward pass through each kind of pass amounts to. Through any other, it is third or more.
+_ORDER_OF_BACKWARD = {"tangent": "RF", "backward": "RR"}
 
 # Compiled autograd traces `backward`, which Dynamo 2.6 miscompiles. We checked from 2.13 on.
 _DYNAMO_TRACES_RULES = torch.__version__ >= "2.13"
@@ -128,6 +131,8 @@ class FlashAttnDerivative(LeanFunction):
         gradients = {}
         if given:
             problem, wanted = header.problem(ctx.saved_tensors), _wanted(ctx)
+            if not torch.compiler.is_compiling():
+                warn_in_backward(_ORDER_OF_BACKWARD.get(header.kind, "RRR"), ctx)
             if header.returns_gradients:
                 gradients = pullback_vjp(run_in_backward, problem, grouped(Inputs, given), wanted)
             else:

@@ -11,8 +11,8 @@ from .._backends.paging import token_places
 from .._interface.arguments import DENSE_AXES, PACKED_AXES
 from .._interface.scalars import as_int, describe
 from .._interface.tensors import as_broadcast, as_floats, check_rank
-from .._interface.tracing import is_readable
 from .._torch_internals.onnx_export import count_reached
+from .._torch_internals.tracers import is_readable
 from .flash import flash_attn_func, flash_attn_varlen_func
 from .kvcache.arguments import checked_step
 from .repacking import as_offsets, chunk_offsets, keys_in_use, offsets_of, used_first

@@ -11,10 +11,12 @@ import torch
 from torch.overrides import handle_torch_function
 
 from .._distributed.detection import any_dtensor
+from .._exact.alarm import warn_at_call
 from .._interface.mods import Recording, traced_recording
 from .._ops import uncompiled
-from .._settings import run_on, this_thread
+from .._settings import OurMode, run_on, run_outside, this_thread
 from .._torch_internals.dynamo import never_a_frame_of_its_own
+from .._torch_internals.interception import function_modes
 from . import dynamo_leaves
 from .fx import record_if_proxied
 from .subclasses import as_plain, overriding, subclassed
@@ -70,6 +72,12 @@ def leaf(function: Function) -> Function:
         # frame of the core by itself, slowly and not always correctly.
         if torch.compiler.is_dynamo_compiling():
             return uncompiled(route, args, kwargs)
+        if (modes := function_modes()) and any(isinstance(mode, OurMode) for mode in modes):
+            return run_outside(OurMode, unwrap, args, kwargs)
+        warn_at_call(args, kwargs)
+        return unwrap(args, kwargs)
+
+    def unwrap(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = (*args, *kwargs.values())
         if not subclassed(values):
             return function(*args, **kwargs)

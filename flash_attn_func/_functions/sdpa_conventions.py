@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from .._interface.tensors import attention_dtype, is_recorded, unexpanded
-from .._interface.tracing import is_compiling_only, is_tracing
 from .._ops.copying import opaque_copy
 from .._problem import compact
 from .._torch_internals import may_carry_derivative
+from .._torch_internals.tracers import is_compiling_only, is_tracing
 
 _TORCH_FUSES_GQA_ON_CPU = torch.__version__ >= "2.9"
 _TORCH_FUSES_BROADCAST_HEADS = _TORCH_FUSES_THREE_AXES = torch.__version__ >= "2.14"

@@ -11,9 +11,9 @@ from .._autograd import differentiable_forward
 from .._interface.arguments import DENSE_AXES, dense_request
 from .._interface.mods import MaskMod, ScoreMod, recording_of, with_program
 from .._interface.tensors import as_integers, check_rank
-from .._interface.tracing import is_tracing
 from .._ops.value_checks import checked_indices
 from .._problem import UNBOUNDED, Inputs, Outputs, Problem, Saved, accumulation_dtype
+from .._torch_internals.tracers import is_tracing
 from .leaf import leaf
 
 

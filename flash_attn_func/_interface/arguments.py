@@ -20,6 +20,7 @@ from .._problem import (
     named,
 )
 from .._settings import this_thread
+from .._torch_internals.tracers import is_readable
 from .band import within_range, without_idle_sides
 from .mods import recording_of, with_program
 from .paging import as_block_table, with_pages_copied
@@ -35,7 +36,6 @@ from .tensors import (
     is_recorded,
     savable,
 )
-from .tracing import is_readable
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MASK_DTYPES = (torch.bool, *_DTYPES)

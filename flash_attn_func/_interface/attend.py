@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import differentiable_forward
+from .._torch_internals.tracers import is_tracing
 from .arguments import Request
 from .dropout import generator_restored_on_error, with_dropout_source, with_seeds
-from .tracing import is_tracing
 
 
 def attend(request: Request) -> Tensor | tuple[Tensor, ...]:

@@ -24,8 +24,8 @@ from .._torch_internals import (
     outside_transforms,
     view_base,
 )
+from .._torch_internals.tracers import is_exporting
 from .arguments import Request
-from .tracing import is_exporting
 
 DrawSeeds = Callable[[int, torch.device], Tensor]
 

@@ -9,8 +9,8 @@ from .._backends.paging import token_places
 from .._ops.value_checks import LENGTHS_IN_TABLE, checked_indices
 from .._problem import Problem, present
 from .._torch_internals.onnx_export import is_exporting_to_onnx
+from .._torch_internals.tracers import is_readable
 from .tensors import as_int32, as_integers
-from .tracing import is_readable
 
 
 def as_block_table(value: object, sequences: int, device: torch.device) -> Tensor:

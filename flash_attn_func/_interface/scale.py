@@ -8,8 +8,8 @@ from torch import Tensor
 from .._problem import accumulation_dtype
 from .._settings import this_thread
 from .._torch_internals import may_carry_derivative
+from .._torch_internals.tracers import is_readable
 from .scalars import as_float, describe
-from .tracing import is_readable
 
 # Forced, these get the rounded product.
 _HALF_TYPES_ONLY = ("flash_attn_2", "flash_attn_3", "aten_flash", "aten_cudnn")

@@ -10,8 +10,8 @@ from torch import Tensor
 from .._autograd import unstack
 from .._problem import is_autocasting
 from .._torch_internals import has_values, may_carry_derivative
+from .._torch_internals.tracers import is_tracing
 from .scalars import LONGEST, describe
-from .tracing import is_tracing
 
 
 def check_rank(name: str, value: object, axes: tuple[str, ...]) -> None:

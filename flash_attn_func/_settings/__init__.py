@@ -1,7 +1,18 @@
 """What a `with` block sets for the calls inside it, and for their reruns in a checkpoint."""
 
 from .blocks import Block
+from .modes import OurMode, run_inside, run_outside
 from .state import Interception, Settings, run_on, this_thread
 from .use_backend import use_backend
 
-__all__ = ["Block", "Interception", "Settings", "run_on", "this_thread", "use_backend"]
+__all__ = [
+    "Block",
+    "Interception",
+    "OurMode",
+    "Settings",
+    "run_inside",
+    "run_on",
+    "run_outside",
+    "this_thread",
+    "use_backend",
+]

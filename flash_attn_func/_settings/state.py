@@ -31,6 +31,7 @@ class Interception(NamedTuple):
 class Settings(NamedTuple):
     backend: str | None = None  # set by use_backend
     sdpa: Interception | None = None  # set by replace_sdpa
+    layers: Interception | None = None  # set by exact_derivatives; the mode of `sdpa` does as much
 
 
 Change = Callable[[Settings], Settings]  # from the settings around a block to those inside it
@@ -54,13 +55,15 @@ class Entry:
         self._modes: list[TorchFunctionMode] = []
 
     def open(self) -> None:
-        sdpa = self.change(_DEFAULTS).sdpa
+        own = self.change(_DEFAULTS)
+        interception = own.layers if own.sdpa is None else own.sdpa
         if not is_dynamo_compiling():  # a compiled graph records its settings
-            overrides.hold(self, _carrying_overrides() + (() if sdpa is None else sdpa.overrides))
+            own_overrides = () if interception is None else interception.overrides
+            overrides.hold(self, _carrying_overrides() + own_overrides)
         this_thread.entries = (*this_thread.entries, self)
         this_thread.settings = self.change(this_thread.settings)
-        if sdpa is not None:
-            mode = sdpa.mode()
+        if interception is not None:
+            mode = interception.mode()
             mode.__enter__()
             self._modes.append(mode)
 

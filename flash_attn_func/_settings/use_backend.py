@@ -39,4 +39,4 @@ class use_backend(Block):
         self._name = name
 
     def _changed(self, outer: Settings) -> Settings:
-        return Settings(backend=self._name, sdpa=outer.sdpa)
+        return Settings(backend=self._name, sdpa=outer.sdpa, layers=outer.layers)

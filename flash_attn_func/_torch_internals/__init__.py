@@ -18,12 +18,12 @@ from .tensor_ops import (
     wants_tensors,
 )
 from .transforms import (
-    MAKE_FX_MODULE,
     beneath_transforms,
     derivative_modes,
     forward_mode_active,
     has_values,
     innermost,
+    is_dual,
     is_last_derivative,
     is_ordinary_type,
     is_transformed,
@@ -32,12 +32,13 @@ from .transforms import (
     may_carry_tangent,
     only_one_backward_in_sight,
     outside_transforms,
+    transform_order,
     transforms_active,
     unrecorded,
+    wrapped_layers,
 )
 
 __all__ = [
-    "MAKE_FX_MODULE",
     "TRANSFORM_DISPATCH_KEY",
     "LeanFunction",
     "assert_on_device",
@@ -49,6 +50,7 @@ __all__ = [
     "forward_mode_active",
     "has_values",
     "innermost",
+    "is_dual",
     "is_last_derivative",
     "is_ordinary_type",
     "is_transformed",
@@ -61,9 +63,11 @@ __all__ = [
     "outside_transforms",
     "plain_tensor_ops",
     "softmax_backward",
+    "transform_order",
     "transforms_active",
     "unrecorded",
     "version",
     "view_base",
     "wants_tensors",
+    "wrapped_layers",
 ]

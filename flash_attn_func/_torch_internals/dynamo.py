@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +38,17 @@ def trace_progress() -> tuple[str, int, int]:
         sum(isinstance(variable, context) for variable in tracked),
         sum(not isinstance(result, (torch.Size, int, torch.SymInt)) for result in uses),
     )
+
+
+def refuses_double_backward() -> bool:
+    """Whether the graph that Dynamo is tracing is known to go to a compiler that does so."""
+    tracer = private("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx", _FEATURE)
+    if not tracer:
+        return False
+    compiler = tracer().output.compiler_fn
+    if bucketer := getattr(inspect.unwrap(compiler), "__self__", None):  # DDP's
+        compiler = getattr(bucketer, "backend_compile_fn", None)
+    return getattr(compiler, "__name__", None) in ("inductor", "aot_eager")
 
 
 def higher_order_type() -> Any:

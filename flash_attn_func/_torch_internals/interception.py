@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import wraps
+from functools import partial, wraps
+from types import FrameType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 
-from .lookup import private, require
+from .lookup import first_missing, private, require
+from .transforms import derivative_modes
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -27,11 +29,37 @@ without_function_modes = private(
     "torch._C.DisableTorchFunction", "nn.MultiheadAttention on nested tensors", nullcontext
 )
 
+# Where torch's C++ functions are, as a mode gets them.
+BUILT_IN_NAMESPACES = [
+    private(f"torch._C.{name}", "exact derivatives", torch)
+    for name in ("_VariableFunctions", "_nn", "_linalg", "TensorBase")
+]
+_count_modes = private("torch._C._len_torch_function_stack", "entering a mode only once")
+_mode_at = private("torch._C._get_function_stack_at", "entering a mode only once")
+_SEES_MODES = first_missing(_count_modes, _mode_at) is None
+
 _FEATURE = "carrying use_backend or replace_sdpa into a checkpoint's rerun"
 _Frame = private("torch.utils.checkpoint._CheckpointFrame", _FEATURE)
 _Node = private("torch.autograd.function.BackwardCFunction", _FEATURE)
 _node_entry = private("torch.autograd.function.BackwardCFunction.apply", _FEATURE)
 _engine = private("torch.autograd.Variable._execution_engine", _FEATURE)
+
+
+def function_modes() -> list[Any]:
+    """This thread's torch function modes, outermost first. Inside a mode, those beneath it."""
+    return [_mode_at(index) for index in range(_count_modes())] if _SEES_MODES else []
+
+
+def with_globals(function: Any, changes: dict[str, Any]) -> Callable[..., Any]:
+    """A copy of a Python function of torch's, for which some global names mean something else."""
+    namespace = {**function.__globals__, **changes}
+    del namespace["__name__"]  # or Dynamo would take torch's module for this namespace
+    copy = FunctionType(
+        function.__code__, namespace, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    namespace[function.__name__] = copy  # what it hands on to the modes below ours
+    return copy
 
 
 class Override(NamedTuple):
@@ -52,20 +80,10 @@ def deferred_code_overrides(keep: Wrap, start_backward: Wrap) -> tuple[Override,
     that unpacks a saved tensor.
     """
     require(_Frame, _Node, _node_entry, _engine)
-    entry_points = [name for name in ("apply", "apply_boxed") if hasattr(_Node, name)]
 
     # Pipeline schedules call the engine directly. Its Python object holds no state.
     class Engine(type(_engine)):  # type: ignore[misc]
         run_backward = staticmethod(start_backward(_engine.run_backward))
-
-    def keep_frame(frame: Any) -> None:
-        frame.recompute_fn = keep(frame.recompute_fn)
-
-    def keep_node(node: Any) -> None:
-        for name in entry_points:
-            entry = _weakly_bound(getattr(node, name))
-            if (kept := keep(entry)) is not entry:
-                setattr(node, name, kept)
 
     def keep_hook(register: Callable[..., Any]) -> Callable[..., Any]:
         return wraps(register)(lambda owner, hook: register(owner, keep(hook)))
@@ -85,11 +103,44 @@ def deferred_code_overrides(keep: Wrap, start_backward: Wrap) -> tuple[Override,
     return (
         Override(torch.Tensor, "register_hook", keep_hook),
         Override(torch.autograd.graph.saved_tensors_hooks, "__enter__", keep_unpack_hook),
-        Override(_Frame, "__init__", _followed_by(keep_frame)),
-        Override(_Node, "__init__", _followed_by(keep_node)),
+        Override(_Frame, "__init__", _followed_by(partial(keep_rerun, keep))),
+        Override(_Node, "__init__", _followed_by(partial(keep_rerun, keep))),
         Override(_Node, "register_hook", keep_hook),
         Override(torch.autograd.Variable, "_execution_engine", lambda _: Engine()),
     )
+
+
+def keep_rerun(keep: Wrap, owner: Any) -> None:
+    """Pass to `keep` the code that a checkpoint's frame object, or a Function's node, will run."""
+    if isinstance(owner, _Frame):
+        owner.recompute_fn = keep(owner.recompute_fn)
+        return
+    for name in ("apply", "apply_boxed"):
+        if hasattr(_Node, name):
+            entry = vars(owner).get(name) or _weakly_bound(getattr(owner, name))
+            if (kept := keep(entry)) is not entry:
+                setattr(owner, name, kept)
+
+
+def rerun_owners(frame: FrameType) -> Iterator[Any]:
+    """For `keep_rerun`: what may run again the code that this stack frame has called.
+
+    None stands for a Function with a `setup_context`, whose node is out of reach in its `forward`.
+    """
+    require(_Frame, _Node)
+    code = frame.f_code
+    if frame.f_globals is vars(torch.utils.checkpoint):
+        for value in list(frame.f_locals.values()):
+            if isinstance(value, GeneratorType) and value.gi_frame is not None:
+                yield from (x for x in value.gi_frame.f_locals.values() if isinstance(x, _Frame))
+    if code.co_name == "forward" and code.co_varnames and _may_be_in_a_function():
+        first = frame.f_locals.get(code.co_varnames[0])
+        if not isinstance(first, torch.nn.Module):
+            yield first if isinstance(first, _Node) else None
+
+
+def _may_be_in_a_function() -> bool:
+    return not derivative_modes()[1] and not torch.is_inference_mode_enabled()
 
 
 def _followed_by(after: Callable[[Any], None]) -> Wrap:

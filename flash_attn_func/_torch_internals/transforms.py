@@ -30,7 +30,8 @@ _CAN_UNWRAP = first_missing(_is_wrapped, _is_batched, _unwrapped) is None
 _interpreters = private("torch._C._functorch.get_interpreter_stack", "a vendor kernel's dropout")
 _GRAD = private("torch._C._functorch.TransformType.Grad", "a vendor kernel's dropout")
 _JVP = private("torch._C._functorch.TransformType.Jvp", "a vendor kernel's dropout")
-_SEES_TRANSFORMS = first_missing(_interpreters, _GRAD, _JVP) is None
+_VMAP = private("torch._C._functorch.TransformType.Vmap", "a vendor kernel's dropout")
+_SEES_TRANSFORMS = first_missing(_interpreters, _GRAD, _JVP, _VMAP) is None
 
 _level = private("torch.autograd.forward_ad._current_level", "skipping work outside forward mode")
 _LEVEL_IS_KNOWN = first_missing(_level) is None
@@ -87,12 +88,25 @@ def only_one_backward_in_sight() -> bool:
     return transforms in ([], [_GRAD])
 
 
+def transform_order() -> str:
+    """The derivatives that torch.func is taking, outermost first.
+
+    F is forward mode, R is reverse mode, and ? is a transform that we do not know.
+    """
+    if not transforms_active():
+        return ""
+    if not _SEES_TRANSFORMS:
+        return "?"
+    letters = {_JVP: "F", _GRAD: "R" if torch.is_grad_enabled() else "", _VMAP: ""}
+    return "".join([letters.get(interpreter.key(), "?") for interpreter in _interpreters() or []])
+
+
 def is_transformed(tensor: Tensor) -> bool:
     """Whether a torch.func transform is known to have wrapped the tensor."""
     return _CAN_UNWRAP and _is_wrapped(tensor)
 
 
-def _layers(tensor: Tensor) -> Iterator[Tensor]:
+def wrapped_layers(tensor: Tensor) -> Iterator[Tensor]:
     """The tensor as each torch.func transform sees it, innermost transform first."""
     yield tensor
     while is_transformed(tensor):
@@ -108,7 +122,7 @@ def innermost(tensor: Tensor) -> Tensor:
 
 
 def is_vmapped(tensor: Tensor) -> bool:
-    return any(map(_is_batched, _layers(tensor))) if _CAN_UNWRAP else transforms_active()
+    return any(map(_is_batched, wrapped_layers(tensor))) if _CAN_UNWRAP else transforms_active()
 
 
 def beneath_transforms(tensor: Tensor) -> tuple[Tensor, list[int | None]]:
@@ -140,21 +154,25 @@ def unrecorded() -> AbstractContextManager[Any]:
     return getattr(module, "disable_proxy_modes_tracing", nullcontext)()
 
 
+def is_dual(tensor: Tensor) -> bool:
+    """Whether it has a tangent from `torch.autograd.forward_ad`, beneath any of torch.func's."""
+    with outside_transforms(), unrecorded():  # vmap over a graph would fail on this question
+        return _unpack_dual(innermost(tensor), 0)[1] is not None
+
+
 def may_carry_tangent(tensor: Tensor) -> bool:
     if not tensor.is_floating_point():
         return False
     if not _CAN_UNWRAP and transforms_active():
         return True
-    *wrappers, plain = _layers(tensor)
-    if wrappers and (forward_mode_active() or _under_jvp()):
+    if is_transformed(tensor) and (forward_mode_active() or _under_jvp()):
         return True
-    with outside_transforms(), unrecorded():  # vmap over a graph would fail on this question
-        return _unpack_dual(plain, 0)[1] is not None
+    return is_dual(tensor)
 
 
 def may_carry_derivative(tensor: Tensor) -> bool:
     """Whether reading the tensor as a number could drop a gradient or a tangent, at any level."""
-    return any(layer.requires_grad for layer in _layers(tensor)) or may_carry_tangent(tensor)
+    return any(layer.requires_grad for layer in wrapped_layers(tensor)) or may_carry_tangent(tensor)
 
 
 def has_values(tensor: Tensor) -> bool:

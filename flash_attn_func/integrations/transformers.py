@@ -19,6 +19,7 @@ _NAME = "func_attention"
 def register() -> None:
     """Make `attn_implementation="func_attention"` available. Calling it again does no harm.
 
+    - The model gets `exact_derivatives` too, whenever it or one of its modules is called.
     - Causal, bidirectional, sliding, chunked, padded and packed masks are linear in length, and
       built without reading a value. An overlay, such as the image blocks of a multimodal model,
       gets eager attention's dense mask. Your own 4-D bool or float mask is used as given.
@@ -48,7 +49,7 @@ def register() -> None:
 
     from ._transformers.attention import attention_forward
     from ._transformers.mask import build_mask
-    from ._transformers.own_attention import watch_models
+    from ._transformers.models import watch_models
 
     AttentionInterface.register(_NAME, attention_forward)
     AttentionMaskInterface.register(_NAME, build_mask)

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import flash_attn_func as fa
-from flash_attn_func._functions import bypass
+from flash_attn_func import _warnings
 from tests.support.tools import Calls, randn
 
 pytestmark = pytest.mark.filterwarnings("error:.*quadratic memory")
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*quadratic memory")
 
 @pytest.fixture(autouse=True)
 def _no_warning_yet(monkeypatch):
-    monkeypatch.setattr(bypass, "warned", set())
+    monkeypatch.setattr(_warnings, "warned", set())
 
 
 class Bare(Tensor):

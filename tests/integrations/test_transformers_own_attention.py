@@ -9,8 +9,7 @@ from transformers import AutoConfig, AutoModel, PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 import flash_attn_func as fa
-from flash_attn_func import replace_sdpa, scaled_dot_product_attention
-from flash_attn_func._functions import bypass
+from flash_attn_func import _warnings, replace_sdpa, scaled_dot_product_attention
 from flash_attn_func.integrations.transformers import register
 from tests.support.models import MODELS, model_pair
 
@@ -24,7 +23,7 @@ SAM |= {"initializer_range": 0.3}
 
 @pytest.fixture(autouse=True)
 def _no_warning_yet(monkeypatch):
-    monkeypatch.setattr(bypass, "warned", set())
+    monkeypatch.setattr(_warnings, "warned", set())
 
 
 def build(name, implementation="func_attention", **options):
@@ -51,7 +50,7 @@ def test_a_model_that_ignores_the_name_warns_once(name, layer):
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "xglm"])
 def test_a_model_that_calls_us_does_not_warn(name):
     model_pair(name)
-    assert not bypass.warned
+    assert not _warnings.warned
 
 
 class RewrittenAttention(LlamaAttention):
@@ -107,7 +106,7 @@ def test_a_layer_that_reaches_us_by_itself_does_not_warn(layer):
     model = build("llama", "eager", vocab_size=8, **SIZES)
     model.layers[0].self_attn = layer(model.config, 0)
     model.set_attn_implementation("func_attention")
-    assert not bypass.warned
+    assert not _warnings.warned
 
 
 @pytest.mark.parametrize(
@@ -124,7 +123,7 @@ def test_a_subclass_of_a_layer_warns_unless_it_calls_the_layer(layer):
 
 def test_pooling_with_one_query_does_not_warn():
     assert isinstance(build("siglip_vision_model", **IMAGES).head.attention, torch.nn.Module)
-    assert not bypass.warned
+    assert not _warnings.warned
 
 
 def test_registering_again_wraps_nothing_twice():

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..._interface.scalars import as_bool, as_int
-from ..._interface.tracing import is_compiling_only, is_tracing
 from ..._ops.cache_writes import written_slots
+from ..._torch_internals.tracers import is_compiling_only, is_tracing
 from ..overloads import FlashAttnWithKvcache, typed_as
 from ..rotation import rotate
 from . import kernel

@@ -14,9 +14,9 @@ from ..._interface.band import without_idle_sides
 from ..._interface.scalars import as_bool, as_int, as_window
 from ..._interface.scale import as_scale, as_softcap, underflows
 from ..._interface.tensors import as_broadcast, as_floats, as_integers, check_rank
-from ..._interface.tracing import is_tracing
 from ..._ops.value_checks import checked_indices
 from ..._problem import UNBOUNDED, accumulation_dtype, is_autocasting
+from ..._torch_internals.tracers import is_tracing
 from ..rotation import check_tables
 
 

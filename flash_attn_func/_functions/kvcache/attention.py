@@ -11,10 +11,10 @@ from torch import Tensor
 from ..._backends import selection
 from ..._backends.vendor.devices import HALF_TYPES
 from ..._interface.tensors import is_recorded
-from ..._interface.tracing import is_readable, is_tracing
 from ..._problem import UNBOUNDED, Inputs, Layout, Options, Problem, present
 from ..._settings import this_thread
 from ..._torch_internals import has_values
+from ..._torch_internals.tracers import is_readable, is_tracing
 from ..flash import flash_attn_func, flash_attn_varlen_func
 from .arguments import Step
 

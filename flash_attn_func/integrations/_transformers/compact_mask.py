@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._interface.tracing import is_tracing
 from ..._problem import UNBOUNDED
+from ..._torch_internals.tracers import is_tracing
 
 FULL, CAUSAL, CAUSAL_WINDOW, TWO_SIDED_WINDOW, LEFT_TO_THE_LAYER = range(1, 6)
 # PADDING is SEGMENTS where every query has id 0, and every key 0 or -1.

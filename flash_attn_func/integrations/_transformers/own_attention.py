@@ -1,15 +1,12 @@
-"""Notices the layers that transformers builds under our name, but that never call our function.
-
-transformers accepts a registered name for every model, and has no hook for one being built.
-"""
+"""Notices the layers that transformers builds under our name, but that never call our function."""
 
 from __future__ import annotations
 
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
-from functools import cache, partial, wraps
+from collections.abc import Iterator
+from functools import cache, partial
 from itertools import chain
 from types import CodeType, FunctionType
 from typing import Any, NoReturn
@@ -41,29 +38,7 @@ _EAGER_REMEDY = (
 )
 
 
-@cache  # so that each method is wrapped once
-def watch_models(name: str) -> None:
-    """Check each model that is built with, or switched to, the implementation of this name."""
-    _follow("get_correct_attn_implementation", partial(_explain_closed_lists, name))
-    _follow("post_init", partial(_warn_of_own_attention, name))
-    _follow("set_attn_implementation", partial(_warn_of_own_attention, name))
-
-
-def _follow(method_name: str, check: Callable[[PreTrainedModel], None]) -> None:
-    method = getattr(PreTrainedModel, method_name, None)
-    if method is None:
-        return
-
-    @wraps(method)
-    def checked(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        result = method(model, *args, **kwargs)
-        check(model)
-        return result
-
-    setattr(PreTrainedModel, method_name, checked)
-
-
-def _explain_closed_lists(name: str, model: PreTrainedModel) -> None:
+def explain_closed_lists(name: str, model: PreTrainedModel) -> None:
     """Some models look their layer's class up by the name, which would raise a bare KeyError."""
     if model.config._attn_implementation != name:
         return
@@ -82,7 +57,7 @@ def _refuse(name: str, classes: dict[str, Any], *args: object, **kwargs: object)
     )
 
 
-def _warn_of_own_attention(name: str, model: PreTrainedModel) -> None:
+def warn_of_own_attention(name: str, model: PreTrainedModel) -> None:
     for owner, layer in _layers(model, model):
         layer_class: type = type(layer)
         config = getattr(layer, "config", owner.config)

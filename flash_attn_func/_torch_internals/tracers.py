@@ -7,7 +7,7 @@ import sys
 import torch
 from torch import Tensor
 
-from .._torch_internals import MAKE_FX_MODULE, has_values, is_vmapped
+from .transforms import MAKE_FX_MODULE, has_values, is_vmapped
 
 
 def is_tracing() -> bool:

@@ -1,0 +1,194 @@
+"""Finds the first operation at fault: records a run, and checks each distinct call by itself."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
+from torch.overrides import resolve_name
+
+from ..._settings import OurMode, run_inside
+from .compositions import Composition
+from .modules import Holder
+from .subject import Subject, is_continuous, replace_tensors, tensors_in
+from .trials import Outcome, Outcomes, Trial, Verdict
+
+# Calls from inside these have been taken over already, and would not be if they were made again.
+_EXACT_LAYERS = "flash_attn_func._exact"
+_NOT_THE_USERS = ("torch", "flash_attn_func")
+
+
+class Operation(NamedTuple):
+    description: str
+    function: Callable[..., Any]
+    arguments: tuple[Sequence[Any], dict[str, Any]]
+    variables: list[Tensor]
+    stops_gradients: bool
+
+    def call_again(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.set_grad_enabled(not self.stops_gradients):  # it may have run under no_grad
+            return _as_result(self.function(*args, **kwargs), args)
+
+
+class Culprit(NamedTuple):
+    operation: Operation
+    outcome: Outcome
+
+
+def find_culprits(
+    subject: Subject, moving: Sequence[int], outcomes: Outcomes
+) -> dict[Composition, Culprit]:
+    """For each of these outcomes, the first operation that would explain it."""
+    found: dict[Composition, Culprit] = {}
+    # Stopping a gradient may do no harm, as in subtracting a maximum, so that is blamed last.
+    for operation in sorted(_record(subject, moving), key=lambda x: x.stops_gradients):
+        open_cases = {x: outcome for x, outcome in outcomes.items() if x not in found}
+        if not open_cases:
+            break
+        alone = _check_alone(operation, list(open_cases))
+        for composition, whole in open_cases.items():
+            own = alone.get(composition) or alone.get(composition._replace(is_mapped=False))
+            if own is not None and _explains(operation, own.verdict, whole.verdict):
+                found[composition] = Culprit(operation, own)
+    return found
+
+
+def _explains(operation: Operation, own: Verdict, whole: Verdict) -> bool:
+    if operation.stops_gradients:
+        return own is whole and whole in (Verdict.WRONG, Verdict.RAISES)
+    return own is Verdict.WRONG or (own is whole and own > Verdict.UNSURE)
+
+
+def _check_alone(operation: Operation, cases: list[Composition]) -> Outcomes:
+    try:
+        subject = Subject(
+            operation.call_again, operation.arguments, Holder([]), operation.variables, True
+        )
+    except Exception:  # it does not run in float64, or not a second time
+        return {}
+    if not subject.point or not subject.results:
+        return {}
+    order, moving = max(len(x.modes) for x in cases), range(len(subject.point))
+    wanted = {x.modes for x in cases}
+    trial, other = (Trial(subject, moving, order, seed) for seed in range(2))
+    outcomes = trial.against_differences(lambda x: x.modes in wanted or len(x.modes) < order)
+    mapped = {x._replace(is_mapped=False) for x in cases if x.is_mapped}
+    return outcomes | trial.under_vmap(other, {x: outcomes[x] for x in mapped})
+
+
+def _record(subject: Subject, moving: Sequence[int]) -> list[Operation]:
+    recorder = _Recorder(subject.holder.names())
+    point = [x.detach().requires_grad_(i in moving) for i, x in enumerate(subject.point)]
+    with subject.same_random_numbers():
+        run_inside(recorder, subject.outputs, point)
+    return list(recorder.operations.values())
+
+
+class _Recorder(OurMode):
+    def __init__(self, names: dict[nn.Module, str]) -> None:
+        super().__init__()
+        self.operations: dict[object, Operation] = {}
+        self._names = names
+        self._functions = dict(_forward_codes(torch.autograd.Function))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        frames = _frames_of_the_run()
+        if any(_module_name(frame).startswith(_EXACT_LAYERS) for frame in frames):
+            return func(*args, **kwargs)
+        for depth in reversed(range(len(frames))):
+            if (function := self._functions.get(frames[depth].f_code)) is not None:
+                name, given = f"{function.__name__}.apply", (_arguments(frames[depth]), {})
+                self._note(name, function.apply, _copied(given), False, frames[depth:])
+                return func(*args, **kwargs)
+        if not any(x.requires_grad for x in tensors_in([args, kwargs])):
+            return func(*args, **kwargs)
+        arguments = _copied((args, kwargs))
+        result = func(*args, **kwargs)
+        results = [x for x in tensors_in(_as_result(result, args)) if is_continuous(x)]
+        if results:
+            name = (resolve_name(func) or getattr(func, "__name__", "?")).removesuffix(".__get__")
+            stops_gradients = not any(x.requires_grad for x in results)
+            self._note(name, func, arguments, stops_gradients, frames)
+        return result
+
+    def _note(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        arguments: Any,
+        stops_gradients: bool,
+        frames: list[FrameType],
+    ) -> None:
+        kind = repr(replace_tensors(arguments, lambda x: (x.shape, x.stride(), x.requires_grad)))
+        if (name, kind, stops_gradients) not in self.operations:
+            variables = [x for x in tensors_in(arguments) if x.requires_grad]
+            self.operations[name, kind, stops_gradients] = Operation(
+                name + self._place(frames), function, arguments, variables, stops_gradients
+            )
+
+    def _place(self, frames: list[FrameType]) -> str:
+        place = ""
+        callers = [frame.f_locals.get("self") for frame in frames]
+        module = next((x for x in callers if isinstance(x, nn.Module)), None)
+        if module is not None:
+            place += f" in {type(module).__name__} {self._names.get(module, '')}".rstrip()
+        for frame in frames:
+            if _module_name(frame).split(".")[0] not in _NOT_THE_USERS:
+                return f"{place}, at {frame.f_code.co_filename}:{frame.f_lineno}"
+        return place
+
+
+def _copied(arguments: Any) -> Any:
+    """Leaves are the subject's own copies. Other tensors may be changed in place later."""
+
+    def copy(x: Tensor) -> Tensor:
+        return (
+            x
+            if x.is_leaf and x.requires_grad
+            else x.detach().clone().requires_grad_(x.requires_grad)
+        )
+
+    return replace_tensors(arguments, copy)
+
+
+def _as_result(result: object, args: Sequence[Any]) -> object:
+    """`item` gives a number, and `__setitem__` nothing."""
+    if isinstance(result, float):
+        return torch.tensor(result, dtype=torch.float64)
+    return args[:1] if result is None else result
+
+
+def _frames_of_the_run() -> list[FrameType]:
+    """Innermost first, from the recorder's caller out to the function that is being checked."""
+    frames, frame = [], inspect.currentframe()
+    while frame is not None and frame.f_code is not Holder.forward.__code__:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _module_name(frame: FrameType) -> str:
+    """A copy of one of torch's functions has none."""
+    return str(frame.f_globals.get("__name__", "torch"))
+
+
+def _forward_codes(base: type) -> Iterator[tuple[CodeType, Any]]:
+    """A mode does not see an autograd.Function, but only the calls in its `forward`."""
+    for function in base.__subclasses__():
+        if "forward" in vars(function):
+            forward = inspect.unwrap(function.forward)  # type: ignore[attr-defined]
+            if inspect.isfunction(forward):
+                yield forward.__code__, function
+        yield from _forward_codes(function)
+
+
+def _arguments(frame: FrameType) -> list[Any]:
+    names, starred, _, values = inspect.getargvalues(frame)
+    given = [*[values.get(name) for name in names], *(values[starred] if starred else ())]
+    return [value for value in given if not isinstance(value, FunctionCtx)]

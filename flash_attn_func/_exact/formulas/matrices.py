@@ -1,0 +1,44 @@
+"""Determinants and linear systems, from a pivoted LU factorisation that is itself differentiated.
+
+torch's own keep the factors as constants.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def _pivots(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The sign of the rows' permutation, and the diagonal of U."""
+    permutation, _, upper = torch.linalg.lu(matrix)
+    return torch.linalg.det(permutation.detach()), upper.diagonal(dim1=-2, dim2=-1)
+
+
+def det(input: Tensor) -> Tensor:
+    parity, pivots = _pivots(input)
+    return parity * pivots.prod(-1)
+
+
+def slogdet(input: Tensor) -> tuple[Tensor, Tensor]:
+    parity, pivots = _pivots(input)
+    if input.is_complex():
+        logarithm = pivots.log().sum(-1)
+        return parity * (logarithm - logarithm.real).exp(), logarithm.real
+    return parity * pivots.detach().sign().prod(-1), pivots.abs().log().sum(-1)
+
+
+def logdet(input: Tensor) -> Tensor:
+    sign, logarithm = slogdet(input)
+    return logarithm + sign.log()
+
+
+def solve(input: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Tensor:
+    if not left:
+        return solve(input.mT, B.mT).mT
+    is_vector = B.dim() == 1 or B.shape == input.shape[:-1]
+    permutation, lower, upper = torch.linalg.lu(input)
+    x = permutation.mT @ (B.unsqueeze(-1) if is_vector else B)
+    x = torch.linalg.solve_triangular(lower, x, upper=False)
+    x = torch.linalg.solve_triangular(upper, x, upper=True)
+    return x.squeeze(-1) if is_vector else x

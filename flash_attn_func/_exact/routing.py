@@ -1,0 +1,70 @@
+"""Chooses, from the derivatives in sight, between torch's operator and the layer's formula."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch_internals import innermost, is_dual, is_vmapped, transform_order
+from .._torch_internals.tracers import is_exporting
+from .call import Call, invoke, operands_among, results_of, with_leading
+from .rules import FusedLayer
+from .table import Arguments, Layer
+
+
+def call_exactly(
+    entries: Sequence[Layer],
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    arguments: Arguments = dict([*enumerate(args), *kwargs.items()])
+    layer = next((x for x in entries if x.applies is None or x.applies(arguments)), None)
+    operands = {} if layer is None else operands_among(layer, arguments)
+    is_dense = all(x.layout is torch.strided and not x.is_nested for x in operands.values())
+    if layer is None or not operands or not is_dense or kwargs.get("out") is not None:
+        return function(*args, **kwargs)
+    if not layer.maps_any_layout:
+        operands = {p: x.contiguous() if is_vmapped(x) else x for p, x in operands.items()}
+        arguments |= operands
+
+    tensors = list(operands.values())
+    order = transform_order()
+    if "F" not in order and any(map(is_dual, tensors)):
+        order = "D" + order
+    is_recorded = torch.is_grad_enabled() and any(innermost(x).requires_grad for x in tensors)
+    keeps_no_rule = is_exporting() or torch.jit.is_tracing()
+    if _needs_nothing(layer, order, is_recorded) or (keeps_no_rule and not order):
+        return invoke(function, arguments)
+
+    call = Call(layer, function, arguments)
+    if not order or (order == "R" and layer.is_sound_in("R") and not keeps_no_rule):
+        result = invoke(function, arguments)
+        fused = results_of(result)[: layer.results]
+        return with_leading(result, FusedLayer.apply(call, *fused, *tensors))
+    if not layer.runs_under_transforms:
+        return call.written_out([torch.promote_types(tensors[0].dtype, torch.float32)], *tensors)[0]
+    # torch checks the arguments, updates any running statistics, and decides dtype and layout.
+    result = invoke(function, arguments | {place: x.detach() for place, x in operands.items()})
+    fused = results_of(result)[: layer.results]
+    exact = call.written_out([x.dtype for x in fused], *tensors)
+    return with_leading(result, list(map(_laid_out_like, fused, exact)))
+
+
+@cache
+def _needs_nothing(layer: Layer, order: str, is_recorded: bool) -> bool:
+    """More backward passes may follow: any number if autograd records the call, and else one
+    through the function that `vjp` returns. No pattern tells three from more."""
+    unannounced = 3 if is_recorded else int(order == "R")
+    return all(layer.is_sound_in("R" * count + order) for count in range(unannounced + 1))
+
+
+def _laid_out_like(model: Tensor, tensor: Tensor) -> Tensor:
+    if model.is_contiguous():
+        return tensor.contiguous()
+    axes = sorted(range(model.dim()), key=model.stride, reverse=True)
+    return tensor.permute(axes).contiguous().movedim(list(range(model.dim())), axes)

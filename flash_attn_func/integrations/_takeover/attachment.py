@@ -1,0 +1,115 @@
+"""Makes a model enter a mode by itself, through attributes of its own modules.
+
+A hook could not leave the mode after a KeyboardInterrupt, and a subclass would change the type by
+which other libraries know a layer. So each module gets functions that hide its methods. They refer
+to it weakly, so that a model is still freed as soon as it is dropped.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any, Literal
+
+from torch import nn
+from torch.fx import GraphModule
+
+from ..._torch_internals.modules import CALL, REPLICATE, remove_forward_pre_hook
+from .entering import entering
+from .fast_path import leave_when_compiled
+from .model_modes import ModelLayers, ModelSdpa
+
+Reason = Literal["replace_sdpa", "exact_derivatives", "func_attention"]
+Reasons = frozenset[Reason]
+
+_PLACE = "__reduce_ex__"  # of the attachment itself, where `copy` and `pickle` will call it
+_NO_FORWARD = None, nn.Module.forward
+
+
+def reasons_of(module: nn.Module) -> Reasons:
+    attachment = vars(module).get(_PLACE)
+    return attachment.reasons if isinstance(attachment, _Attachment) else frozenset()
+
+
+def attach(module: nn.Module, reasons: Reasons) -> None:
+    """Give this one module these reasons in the place of those that it has, if any."""
+    if reasons == reasons_of(module):
+        return
+    _set_attributes(module, reasons)
+    if isinstance(module, nn.MultiheadAttention):
+        remove_forward_pre_hook(module, leave_when_compiled)
+        if "replace_sdpa" in reasons:
+            module.register_forward_pre_hook(leave_when_compiled, with_kwargs=True)
+
+
+def _set_attributes(module: nn.Module, reasons: Reasons) -> nn.Module:
+    attributes = vars(module)
+    if reasons_of(module):
+        attributes.pop(_PLACE).take_off(attributes)
+    if reasons:
+        # Whoever only chose an attention implementation should find `forward` as it was.
+        names = [CALL] if reasons == {"func_attention"} else [CALL, *_methods(type(module))]
+        hidden = {
+            name: attributes.pop(name, None)
+            for name in dict.fromkeys(names)
+            if name not in attributes or callable(attributes[name])
+        }
+        attachment = _Attachment(module, reasons, hidden)
+        attributes.update({_PLACE: attachment, **attachment.functions})
+    return module
+
+
+def _methods(kind: type[nn.Module]) -> Iterator[str]:
+    """`forward`, and such methods as `encode`, but not those of a library's base classes."""
+    layers = [base for base in kind.__mro__ if getattr(base, "forward", None) not in _NO_FORWARD]
+    for name in sorted({name for base in layers for name in vars(base)}):
+        is_own = name == "forward" or not (name.startswith("__") or hasattr(nn.Module, name))
+        if is_own and isinstance(inspect.getattr_static(kind, name), FunctionType):
+            yield name
+
+
+class _Attachment:
+    """One module's functions. It sees to it that any copy of the module gets its own."""
+
+    def __init__(self, module: nn.Module, reasons: Reasons, hidden: dict[str, Any]) -> None:
+        """`hidden` has each method's name, with what the instance had by that name, or None."""
+        self.reasons, self._hidden = reasons, hidden
+        self._owner: Callable[[], Any] = weakref.ref(module)
+        mode = ModelSdpa if "replace_sdpa" in reasons else ModelLayers
+        self.functions = {name: entering(mode, module, name, own) for name, own in hidden.items()}
+        # nn.DataParallel and torch.fx make their copies in ways of their own.
+        for name in [REPLICATE, "__deepcopy__"] if isinstance(module, GraphModule) else [REPLICATE]:
+            self.functions[name] = _attaching(self._owner, name, reasons)
+
+    def take_off(self, attributes: dict[str, Any]) -> None:
+        for name, function in self.functions.items():
+            if attributes.get(name) is function:
+                del attributes[name]
+                if self._hidden.get(name) is not None:
+                    attributes[name] = self._hidden[name]
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        bare: Any = object.__new__(type(self._owner()))
+        vars(bare).update(vars(self._owner()))
+        _set_attributes(bare, frozenset())
+        create, arguments, *rest = bare.__reduce_ex__(protocol)
+        return _recreate, (create, arguments, self.reasons), *rest
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Attachment:
+        """For a module that copies its `__dict__`, as a parametrized one does. The functions come
+        later in it, and are then found in the memo."""
+        module, hidden = copy.deepcopy((self._owner(), self._hidden), memo)
+        twin = _Attachment(module, self.reasons, hidden)
+        memo.update({id(old): twin.functions[name] for name, old in self.functions.items()})
+        return twin
+
+
+def _recreate(create: Callable[..., Any], arguments: Any, reasons: Reasons) -> nn.Module:
+    return _set_attributes(create(*arguments), reasons)
+
+
+def _attaching(owner: Callable[[], Any], name: str, reasons: Reasons) -> Callable[..., Any]:
+    return lambda *args: _set_attributes(getattr(type(owner()), name)(owner(), *args), reasons)

@@ -1,0 +1,73 @@
+"""The modes that a model enters by itself, and how they reach a checkpoint inside it.
+
+A rerun that calls a part of the model enters the mode again. One that calls a bare function would
+not, so a call that a mode changes looks up the stack for checkpoints, as far as the nearest part.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from ..._settings import run_inside
+from ..._torch_internals.interception import function_modes, keep_rerun, rerun_owners
+from .modes import ExactLayers, OurSdpa
+
+_OUT_OF_REACH = (
+    "replace_sdpa(model) met attention dropout inside the autograd.Function whose forward is at "
+    "{place}, and could not make its backward pass draw the same mask. Move the attention into a "
+    "method of the model, or call the model inside `with replace_sdpa():`."
+)
+# A function that closes over a variable of this name enters that mode, and so in a rerun too.
+_ENTERED = "entered_mode"
+
+
+class ModelMode(ExactLayers):
+    kind: type[ExactLayers]  # any mode of this class does all that this one does
+
+    @classmethod
+    def is_in_force(cls) -> bool:
+        for mode in function_modes():  # noqa: SIM110, as any() is slower
+            if isinstance(mode, cls.kind) and mode.is_on():
+                return True
+        return False
+
+    def is_on(self) -> bool:
+        return True
+
+    def reach_reruns(self, has_dropout: bool = False) -> None:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if _ENTERED in frame.f_code.co_freevars and self._comes_with(frame.f_locals[_ENTERED]):
+                return
+            for owner in rerun_owners(frame):
+                if owner is not None:
+                    keep_rerun(self._kept, owner)
+                elif has_dropout:
+                    place = f"{frame.f_code.co_filename}:{frame.f_code.co_firstlineno}"
+                    raise NotImplementedError(_OUT_OF_REACH.format(place=place))
+            frame = frame.f_back
+
+    def _comes_with(self, mode: object) -> bool:
+        return isinstance(mode, type) and issubclass(getattr(mode, "kind", object), self.kind)
+
+    def _kept(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self._comes_with(getattr(function, _ENTERED, None)):
+            return function
+        entered_mode = type(self)
+
+        def rerun(*args: Any) -> Any:
+            return run_inside(entered_mode(), function, *args)
+
+        setattr(rerun, _ENTERED, entered_mode)
+        return rerun
+
+
+class ModelLayers(ModelMode):
+    kind = ExactLayers
+
+
+class ModelSdpa(ModelMode, OurSdpa):
+    kind = OurSdpa

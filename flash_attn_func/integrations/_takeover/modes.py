@@ -1,0 +1,139 @@
+"""The torch function modes: one for exact layers, and one that replaces SDPA as well."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..._exact import ENTRIES_OF, REWRITTEN, call_exactly
+from ..._functions import dynamo_leaves
+from ..._functions.bypass import warn_of_bypass
+from ..._functions.sdpa import scaled_dot_product_attention
+from ..._functions.sdpa_subclasses import tensor_likes
+from ..._functions.subclasses import overriding
+from ..._settings import OurMode, run_inside, this_thread
+from ..._torch_internals.dynamo import never_a_frame_of_its_own
+from ..._torch_internals.interception import function_modes, torch_sdpa, with_globals
+
+_torch_multi_head_attention = F.multi_head_attention_forward
+_multi_head_attention = with_globals(
+    _torch_multi_head_attention, {torch_sdpa.__name__: scaled_dot_product_attention}
+)
+_sdpa_operator = torch.ops.aten.scaled_dot_product_attention
+_sdpa_overload = _sdpa_operator.default
+
+_MULTI_HEAD_PARAMETERS = list(inspect.signature(_torch_multi_head_attention).parameters)
+_NEED_WEIGHTS_POSITION = _MULTI_HEAD_PARAMETERS.index("need_weights")
+_DROPOUT_POSITION = _MULTI_HEAD_PARAMETERS.index("dropout_p")
+_SDPA_DROPOUT_POSITION = 4
+_NEED_WEIGHTS = (
+    "replace_sdpa cannot reach nn.MultiheadAttention with need_weights=True, its default, which "
+    "builds the weights in quadratic memory. Pass need_weights=False."
+)
+
+_SPELLINGS = [*ENTRIES_OF, *REWRITTEN]
+# By identity, since a mode may get a callable that has no hash.
+_POSITIONS = {id(function): position for position, function in enumerate(_SPELLINGS)}
+
+
+class ExactLayers(OurMode):
+    def is_on(self) -> bool:
+        """False in a backward pass begun in the block: it may recompute calls made outside."""
+        return this_thread.settings.layers is not None
+
+    def reach_reruns(self, has_dropout: bool = False) -> None:
+        """See to it that a checkpoint around this call runs it here again, as any block does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return self._call_in_graph(func, args, kwargs)
+        if id(func) not in _POSITIONS or not self._handles_layers():
+            return func(*args, **kwargs)
+        if types and _has_other_handler(args, kwargs):
+            return NotImplemented
+        if func in REWRITTEN:
+            return run_inside(self, REWRITTEN[func], *args, **kwargs)
+        if torch.is_grad_enabled():
+            self.reach_reruns()
+        return call_exactly(ENTRIES_OF[func], func, args, kwargs)
+
+    def _handles_layers(self) -> bool:
+        """Only the outermost mode does, so that a rerun under fewer of them saves the same."""
+        return self.is_on() and not any(
+            isinstance(mode, ExactLayers) and mode.is_on() for mode in function_modes()
+        )
+
+    def _call_in_graph(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # Dynamo performs an import that it traces, so it need not be loaded any earlier.
+        from ..._functions.dynamo_registration import LEAVES
+        from ..._functions.trace_time import run_while_tracing
+        from .as_written import call_as_written
+
+        position = run_while_tracing(_position_of, func)
+        if position is None or not self.is_on() or kwargs.get("distance_function") is not None:
+            return call_as_written(self, func, args, kwargs)
+        return LEAVES[_LEAF](position, *args, **kwargs)
+
+
+class _InGraph(ExactLayers):
+    def is_on(self) -> bool:
+        return True
+
+
+def _position_of(function: object) -> int | None:
+    return _POSITIONS.get(id(function))
+
+
+def exact_layer(position: int, /, *args: Any, **kwargs: Any) -> Any:
+    """One node to Dynamo, which would drop a Function's rules, and cannot see the transforms."""
+    return run_inside(_InGraph(), _SPELLINGS[position], *args, **kwargs)
+
+
+_LEAF = len(dynamo_leaves.LEAVES)
+dynamo_leaves.LEAVES.append(exact_layer)
+
+
+class OurSdpa(ExactLayers):
+    def is_on(self) -> bool:
+        return this_thread.settings.sdpa is not None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        ours: Callable[..., Any]
+        if (
+            func is torch_sdpa or func is _sdpa_operator or func is _sdpa_overload
+        ) and self.is_on():
+            ours, dropout_position = scaled_dot_product_attention, _SDPA_DROPOUT_POSITION
+        elif func is _torch_multi_head_attention and self.is_on():
+            if _has_other_handler(args, kwargs):
+                return NotImplemented
+            if _argument(args, kwargs, _NEED_WEIGHTS_POSITION, "need_weights", True):
+                warn_of_bypass(_NEED_WEIGHTS)
+            ours, dropout_position = _multi_head_attention, _DROPOUT_POSITION
+        else:
+            return ExactLayers.__torch_function__(self, func, types, args, kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            self.reach_reruns(bool(_argument(args, kwargs, dropout_position, "dropout_p", 0.0)))
+        return ours(*args, **kwargs)
+
+
+# Or they would be compiled anew for each torch call in a frame that Dynamo skips, such as DDP's.
+never_a_frame_of_its_own(ExactLayers.__torch_function__)
+never_a_frame_of_its_own(OurSdpa.__torch_function__)
+
+
+def _has_other_handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A subclass or a proxy knows only torch's own function, so it has its turn first."""
+    values = [*args, *kwargs.values()]
+    return bool(overriding(values) or tensor_likes(values))
+
+
+def _argument(
+    args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str, default: object
+) -> Any:
+    return args[position] if len(args) > position else kwargs.get(name, default)

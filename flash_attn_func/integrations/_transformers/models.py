@@ -1,0 +1,46 @@
+"""Follows each model that is built with, or switched to, our attention.
+
+transformers accepts a registered name for every model, and has no hook for one being built.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from .._takeover.attachment import attach, reasons_of
+from .own_attention import explain_closed_lists, warn_of_own_attention
+
+
+@cache  # so that each method is wrapped once
+def watch_models(name: str) -> None:
+    _follow("get_correct_attn_implementation", partial(explain_closed_lists, name))
+    _follow("post_init", partial(_take_over, name))
+    _follow("set_attn_implementation", partial(_take_over, name))
+
+
+def _follow(method_name: str, after: Callable[[PreTrainedModel], None]) -> None:
+    method = getattr(PreTrainedModel, method_name, None)
+    if method is None:
+        return
+
+    @wraps(method)
+    def followed(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        result = method(model, *args, **kwargs)
+        after(model)
+        return result
+
+    setattr(PreTrainedModel, method_name, followed)
+
+
+def _take_over(name: str, model: PreTrainedModel) -> None:
+    """A model is exact as a whole if any of its parts has chosen us."""
+    warn_of_own_attention(name, model)
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    is_ours = any(part.config._attn_implementation == name for part in parts)
+    for module in model.modules():
+        others = reasons_of(module) - {"func_attention"}
+        attach(module, others | {"func_attention"} if is_ours else others)
