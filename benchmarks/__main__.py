@@ -8,11 +8,21 @@ from pathlib import Path
 
 import torch
 
-from . import best_peer, growth, host_time, memory, report, rows, score_functions, timing
+from . import (
+    best_peer,
+    exact_layers,
+    growth,
+    host_time,
+    memory,
+    report,
+    rows,
+    score_functions,
+    timing,
+)
 
 PARTS = (
     *("targets", "best-peer", "functions", "sweep", "neighbours", "bf16"),
-    *("kernels", "growth", "memory"),
+    *("kernels", "growth", "memory", "exact"),
 )
 
 
@@ -56,7 +66,7 @@ def main():
         timed = [timing.run_row(row, device, dtype, rounds) for row in chosen]
         if name == "targets" and not on_gpu:
             timed += host_time.rows(args.match, rounds)
-        has_targets = name in ("targets", "best-peer", "functions")
+        has_targets = name in ("targets", "best-peer", "functions", "exact")
         publish(name, f"{name}, {dtype}", timed, report.timing_table(timed, has_targets))
         return timed
 
@@ -79,6 +89,10 @@ def main():
         time_rows("neighbours", rows.NEIGHBOUR_ROWS + on_cpu, dtype)
     if "bf16" in args.parts and not on_gpu:  # peers are slow in bf16 on many processors
         time_rows("bf16", rows.CPU_ROWS[:4], torch.bfloat16, min(args.rounds, 3))
+    if "exact" in args.parts:
+        time_rows("exact", exact_layers.ROWS, torch.float32)
+        peaks = exact_layers.peak_memory(device, args.match)
+        publish("exact memory", "exact, peak memory", peaks, report.peaks_table(peaks))
     if "kernels" in args.parts:
         rates, peak = timing.kernel_rates(device, dtype, args.rounds), timing.ceiling(device, dtype)
         data = {"flops": rates, "ceiling": peak}

@@ -35,6 +35,14 @@ def rates_table(rates, ceiling):
     return _table(["pass", "GFLOP/s", f"of a matrix product's {ceiling / 1e9:.0f}"], rows)
 
 
+def peaks_table(peaks):
+    rows = [
+        [work, f"{ours / 2**20:.1f}", f"{peer / 2**20:.1f}", f"{ours / peer:.3f}"]
+        for work, (ours, peer) in peaks.items()
+    ]
+    return _table(["work", "ours, MiB", "peer, MiB", "ratio"], rows)
+
+
 def memory_table(points):
     rows = [
         [

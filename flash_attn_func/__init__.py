@@ -1,7 +1,7 @@
 """FlashAttention that works under every PyTorch transform."""
 
 from . import distributed, reference
-from ._diagnostics.derivatives import check_derivatives
+from ._derivative_check import check_derivatives
 from ._functions.explain import explain
 from ._functions.flash import (
     flash_attn_func,

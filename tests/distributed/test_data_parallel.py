@@ -1,5 +1,7 @@
 """Training under DDP and FSDP2 gives the gradients of one process."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import flash_attn_func as fa
 from flash_attn_func.distributed import sequence_parallel_attn_func
-from tests.support.tools import randn
+from tests.support.tools import Calls, randn
 
 from .helpers import Attention, assert_same_gradients, mesh_of, own_slice
 from .ranks import on_ranks
@@ -48,3 +50,22 @@ def test_two_training_steps(wrapper, split):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp2", marks=FSDP2_ON_CPU)])
+@pytest.mark.parametrize("is_taken_over_first", [True, False])
+def test_a_model_that_replaces_sdpa(wrapper, is_taken_over_first):
+    layers = [nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True) for _ in range(2)]
+    single = nn.Sequential(*layers).double()
+    parallel = copy.deepcopy(single)
+    if is_taken_over_first:
+        wrapped = WRAPPERS[wrapper](fa.replace_sdpa(parallel))
+    else:
+        wrapped = fa.replace_sdpa(WRAPPERS[wrapper](parallel))
+    x = randn(4, 3, 8)
+    single(x).sin().mean().backward()
+    with Calls() as calls:
+        wrapped(own_slice(x, 0)).sin().mean().backward()
+    assert calls.counts == {"forward": 2, "backward": 2}
+    assert_same_gradients(parallel, single)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..._settings import OurMode
+from .._settings import OurMode
 
 _WIDER = {
     **dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], torch.float64),
@@ -31,4 +32,6 @@ class InFloat64(OurMode):
         if name in _AS_THEY_ARE:
             return func(*args, **(kwargs or {}))
         named = {key: widened(value) for key, value in (kwargs or {}).items()}
+        if func is F.embedding:  # whose padding row gets no gradient, and is meant not to
+            named["padding_idx"] = None
         return widened(_CASTS.get(name, func)(*widened(args), **named))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .compositions import Composition, Scalar, compositions
-from .subject import Subject, Values
+from .subject import Subject, Values, own_generator
 
 # A function that is smooth and exact enough gives its two one-sided differences this close, as a
 # share of the derivative. A result is wrong if it is further off than they are by the margin.
@@ -54,8 +54,9 @@ class Trial:
     def __init__(self, subject: Subject, moving: Sequence[int], order: int, seed: int) -> None:
         self._subject, self._moving = subject, moving
         self._point = [subject.point[index] for index in moving]
-        generator = torch.Generator().manual_seed(seed)
+        generator = own_generator(f"trial {seed}")
         self._directions = [[_direction(x, generator) for x in self._point] for _ in range(order)]
+        self._found = {Composition(()): 0.0}
 
     def _loss(self, values: Values) -> Tensor:
         moved = dict(zip(self._moving, values, strict=True))
@@ -79,6 +80,7 @@ class Trial:
                     values[composition] = self._value(composition.of(self._loss, self._directions))
                 except Exception as exception:
                     outcomes[composition] = Outcome(Verdict.RAISES, exception=exception)
+            self._found |= values
             outcomes |= self._judged(values, lower, direction)
             sound = next((x for x in values if not outcomes[x].fails), None)
             lower = (
@@ -115,7 +117,7 @@ class Trial:
         return outcomes
 
     def under_vmap(self, other: Trial, unmapped: Outcomes) -> Outcomes:
-        """Maps over this trial and the other, at two points, whatever has not already failed."""
+        """Maps over this trial and the other, at two points, whatever this one has not failed."""
         first = self._point, self._directions
         second = _moved(self._point, _APART, other._directions[0]), other._directions
         points, *directions = (
@@ -128,13 +130,14 @@ class Trial:
                 return composition.of(self._loss, directions)(point)
 
             try:
-                expected = torch.stack([self._run(function, *sample) for sample in (first, second)])
+                there = self._run(function, *second)
             except Exception:  # the second point is outside the function's domain
                 return Outcome(Verdict.UNSURE)
             try:
                 actual = self._run(torch.vmap(function, randomness="same"), points, directions)
             except Exception as exception:
                 return Outcome(Verdict.RAISES, exception=exception)
+            expected = there.new_tensor([self._found[composition], float(there)])
             errors = (actual - expected).abs() / expected.abs().clamp_min(_SMALLEST_SIZE)
             error = float(errors.masked_fill(~expected.isfinite(), 0).max())
             if error <= _EQUAL:

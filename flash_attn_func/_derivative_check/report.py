@@ -42,13 +42,13 @@ def _by_order(compositions: list[Composition]) -> list[str]:
 
 
 def failure(failed: Outcomes, culprits: dict[Composition, Culprit], is_curable: bool) -> str:
-    lines = [f"{len(failed)} compositions of derivatives fail:"]
+    lines = ["These compositions of derivatives fail:"]
     for composition, outcome in failed.items():
         lines.append(f"  {composition} {_what_happens(composition, outcome)}")
         if (culprit := culprits.get(composition)) is not None:
             operation = culprit.operation
             own = "stops the gradient" if operation.stops_gradients else _briefly(culprit.outcome)
-            lines.append(f"    first at fault: {operation.description}, which {own}")
+            lines.append(f"    the first operation at fault {own}: {operation.description}")
         elif outcome.exception is not None:
             frame = traceback.extract_tb(outcome.exception.__traceback__)[-1]
             lines.append(f"    raised at {frame.filename}:{frame.lineno}")

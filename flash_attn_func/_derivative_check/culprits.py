@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.overrides import resolve_name
 
-from ..._settings import OurMode, run_inside
+from .._settings import OurMode, run_inside
 from .compositions import Composition
 from .modules import Holder
 from .subject import Subject, is_continuous, replace_tensors, tensors_in
@@ -65,6 +65,8 @@ def _explains(operation: Operation, own: Verdict, whole: Verdict) -> bool:
 
 
 def _check_alone(operation: Operation, cases: list[Composition]) -> Outcomes:
+    if not operation.variables:
+        return {}
     try:
         subject = Subject(
             operation.call_again, operation.arguments, Holder([]), operation.variables, True
@@ -82,18 +84,20 @@ def _check_alone(operation: Operation, cases: list[Composition]) -> Outcomes:
 
 
 def _record(subject: Subject, moving: Sequence[int]) -> list[Operation]:
-    recorder = _Recorder(subject.holder.names())
-    point = [x.detach().requires_grad_(i in moving) for i, x in enumerate(subject.point)]
+    point = [x.detach().requires_grad_() for x in subject.point]
+    still = {id(x) for index, x in enumerate(point) if index not in moving}
+    recorder = _Recorder(subject.holder.names(), still)
     with subject.same_random_numbers():
         run_inside(recorder, subject.outputs, point)
     return list(recorder.operations.values())
 
 
 class _Recorder(OurMode):
-    def __init__(self, names: dict[nn.Module, str]) -> None:
+    def __init__(self, names: dict[nn.Module, str], still: set[int]) -> None:
+        """`still` has the identities of variables that are too large to move for no reason."""
         super().__init__()
         self.operations: dict[object, Operation] = {}
-        self._names = names
+        self._names, self._still = names, still
         self._functions = dict(_forward_codes(torch.autograd.Function))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -103,8 +107,8 @@ class _Recorder(OurMode):
             return func(*args, **kwargs)
         for depth in reversed(range(len(frames))):
             if (function := self._functions.get(frames[depth].f_code)) is not None:
-                name, given = f"{function.__name__}.apply", (_arguments(frames[depth]), {})
-                self._note(name, function.apply, _copied(given), False, frames[depth:])
+                name, given = f"{function.__name__}.apply", _copied(_arguments(frames[depth]))
+                self._note(name, function.apply, (given, {}), False, frames[depth:])
                 return func(*args, **kwargs)
         if not any(x.requires_grad for x in tensors_in([args, kwargs])):
             return func(*args, **kwargs)
@@ -127,7 +131,8 @@ class _Recorder(OurMode):
     ) -> None:
         kind = repr(replace_tensors(arguments, lambda x: (x.shape, x.stride(), x.requires_grad)))
         if (name, kind, stops_gradients) not in self.operations:
-            variables = [x for x in tensors_in(arguments) if x.requires_grad]
+            tensors = tensors_in(arguments)
+            variables = [x for x in tensors if x.requires_grad and id(x) not in self._still]
             self.operations[name, kind, stops_gradients] = Operation(
                 name + self._place(frames), function, arguments, variables, stops_gradients
             )
@@ -178,11 +183,11 @@ def _module_name(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "torch"))
 
 
-def _forward_codes(base: type) -> Iterator[tuple[CodeType, Any]]:
+def _forward_codes(base: Any) -> Iterator[tuple[CodeType, Any]]:
     """A mode does not see an autograd.Function, but only the calls in its `forward`."""
     for function in base.__subclasses__():
         if "forward" in vars(function):
-            forward = inspect.unwrap(function.forward)  # type: ignore[attr-defined]
+            forward = inspect.unwrap(function.forward)
             if inspect.isfunction(forward):
                 yield forward.__code__, function
         yield from _forward_codes(function)

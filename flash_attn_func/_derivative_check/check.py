@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..._exact import ENTRIES_OF, REWRITTEN
-from ..._interface.scalars import as_int, describe
-from ..._torch_internals.interception import torch_sdpa
+from .._exact import ENTRIES_OF, REWRITTEN
+from .._interface.scalars import as_int, describe
+from .._torch_internals.interception import torch_sdpa
 from . import report
 from .culprits import find_culprits
 from .modules import Holder, modules_behind
@@ -20,7 +19,7 @@ from .report import DerivativeReport
 from .subject import Subject, is_continuous, tensors_in
 from .trials import Outcomes, Trial, Verdict, worst
 
-# All but one trial move only the smallest tensors, up to this many elements. Those reach every
+# All but the last trial move only the smallest tensors, up to this many elements. Those reach every
 # activation of a large model, for a small part of the time.
 _FEW_ELEMENTS = 2**20
 _NOT_REPEATABLE = (
@@ -106,11 +105,11 @@ def _check(subject: Subject, order: int) -> DerivativeReport:
     moving = everything[: max(1, sum(total <= _FEW_ELEMENTS for total in totals))]
 
     first, second = (Trial(subject, moving, order, seed) for seed in range(2))
-    outcomes = reduce(worst, (x.against_differences() for x in (first, second)))
+    outcomes = first.against_differences()
     outcomes |= first.under_vmap(second, outcomes)
-    if moving != everything and not any(outcome.fails for outcome in outcomes.values()):
+    if not any(outcome.fails for outcome in outcomes.values()):
         moving = everything
-        outcomes = worst(outcomes, Trial(subject, moving, order, 2).against_differences())
+        outcomes = worst(outcomes, Trial(subject, moving, order, seed=2).against_differences())
     _raise_for_any_fault(subject, moving, outcomes)
 
     count = sum(x.numel() for x in subject.point)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from ..._settings import run_inside
+from .._settings import run_inside
 from .modules import Holder
 from .widening import InFloat64, widened
 
@@ -44,6 +45,11 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 def is_continuous(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def own_generator(purpose: str) -> torch.Generator:
+    """Not of a small seed: a direction that equals the caller's input would show nothing."""
+    return torch.Generator().manual_seed(zlib.crc32(purpose.encode()))
 
 
 class Subject:
@@ -123,7 +129,7 @@ class _Ruler:
         self._origin = origin.masked_fill(~self._is_finite, 0)
         # A masked logit may be huge, and must not drown the others.
         self._unit = self._origin.abs() + (float(self._origin.abs().median()) or 1.0)
-        generator = torch.Generator().manual_seed(seed)
+        generator = own_generator(f"result {seed}")
         weights = torch.randn(result.shape, generator=generator, device="cpu").to(origin)
         self._weights = weights / result.numel() ** 0.5
 

@@ -1,0 +1,76 @@
+"""Whole models match central differences in float64, by each way to take them over."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from flash_attn_func import exact_derivatives, replace_sdpa
+
+from ..support.differences import SECOND_ORDERS, THIRD_ORDERS, wrong_orders
+from ..support.models import model_pair
+from .models import OTHERS, TRANSFORMERS, build, loss_of_parameters
+
+ORDERS = [*SECOND_ORDERS, *THIRD_ORDERS, "AF", "AAA"]
+
+
+def by_route(name, route):
+    model, inputs, loss = build(name, route if route == "func_attention" else "sdpa")
+    model = {"replace_sdpa": replace_sdpa, "exact": exact_derivatives}.get(route, lambda m: m)(
+        model
+    )
+    function, point = loss_of_parameters(model, inputs, loss)
+    if route in ("exact", "torch"):  # with attention that has every derivative
+        function = sdpa_kernel(SDPBackend.MATH)(function)
+    return replace_sdpa(function) if route == "block" else function, point
+
+
+ROUTES = [(name, "func_attention") for name in TRANSFORMERS]
+ROUTES += [
+    (name, route)
+    for name in [*TRANSFORMERS, *OTHERS]
+    for route in ("replace_sdpa", "block", "exact")
+]
+
+
+@pytest.mark.parametrize(("name", "route"), ROUTES)
+def test_second_and_third_orders(name, route):
+    assert not wrong_orders(*by_route(name, route), ORDERS)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "dit"])
+def test_torch_alone_is_wrong(name):
+    """Or the test above would prove nothing."""
+    function, point = by_route(name, "torch")
+    assert set(wrong_orders(function, point, ["RF", "FF", "AAA"])) == {"RF", "FF", "AAA"}
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert", "wav2vec2"])
+def test_func_attention_trains_to_the_same_bits_without_exact_layers(name):
+    def step(model):
+        torch.manual_seed(1)
+        loss(model.train()(**inputs)).backward()
+        return [p.grad for p in model.parameters()]
+
+    model, inputs, loss = build(name, "func_attention")
+    model.config.apply_spec_augment = False
+    plain = exact_derivatives(copy.deepcopy(model), undo=True)
+    torch.testing.assert_close(step(model), step(plain), rtol=0, atol=0)
+
+
+def is_exact(model):
+    norm, x = model.transformer.ln_f, torch.randn(2, 16, dtype=torch.float64)
+    return not wrong_orders(lambda x: norm(x).sin().sum(), x, ["RF"])
+
+
+def test_func_attention_is_exact_in_its_parts_and_copies_and_only_while_it_is_chosen():
+    ours, eager = (model.double() for model in model_pair("gpt2"))
+    assert "forward" not in vars(ours)
+    assert is_exact(ours)
+    assert is_exact(pickle.loads(pickle.dumps(ours)))
+    assert not is_exact(eager)
+    ours.set_attn_implementation("eager")
+    eager.set_attn_implementation("func_attention")
+    assert (is_exact(ours), is_exact(eager)) == (False, True)
