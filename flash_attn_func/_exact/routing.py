@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_internals import innermost, is_dual, is_vmapped, transform_order
+from .._torch_internals import forward_mode_active, innermost, is_dual, is_vmapped, transform_order
 from .._torch_internals.tracers import is_exporting
 from .call import Call, invoke, operands_among, results_of, with_leading
 from .rules import FusedLayer
@@ -21,7 +21,9 @@ def call_exactly(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
+    is_in_graph: bool,
 ) -> Any:
+    """A captured graph may have opened a forward-mode level without telling Python."""
     arguments: Arguments = dict([*enumerate(args), *kwargs.items()])
     layer = next((x for x in entries if x.applies is None or x.applies(arguments)), None)
     operands = {} if layer is None else operands_among(layer, arguments)
@@ -34,7 +36,7 @@ def call_exactly(
 
     tensors = list(operands.values())
     order = transform_order()
-    if "F" not in order and any(map(is_dual, tensors)):
+    if "F" not in order and (is_in_graph or forward_mode_active()) and any(map(is_dual, tensors)):
         order = "D" + order
     is_recorded = torch.is_grad_enabled() and any(innermost(x).requires_grad for x in tensors)
     keeps_no_rule = is_exporting() or torch.jit.is_tracing()

@@ -13,7 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_internals import is_dual, is_transformed, transform_order, transforms_active
+from .._torch_internals import (
+    LeanFunction,
+    is_dual,
+    is_last_derivative,
+    is_transformed,
+    transform_order,
+    transforms_active,
+)
 from .._torch_internals.interception import without_function_modes
 from .._torch_internals.legacy_vmap import is_legacy_batched
 from .._torch_internals.tracers import is_tracing
@@ -22,7 +29,7 @@ from .call import Call
 Tensors = tuple[Tensor, ...]
 
 
-class FusedLayer(torch.autograd.Function):
+class FusedLayer(LeanFunction):
     """Takes the results of torch's operator and then its operands, and returns those results.
 
     A last backward pass goes on into the operator's own node. Any other goes round it.
@@ -45,8 +52,9 @@ class FusedLayer(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         call: Call = ctx.call
         wanted = ctx.needs_input_grad[1 + len(cotangents) :]
-        is_traced = torch.compiler.is_dynamo_compiling()  # by compiled autograd
-        has_tangent = not is_traced and _has_tangent(cotangents)
+        # Dynamo traces this for compiled autograd.
+        is_last = torch.compiler.is_dynamo_compiling() or is_last_derivative(cotangents)
+        has_tangent = not is_last and _has_tangent(cotangents)
         if not (torch.is_grad_enabled() or has_tangent):
             return None, *cotangents, *[None] * len(wanted)
         tensors = *cotangents, *ctx.saved_tensors
@@ -65,7 +73,7 @@ class _Gradient:
         self.call, self.wanted = call, wanted
 
 
-class FusedGradient(torch.autograd.Function):
+class FusedGradient(LeanFunction):
     """Takes the cotangents and then the operands, and returns the gradients that are wanted."""
 
     generate_vmap_rule = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial, wraps
 from types import FrameType, FunctionType, GeneratorType
@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 
+from .engine import LeanFunction
 from .lookup import first_missing, private, require
 from .transforms import derivative_modes
 
@@ -115,6 +116,10 @@ def keep_rerun(keep: Wrap, owner: Any) -> None:
     if isinstance(owner, _Frame):
         owner.recompute_fn = keep(owner.recompute_fn)
         return
+    if issubclass(
+        getattr(owner, "_forward_cls", object), LeanFunction
+    ):  # ours, which reruns nothing
+        return
     for name in ("apply", "apply_boxed"):
         if hasattr(_Node, name):
             entry = vars(owner).get(name) or _weakly_bound(getattr(owner, name))
@@ -122,21 +127,25 @@ def keep_rerun(keep: Wrap, owner: Any) -> None:
                 setattr(owner, name, kept)
 
 
-def rerun_owners(frame: FrameType) -> Iterator[Any]:
+def rerun_owners(frame: FrameType) -> list[Any]:
     """For `keep_rerun`: what may run again the code that this stack frame has called.
 
     None stands for a Function with a `setup_context`, whose node is out of reach in its `forward`.
     """
-    require(_Frame, _Node)
     code = frame.f_code
-    if frame.f_globals is vars(torch.utils.checkpoint):
-        for value in list(frame.f_locals.values()):
-            if isinstance(value, GeneratorType) and value.gi_frame is not None:
-                yield from (x for x in value.gi_frame.f_locals.values() if isinstance(x, _Frame))
     if code.co_name == "forward" and code.co_varnames and _may_be_in_a_function():
+        require(_Node)
         first = frame.f_locals.get(code.co_varnames[0])
-        if not isinstance(first, torch.nn.Module):
-            yield first if isinstance(first, _Node) else None
+        if isinstance(first, torch.nn.Module):
+            return []
+        return [first if isinstance(first, _Node) else None]
+    if frame.f_globals is not vars(torch.utils.checkpoint):
+        return []
+    require(_Frame)
+    paused = [x.gi_frame for x in frame.f_locals.values() if isinstance(x, GeneratorType)]
+    return [
+        x for f in paused if f is not None for x in f.f_locals.values() if isinstance(x, _Frame)
+    ]
 
 
 def _may_be_in_a_function() -> bool:

@@ -15,7 +15,7 @@ from ..._functions.bypass import warn_of_bypass
 from ..._functions.sdpa import scaled_dot_product_attention
 from ..._functions.sdpa_subclasses import tensor_likes
 from ..._functions.subclasses import overriding
-from ..._settings import OurMode, run_inside, this_thread
+from ..._settings import OurMode, run_inside, run_outside, this_thread
 from ..._torch_internals.dynamo import never_a_frame_of_its_own
 from ..._torch_internals.interception import function_modes, torch_sdpa, with_globals
 
@@ -35,12 +35,15 @@ _NEED_WEIGHTS = (
     "builds the weights in quadratic memory. Pass need_weights=False."
 )
 
+_PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter])
 _SPELLINGS = [*ENTRIES_OF, *REWRITTEN]
 # By identity, since a mode may get a callable that has no hash.
 _POSITIONS = {id(function): position for position, function in enumerate(_SPELLINGS)}
 
 
 class ExactLayers(OurMode):
+    is_in_graph = False
+
     def is_on(self) -> bool:
         """False in a backward pass begun in the block: it may recompute calls made outside."""
         return this_thread.settings.layers is not None
@@ -54,13 +57,13 @@ class ExactLayers(OurMode):
             return self._call_in_graph(func, args, kwargs)
         if id(func) not in _POSITIONS or not self._handles_layers():
             return func(*args, **kwargs)
-        if types and _has_other_handler(args, kwargs):
+        if not _PLAIN_TYPES.issuperset(types) and _has_other_handler(args, kwargs):
             return NotImplemented
         if func in REWRITTEN:
             return run_inside(self, REWRITTEN[func], *args, **kwargs)
         if torch.is_grad_enabled():
             self.reach_reruns()
-        return call_exactly(ENTRIES_OF[func], func, args, kwargs)
+        return call_exactly(ENTRIES_OF[func], func, args, kwargs, self.is_in_graph)
 
     def _handles_layers(self) -> bool:
         """Only the outermost mode does, so that a rerun under fewer of them saves the same."""
@@ -81,6 +84,8 @@ class ExactLayers(OurMode):
 
 
 class _InGraph(ExactLayers):
+    is_in_graph = True
+
     def is_on(self) -> bool:
         return True
 
@@ -91,7 +96,7 @@ def _position_of(function: object) -> int | None:
 
 def exact_layer(position: int, /, *args: Any, **kwargs: Any) -> Any:
     """One node to Dynamo, which would drop a Function's rules, and cannot see the transforms."""
-    return run_inside(_InGraph(), _SPELLINGS[position], *args, **kwargs)
+    return run_outside(OurMode, run_inside, _InGraph(), _SPELLINGS[position], *args, **kwargs)
 
 
 _LEAF = len(dynamo_leaves.LEAVES)
