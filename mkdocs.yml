@@ -49,6 +49,7 @@ nav:
   - Home: README.md
   - Guide:
       - recipes.md
+      - exact.md
       - errors.md
       - migration.md
       - transforms.md

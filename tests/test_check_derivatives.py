@@ -54,7 +54,7 @@ def test_the_report_lists_every_composition(x):
 def test_it_names_layer_norm_in_just_the_orders_that_are_wrong(x):
     model = network(nn.GELU(), nn.LayerNorm(8), nn.LayerNorm(8))
     found = failures(model, x)
-    assert set(found) == {"jvp(jvp(f))", "grad(jvp(f))"}
+    assert set(found) == {"jvp(jvp(f))", "grad(jvp(f))", "jvp(jacrev(f))", "grad(jacrev(f))"}
     assert all("layer_norm in LayerNorm 2" in lines for lines in found.values())
     assert check_derivatives(model, x, order=1).conclusive
     assert "autograd.grad(autograd.grad(autograd.grad(f)))" in failures(model, x, order=3)

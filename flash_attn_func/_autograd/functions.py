@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._exact.alarm import warn_in_backward
+from .._exact.alarm import warn_in_backward, warn_in_mapped_backward
 from .._ops import call_operator, run_below_autograd, run_kernel, uncompiled
 from .._problem import (
     Header,
@@ -85,6 +85,7 @@ class FlashAttnFunc(LeanFunction):
             if _is_ordinary_step(backward_pass, tensors):
                 gradients = run_kernel(backward_pass)
             else:
+                warn_in_mapped_backward(ctx)
                 gradients = run_in_backward(backward_pass)
         return None, *[gradients.get(slot.name) for slot in ctx.header.slots]
 

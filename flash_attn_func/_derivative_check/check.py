@@ -34,7 +34,9 @@ def check_derivatives(
     """Test the derivatives of `f(*args, **kwargs)` against central differences.
 
     It takes every composition of `torch.func.jvp` and `torch.func.grad` up to `order`, each under
-    `vmap` too, and repeated `torch.autograd.grad`, in a few random directions. It computes in
+    `vmap` too, and also repeated `torch.autograd.grad` and `hessian`'s way over `jacrev`, in a few
+    random directions.
+    It computes in
     float64 on copies, also where the code casts to a narrower type, so it needs about ten times the
     memory of the parameters in float64. The model and torch's generators are left as they were,
     and each run draws the same dropout masks.

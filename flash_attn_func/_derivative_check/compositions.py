@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from .subject import Values
 Scalar = Callable[[Values], Tensor]
 
 _FORWARD, _REVERSE, _AUTOGRAD = "jvp", "grad", "autograd.grad"
+_MAPPED_REVERSE = "jacrev"  # runs the backward pass under vmap, which has other rules for it
 
 
 class Composition(NamedTuple):
@@ -26,7 +27,7 @@ class Composition(NamedTuple):
 
     @property
     def can_be_mapped(self) -> bool:
-        return _AUTOGRAD not in self.modes
+        return set(self.modes) <= {_FORWARD, _REVERSE}
 
     def of(self, function: Scalar, directions: Sequence[Values]) -> Scalar:
         """The innermost derivative takes the first direction."""
@@ -38,6 +39,8 @@ class Composition(NamedTuple):
 def compositions(order: int) -> list[Composition]:
     """Forward mode first, as the cheapest."""
     nestings = [*product((_FORWARD, _REVERSE), repeat=order), (_AUTOGRAD,) * order]
+    if order == 2:
+        nestings += [(_FORWARD, _MAPPED_REVERSE), (_REVERSE, _MAPPED_REVERSE)]
     return [Composition(modes) for modes in nestings]
 
 
@@ -46,7 +49,8 @@ def _along(mode: str, function: Scalar, direction: Values) -> Scalar:
         return torch.func.jvp(function, (list(values),), (list(direction),))[1]
 
     def reverse(values: Values) -> Tensor:
-        return _inner(torch.func.grad(function)(list(values)), direction)
+        transform: Any = torch.func.grad if mode == _REVERSE else torch.func.jacrev
+        return _inner(transform(function)(list(values)), direction)
 
     def by_autograd(values: Values) -> Tensor:
         is_outermost = not values[0].requires_grad
@@ -59,7 +63,7 @@ def _along(mode: str, function: Scalar, direction: Values) -> Scalar:
         )
         return _inner([x.to_dense() for x in gradients], direction)
 
-    return {_FORWARD: forward, _REVERSE: reverse, _AUTOGRAD: by_autograd}[mode]
+    return {_FORWARD: forward, _AUTOGRAD: by_autograd}.get(mode, reverse)
 
 
 def _inner(first: Values, second: Values) -> Tensor:

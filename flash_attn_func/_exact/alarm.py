@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch_internals import backward_will_reach, transform_order, wrapped_layers
+from .._torch_internals import backward_will_reach, transform_order, transform_stack, wrapped_layers
 from .._torch_internals.modules import CALL
 from .._warnings import warn_once
 from .rules import FusedLayer
@@ -53,6 +53,17 @@ def warn_at_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
 def warn_in_backward(order: str, node: Any) -> None:
     """For a derivative that `node` is taking now."""
     _warn_of_nodes(order, _nearest([node]), backward_will_reach)
+
+
+def warn_in_mapped_backward(node: Any) -> None:
+    """For a first backward pass. Under vmap, a norm's weight gradient has wrong derivatives."""
+    if not torch.compiler.is_compiling() and re.search("[FR]V", transform_stack()):
+        _warn_of_nodes("RRR", _nearest([node]), _will_reach_weight)
+
+
+def _will_reach_weight(norm: Any) -> bool:
+    weight, _ = norm.next_functions[1]
+    return weight is not None and backward_will_reach(weight)
 
 
 def _warn_of_nodes(

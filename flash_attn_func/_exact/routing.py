@@ -59,10 +59,10 @@ def call_exactly(
 
 @cache
 def _needs_nothing(layer: Layer, order: str, is_recorded: bool) -> bool:
-    """More backward passes may follow: any number if autograd records the call, and else one
-    through the function that `vjp` returns. No pattern tells three from more."""
-    unannounced = 3 if is_recorded else int(order == "R")
-    return all(layer.is_sound_in("R" * count + order) for count in range(unannounced + 1))
+    """If autograd records the call, any number of backward passes may follow. No pattern tells
+    three from more."""
+    unannounced = ["R", "RR", "RRR"] if is_recorded else ["L"] if order == "R" else []
+    return all(layer.is_sound_in(outer + order) for outer in ["", *unannounced])
 
 
 def _laid_out_like(model: Tensor, tensor: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """The layers of which torch gets some derivative wrong, or raises. tests/exact has the census.
 
 An order names its derivatives, outermost first: R is reverse mode, F is torch.func's forward mode,
-and D is that of `torch.autograd.forward_ad`.
+and D is that of `torch.autograd.forward_ad`. L is a later derivative, in the cotangent alone, of
+the function that `vjp` returns.
 """
 
 from __future__ import annotations
@@ -56,9 +57,10 @@ def _has_a_plain_gradient(arguments: Arguments) -> bool:
     return not (_given(arguments, 3, "scale_grad_by_freq") or _given(arguments, 5, "sparse"))
 
 
-_OVER_ONE_REVERSE = "[FD]|[FDR]?R"
-_UP_TO_SECOND = "[FDR]?[FDR]"
-_ALL_BUT_REVERSE_OVER_DUAL = "D?[FR]*"
+# A norm's second derivatives over reverse mode look right, but not if vmap runs the backward pass.
+_FIRST = "[FDR]|LR"
+_UP_TO_SECOND = "[FDRL]?[FDR]"
+_ALL_BUT_REVERSE_OVER_DUAL = "[DL]?[FR]*"
 _RUNNING = (3, 4, "running_mean", "running_var")
 
 _LAYER_NORMS = "layer_norm native_layer_norm"
@@ -67,10 +69,10 @@ _TRANSPOSED = "conv_transpose1d conv_transpose2d conv_transpose3d"
 
 LAYERS = (
     Layer(_LAYER_NORMS, norms.layer_norm, applies=_has_only_a_bias),
-    Layer(_LAYER_NORMS, norms.layer_norm, _OVER_ONE_REVERSE),
+    Layer(_LAYER_NORMS, norms.layer_norm, _FIRST),
     Layer("group_norm", norms.group_norm, maps_any_layout=False),
-    Layer(_BATCH_NORMS, norms.batch_norm, _OVER_ONE_REVERSE, _is_training, updates=_RUNNING),
-    Layer("instance_norm", norms.instance_norm, _OVER_ONE_REVERSE, _is_training, updates=_RUNNING),
+    Layer(_BATCH_NORMS, norms.batch_norm, _FIRST, _is_training, updates=_RUNNING),
+    Layer("instance_norm", norms.instance_norm, _FIRST, _is_training, updates=_RUNNING),
     Layer("_weight_norm _weight_norm_interface", norms.weight_norm),
     Layer("linalg_vector_norm", distances.vector_norm),
     Layer("linalg_matrix_norm", distances.matrix_norm),

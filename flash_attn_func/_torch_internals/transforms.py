@@ -88,17 +88,22 @@ def only_one_backward_in_sight() -> bool:
     return transforms in ([], [_GRAD])
 
 
-def transform_order() -> str:
-    """The derivatives that torch.func is taking, outermost first.
+def transform_stack() -> str:
+    """torch.func's active transforms, outermost first.
 
-    F is forward mode, R is reverse mode, and ? is a transform that we do not know.
+    F is forward mode, R is reverse mode, V is vmap, and ? is one that we do not know.
     """
     if not transforms_active():
         return ""
     if not _SEES_TRANSFORMS:
         return "?"
-    letters = {_JVP: "F", _GRAD: "R" if torch.is_grad_enabled() else "", _VMAP: ""}
+    letters = {_JVP: "F", _GRAD: "R" if torch.is_grad_enabled() else "", _VMAP: "V"}
     return "".join([letters.get(interpreter.key(), "?") for interpreter in _interpreters() or []])
+
+
+def transform_order() -> str:
+    """The derivatives among them."""
+    return transform_stack().replace("V", "")
 
 
 def is_transformed(tensor: Tensor) -> bool:

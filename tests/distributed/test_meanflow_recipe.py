@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from flash_attn_func import replace_sdpa
+
 from ..support.manual import run_blocks
 from .ranks import on_ranks
 
@@ -17,7 +19,7 @@ COMPILERS = partial(torch.compile, backend="aot_eager", fullgraph=True), lambda 
 
 def plain_loss(page):
     flux, span = page.flux, page.t - page.r
-    flux.disable_gradient_checkpointing()
+    replace_sdpa(flux, undo=True).disable_gradient_checkpointing()
     with sdpa_kernel(SDPBackend.MATH), forward_ad.dual_level():
         dual = flux(
             hidden_states=forward_ad.make_dual(page.z, page.v),

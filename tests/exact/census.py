@@ -146,7 +146,7 @@ IN_THE_TABLE = {
         lambda x: linalg.solve(square(x), x),
         lambda x: linalg.solve(square(x), x[:, :, 5]),
         lambda x: linalg.solve(A=square(x)[0], B=x.mT, left=False),
-        lambda x: linalg.solve_ex(square(x), x[0, :, 0]).result,
+        lambda x: linalg.solve_ex(square(x)[1], x[0, :, 0]).result,
     ],
     "glu": [F.glu, nn.GLU(1)],
     "hardsigmoid": [lambda x: F.hardsigmoid(2 * x), lambda x: F.hardsigmoid(2 * x, inplace=True)],

@@ -73,6 +73,15 @@ def test_weight_norm_is_wrong_sooner(order):
     assert "weight norm" in message
 
 
+@pytest.mark.parametrize("order", ["FJ", "RV"])
+def test_a_backward_pass_under_vmap_is_wrong_only_in_the_weight(order):
+    model = Block(nn.LayerNorm(4)).double().requires_grad_(False)
+    assert not warnings_of(model, order)
+    assert warnings_of(
+        lambda x: torch.func.functional_call(model, {"before.weight": x[0, 0]}, x), order
+    )
+
+
 @pytest.mark.parametrize("order", RIGHT_FOR_A_NORM)
 def test_no_warning_in_an_order_that_is_right(order):
     assert not warnings_of(Block(nn.LayerNorm(4)).double(), order)

@@ -13,7 +13,7 @@ from ..support.differences import SECOND_ORDERS, THIRD_ORDERS, wrong_orders
 from ..support.models import model_pair
 from .models import OTHERS, TRANSFORMERS, build, loss_of_parameters
 
-ORDERS = [*SECOND_ORDERS, *THIRD_ORDERS, "AF", "AAA"]
+ORDERS = [*SECOND_ORDERS, *THIRD_ORDERS, "AF", "AAA", "FJ", "RV"]
 
 
 def by_route(name, route):

@@ -16,6 +16,7 @@ from ..support.differences import (
     SECOND_ORDERS,
     THIRD_ORDERS,
     WITH_AUTOGRAD,
+    WITH_VMAP_INSIDE,
     derivative,
     directions_for,
     wrong_orders,
@@ -25,8 +26,8 @@ from .census import IN_THE_TABLE, MENDED_IN_2_16, SHAPE, SOUND, loss_of, results
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 
-EVERY_ORDER = ["F", "R", *SECOND_ORDERS, *THIRD_ORDERS, *WITH_AUTOGRAD]
-TELLING_ORDERS = ["F", "FF", "RF", "FR", "RFR", "RFF", "AAA", "AD"]
+EVERY_ORDER = ["F", "R", *SECOND_ORDERS, *THIRD_ORDERS, *WITH_AUTOGRAD, *WITH_VMAP_INSIDE]
+TELLING_ORDERS = ["F", "FF", "RF", "FR", "RFR", "RFF", "AAA", "AD", "FJ", "RV"]
 CALLS = [(name, index) for name, calls in IN_THE_TABLE.items() for index in range(len(calls))]
 
 

@@ -105,9 +105,7 @@ def test_a_backward_pass_through_the_jvp_of_a_checkpoint(x):
 
 
 def test_mse_loss_under_forward_over_reverse(x):
-    with raises("ZeroTensors are immutable"):
-        hvp(lambda y: F.mse_loss(ours(y), x), x)
-    actual = hvp(lambda y: (ours(y) - x).square().mean(), x)
+    actual = hvp(fa.exact_derivatives(lambda y: F.mse_loss(ours(y), x)), x)
     assert_close(actual, hvp_by_autograd(lambda y: F.mse_loss(plain(y), x), x))
 
 

@@ -10,6 +10,7 @@ SELF_CONTAINED = [
     "README.md",
     "docs/backends.md",
     "docs/compile.md",
+    "docs/exact.md",
     "docs/function.md",
     "docs/mods.md",
 ]

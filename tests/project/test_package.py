@@ -21,6 +21,8 @@ print(*sys.modules)
 def test_the_public_names():
     assert set(fa.__all__) == set(fa.reference.__all__) | {
         "attention_weights",
+        "check_derivatives",
+        "exact_derivatives",
         "distributed",
         "explain",
         "flex_attention",

@@ -1,12 +1,13 @@
-"""The recipes, run from their page, give the values of math SDPA, loops and `torch.autograd`."""
+"""The recipes, run from their page, match central differences of a model written out by hand."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.testing import assert_close
 
+from ..support.differences import STEP
 from ..support.manual import run_blocks
+
+pytestmark = pytest.mark.filterwarnings("error:.*wrong higher derivatives")
 
 
 @pytest.fixture(autouse=True)
@@ -20,77 +21,157 @@ def run(recipe):
     return run_blocks("docs/recipes.md", "Recipes", recipe)
 
 
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-8)
+
+
+def features(params, x):
+    x = F.linear(x, params["0.weight"], params["0.bias"])
+    normed = (x - x.mean(-1, True)) / (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
+    normed = normed * params["1.norm.weight"] + params["1.norm.bias"]
+    qkv = F.linear(normed, params["1.qkv.weight"], params["1.qkv.bias"])
+    q, k, v = qkv.unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+    return x + ((q @ k.mT / 8**0.5).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
 def plain_model(params, x):
-    qkv = F.linear(x, params["qkv.weight"], params["qkv.bias"]).view(*x.shape[:2], 3, 4, 8)
-    with sdpa_kernel(SDPBackend.MATH):
-        heads = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
-    hidden = heads.transpose(1, 2).flatten(2).tanh()
-    return F.linear(hidden, params["head.weight"], params["head.bias"]).mean((1, 2))
+    return F.linear(features(params, x).tanh(), params["2.weight"], params["2.bias"]).mean((1, 2))
+
+
+def plain_log_psi(params, x):
+    return F.linear(features(params, x), params["2.weight"], params["2.bias"]).det().abs().log()
 
 
 def plain_loss(params, x, y):
     return (plain_model(params, x) - y).square().mean()
 
 
-def leaves(params):
-    return {name: p.clone().requires_grad_() for name, p in params.items()}
+def gradients(function, params):
+    leaves = {name: p.detach().requires_grad_() for name, p in params.items()}
+    return dict(zip(leaves, torch.autograd.grad(function(leaves), [*leaves.values()]), strict=True))
 
 
-def gradients(value, params):
-    found = torch.autograd.grad(value, [*params.values()], create_graph=True, allow_unused=True)
-    return dict(zip(params, found, strict=True))
+def input_gradients(model, params, x):
+    """The samples are independent, so one backward pass serves them all."""
+    return gradients(lambda point: model(params, point["x"]).sum(), {"x": x})["x"]
+
+
+def difference(function, point, direction, step=STEP):
+    ahead, behind = (
+        function({name: point[name].detach() + shift * direction[name] for name in point})
+        for shift in (step, -step)
+    )
+    if isinstance(ahead, dict):
+        return {name: (ahead[name] - behind[name]) / (2 * step) for name in ahead}
+    return (ahead - behind) / (2 * step)
+
+
+def assert_is_the_gradient(gradient, function, params):
+    direction = {name: torch.randn_like(p) for name, p in params.items()}
+    slope = sum((gradient[name] * direction[name]).sum() for name in params)
+    assert_close(slope, difference(function, params, direction).detach())
 
 
 def accumulated(model):
-    return {name: p.grad for name, p in model.named_parameters()}
+    named = model.named_parameters()
+    return {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in named}
+
+
+def laplacians_by_differences(model, params, x):
+    total = 0
+    for axis in torch.eye(x[0].numel()).view(-1, *x.shape[1:]):
+        change = difference(
+            lambda at: input_gradients(model, params, at["x"]), {"x": x}, {"x": axis}
+        )
+        total = total + (change * axis).sum((1, 2))
+    return total
+
+
+def assert_trains_rightly(model, compute):
+    """`compute` has been checked already, and reads the model's own parameters."""
+    params = {name: p.detach().clone() for name, p in model.named_parameters()}
+    compute().sum().backward()
+
+    def at(moved):
+        model.load_state_dict(moved)
+        return compute().sum()
+
+    assert_is_the_gradient(accumulated(model), at, params)
 
 
 def test_per_sample_gradients():
     page = run("Per-sample gradients")
-    params = leaves(page.params)
     for i, (x, y) in enumerate(zip(page.x, page.y, strict=True)):
         actual = {name: stacked[i] for name, stacked in page.per_sample.items()}
-        assert_close(actual, gradients(plain_loss(params, x[None], y), params))
+        assert_is_the_gradient(actual, lambda p, x=x, y=y: plain_loss(p, x[None], y), page.params)
 
 
 def test_hessian_vector_products():
     page = run("Hessian-vector products")
-    params = leaves(page.params)
-    gradient = gradients(plain_loss(params, page.x, page.y), params)
-    slope = sum((gradient[name] * page.direction[name]).sum() for name in params)
-    assert_close((page.gradient, page.hvp), (gradient, gradients(slope, params)))
+
+    def gradient(params):
+        return gradients(lambda p: plain_loss(p, page.x, page.y), params)
+
+    assert_close(page.gradient, gradient(page.params))
+    assert_close(page.hvp, difference(gradient, page.params, page.direction))
 
 
 def test_gradient_penalty():
     page = run("A gradient penalty")
-    params, penalty = leaves(page.params), 0
-    for x in page.x:
-        point = leaves({"x": x[None]})
-        slope = gradients(plain_model(params, point["x"]), point)["x"]
-        penalty = penalty + (slope.norm() - 1) ** 2 / len(page.x)
-    assert_close(page.penalty, penalty)
-    assert_close(accumulated(page.model), gradients(penalty, params))
+
+    def penalty(params):
+        slopes = input_gradients(plain_model, params, page.x)
+        return (slopes.flatten(1).norm(dim=1) - 1).square().mean()
+
+    assert_close(page.penalty, penalty(page.params))
+    assert_is_the_gradient(accumulated(page.model), penalty, page.params)
 
 
 def test_maml():
     page = run("MAML")
-    params, losses = leaves(page.params), []
-    for x, y, query_x, query_y in zip(*page.supports, *page.queries, strict=True):
-        step = gradients(plain_loss(params, x, y), params)
-        adapted = {name: params[name] - 0.1 * step[name] for name in params}
-        losses.append(plain_loss(adapted, query_x, query_y))
-    assert_close(page.meta_gradient, gradients(sum(losses) / len(losses), params))
+
+    def adapted_loss(params, x, y, query_x, query_y):
+        step = gradients(lambda p: plain_loss(p, x, y), params)
+        return plain_loss(
+            {name: p - 0.1 * step[name] for name, p in params.items()}, query_x, query_y
+        )
+
+    def meta_loss(params):
+        tasks = zip(*page.supports, *page.queries, strict=True)
+        return torch.stack([adapted_loss(params, *task) for task in tasks]).mean()
+
+    assert_is_the_gradient(page.meta_gradient, meta_loss, page.params)
+
+
+def test_backward_through_a_jvp():
+    page = run("Backward through a jvp")
+
+    def consistency(params):
+        rate = (input_gradients(plain_model, params, page.x) * page.velocity).sum((1, 2))
+        return (plain_model(params, page.x) + 0.1 * rate - page.y).square().mean()
+
+    assert_close(page.consistency, consistency(page.params))
+    assert_is_the_gradient(accumulated(page.model), consistency, page.params)
 
 
 def test_laplacian():
     page = run("A Laplacian")
-    params = leaves(page.params)
-    point = leaves({"x": page.x})
-    # The samples are independent, so one backward pass serves a coordinate of each.
-    slopes = gradients(plain_model(params, point["x"]).sum(), point)["x"].flatten(1)
-    expected = sum(
-        gradients(slopes[:, i].sum(), point)["x"].flatten(1)[:, i] for i in range(slopes.shape[1])
+    assert_close(page.laplacians, laplacians_by_differences(plain_model, page.params, page.x))
+    assert_trains_rightly(page.model, lambda: torch.vmap(page.laplacian)(page.x).square())
+
+
+def test_forward_laplacian():
+    page = run("A forward Laplacian")
+    assert_close(page.laplacians, laplacians_by_differences(plain_model, page.params, page.x))
+    assert_trains_rightly(
+        page.model, lambda: page.forward_laplacian(page.model, page.x)[2].square()
     )
-    assert_close(page.laplacians, expected)
-    page.laplacians.square().sum().backward()
-    assert_close(accumulated(page.model), gradients(expected.square().sum(), params))
+
+
+def test_wavefunction():
+    page = run("A wavefunction with a determinant")
+    params = {name: p.detach() for name, p in page.log_psi.named_parameters()}
+    slopes = input_gradients(plain_log_psi, params, page.x).square().sum((1, 2))
+    laplacians = laplacians_by_differences(plain_log_psi, params, page.x)
+    assert_close(page.energies, -(laplacians + slopes) / 2)
+    assert_trains_rightly(page.log_psi, lambda: torch.vmap(page.kinetic_energy)(page.x))

@@ -1,7 +1,8 @@
 """Derivatives of a scalar function in any order of modes, and central differences to judge them.
 
 An order names its derivatives, outermost first: F is `jvp`, R is `torch.func.grad`, A is
-`torch.autograd.grad`, and D is `torch.autograd.forward_ad`.
+`torch.autograd.grad`, and D is `torch.autograd.forward_ad`. Two more run a backward pass under
+vmap, which has rules of its own: J is `jacrev`, and V is `vmap(grad)`.
 """
 
 from itertools import product
@@ -13,6 +14,7 @@ from torch.autograd import forward_ad
 SECOND_ORDERS = ["FF", "RF", "FR", "RR"]
 THIRD_ORDERS = ["".join(modes) for modes in product("FR", repeat=3)]
 WITH_AUTOGRAD = ["A", "AA", "AAA", "AF", "AR", "AAR", "AFR", "D", "AD", "DA"]
+WITH_VMAP_INSIDE = ["FJ", "RJ", "AJ", "FV", "RV", "AV", "JJ", "JFJ"]
 STEP = 1e-6
 
 
@@ -29,6 +31,8 @@ def _along(mode, function, direction):
     return {
         "F": lambda x: func.jvp(function, (x,), (direction,))[1],
         "R": lambda x: (func.grad(function)(x) * direction).sum(),
+        "J": lambda x: (func.jacrev(function)(x) * direction).sum(),
+        "V": lambda x: (func.vmap(func.grad(function))(torch.stack([x, x])) * direction).sum() / 2,
         "A": by_autograd,
         "D": by_dual_numbers,
     }[mode]

@@ -40,18 +40,26 @@ def entering(
     is_passive = entered_mode is ModelLayers and str(source).startswith(_LIBRARIES)
     is_attention = isinstance(module, nn.MultiheadAttention)
 
+    latest: list[Any] = [None]
+
+    def look_up() -> None:
+        latest[0] = getattr(type(owner()), name) if hidden is None else hidden
+
+    look_up()
+
     # All in one frame, as after a graph break Dynamo would compile a helper anew for each module.
     def enter(*args: Any, **kwargs: Any) -> Any:
         instance = owner()
         if instance is None:
             raise ReferenceError(_FREED)
-        method = getattr(type(instance), name) if hidden is None else hidden
         bound = (instance, *args) if hidden is None else args
         if torch.compiler.is_dynamo_compiling():
+            method = _method_in_graph(look_up, latest)
             if not _needs_entering_in_graph(entered_mode, is_passive):
                 return method(*bound, **kwargs)
             with entered_mode():
                 return method(*bound, **kwargs)
+        method = getattr(type(instance), name) if hidden is None else hidden
         if is_passive and not _may_be_differentiated(instance, args, kwargs):
             return run_outside(ModelLayers, method, *bound, **kwargs)
         if is_attention and has_nested_query(args, kwargs):
@@ -76,6 +84,14 @@ def entering(
 def _own_code(code: CodeType, name: str) -> CodeType:
     """Dynamo keeps only a few graphs for each code object."""
     return code.replace(co_name=name)
+
+
+def _method_in_graph(look_up: Callable[[], None], latest: list[Any]) -> Any:
+    """Dynamo cannot read a method off a class that is `allow_in_graph`, as in diffusers."""
+    from ..._functions.trace_time import run_while_tracing
+
+    run_while_tracing(look_up)
+    return latest[0]
 
 
 def _needs_entering_in_graph(mode: type[ModelMode], is_passive: bool) -> bool:

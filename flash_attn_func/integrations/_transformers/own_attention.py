@@ -29,8 +29,7 @@ _REACHES_US = re.compile(f"ATTENTION_FUNCTIONS|get_interface|{_OUR_MARK}")
 _ATTENDS = re.compile("softmax|scaled_dot_product_attention|attention_forward", re.IGNORECASE)
 
 _SDPA_REMEDY = (
-    'Load the model with attn_implementation="sdpa", and call it inside '
-    "`with flash_attn_func.replace_sdpa():`."
+    'Load the model with attn_implementation="sdpa", and call flash_attn_func.replace_sdpa(model).'
 )
 _EAGER_REMEDY = (
     'Load the model with attn_implementation="eager" to accept that, or edit the layer to call '
