@@ -1,7 +1,11 @@
 """`check_derivatives` finds planted faults, names them, and raises no false alarm."""
 
 import copy
+import dataclasses
+import functools
 import random
+import re
+from collections import UserDict
 
 import pytest
 import torch
@@ -14,6 +18,7 @@ from torch.testing import assert_close
 from flash_attn_func import check_derivatives, exact_derivatives, flash_attn_func, replace_sdpa
 from flash_attn_func.integrations.transformers import register
 
+from .integrations.test_diffusers import dit
 from .support.models import model_pair, padded_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -30,11 +35,8 @@ def failures(*args, **kwargs):
     """By composition: its lines of the message."""
     with pytest.raises(AssertionError) as error:
         check_derivatives(*args, **kwargs)
-    lines = [line for line in str(error.value).splitlines() if line.startswith("  ")]
-    return {
-        first.split()[0]: first + second
-        for first, second in zip(lines[::2], lines[1::2], strict=True)
-    }
+    paragraphs = re.findall(r"^  (\S+)(.*(?:\n    .*)*)", str(error.value), re.MULTILINE)
+    return dict(paragraphs)
 
 
 def network(*middle):
@@ -206,7 +208,8 @@ SOUND = {
         x.cos() + torch.eye(3, 8) * torch.finfo(torch.float32).min,
     ),
     "a linear function": lambda x: {"sum": [x.sum()], "label": x.argmax(), "name": "x"},
-    "a constant": lambda x: torch.zeros_like(x),
+    "a legacy cast": lambda x: x.type(torch.FloatTensor).sin(),
+    "dropout on a view": lambda x: F.dropout(x.T, 0.3).sin(),
     "complex numbers": lambda x: torch.fft.rfft(x.float()) ** 2,
     "an edit in place": lambda x: x.mul_(2).sin_(),
     "our attention": attend,
@@ -258,6 +261,74 @@ def test_it_finds_a_fault_beside_dropout_or_a_kink(x):
     assert "LayerNorm" in failures(on_a_kink, x.relu())["grad(jvp(f))"]
 
 
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+
+
+WRONG_SINE = sine_with(slightly_wrong)
+HIDING_PLACES = {
+    "a dataclass": (lambda batch: WRONG_SINE(batch.x), Batch),
+    "a UserDict": (lambda batch: WRONG_SINE(batch["x"]), lambda x: UserDict(x=x)),
+    "a named result": (lambda top: WRONG_SINE(top.values), lambda x: x.topk(2)),
+    "a distribution": (
+        lambda x: (x.cos(), torch.distributions.Normal(WRONG_SINE(x), 1, False)),
+        None,
+    ),
+    "a mostly masked result": (
+        lambda x: WRONG_SINE(x).masked_fill(torch.arange(8) > 2, -1e9),
+        None,
+    ),
+    "a tiny result": (lambda x: 1e-9 * WRONG_SINE(x), None),
+    "a large input": (lambda x: WRONG_SINE(x / 1e4), lambda x: x * 1e4),
+}
+
+
+@pytest.mark.parametrize("name", HIDING_PLACES)
+def test_a_fault_cannot_hide(name, x):
+    f, wrap = HIDING_PLACES[name]
+    assert "Sine.apply" in failures(f, x if wrap is None else wrap(x), order=1)["grad(f)"]
+
+
+def test_every_detach_is_named_if_one_is_at_fault(x):
+    def f(x):
+        weights = (x - x.amax().detach()).softmax(-1)
+        return weights * x.sin().detach()
+
+    with pytest.raises(AssertionError) as error:
+        check_derivatives(f, x, order=1)
+    assert f"{__file__}:{f.__code__.co_firstlineno + 2}" in str(error.value)
+
+
+def test_it_leaves_whatever_the_call_reaches_as_it_was(x):
+    class Loss:
+        def __init__(self):
+            self.model, self.count = exact_derivatives(network(nn.BatchNorm1d(8))), torch.zeros(())
+
+        def __call__(self, x, history, generator):
+            self.count += 1
+            history.append(x)
+            return self.model(x * table()) + torch.rand((), generator=generator)
+
+    table = functools.cache(lambda: torch.ones(8))
+    loss, history, generator = Loss(), [], torch.Generator()
+    before = copy.deepcopy([loss.model.state_dict(), generator.get_state()])
+    check_derivatives(loss, x, history=history, generator=generator)
+    assert_close([loss.model.state_dict(), generator.get_state()], before, rtol=0, atol=0)
+    assert (loss.count, history, table().dtype) == (0, [], torch.float32)
+
+
+def test_a_diffusers_model_keeps_its_config():
+    model, latents, conditions = dit()
+    config = dict(model.config)
+    timestep = torch.tensor([0.3, 0.8])
+    report = check_derivatives(
+        replace_sdpa(model.eval()), latents.float(), timestep=timestep, **conditions
+    )
+    assert report.conclusive
+    assert dict(model.config) == config
+
+
 def only_in_float32(x):
     assert x.dtype is torch.float32
     return x.sin()
@@ -268,8 +339,12 @@ def only_in_float32(x):
     [
         (lambda x: x * random.random(), "other results at each call"),
         (torch.relu, "a kink"),
-        (only_in_float32, "does not run in float64"),
-        (lambda x: x.sin().type("torch.FloatTensor"), "rounds inside"),
+        (only_in_float32, "in float64 f raises AssertionError"),
+        (torch.abs, "a kink"),
+        (torch.zeros_like, "constant"),
+        (lambda x: torch.full_like(x, torch.nan), "constant"),
+        (lambda x: x.sin() + 1e9, "rounds"),
+        (lambda x: (x + torch.eye(3, 1) * -1e30).softmax(-1), "all masked"),
     ],
 )
 def test_it_says_when_it_cannot_tell(f, reason, x):

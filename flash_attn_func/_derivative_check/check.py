@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._exact import ENTRIES_OF, REWRITTEN
 from .._interface.scalars import as_int, describe
 from .._torch_internals.interception import torch_sdpa
 from . import report
+from .compositions import compositions
 from .culprits import find_culprits
-from .modules import Holder, modules_behind
 from .report import DerivativeReport
-from .subject import Subject, is_continuous, tensors_in
-from .trials import Outcomes, Trial, Verdict, worst
+from .subject import Subject, is_continuous
+from .surroundings import reachable, tensors_in
+from .trials import Outcome, Outcomes, Trial, Verdict, worst
 
 # All but the last trial move only the smallest tensors, up to this many elements. Those reach every
 # activation of a large model, for a small part of the time.
@@ -34,18 +36,19 @@ def check_derivatives(
     """Test the derivatives of `f(*args, **kwargs)` against central differences.
 
     It takes every composition of `torch.func.jvp` and `torch.func.grad` up to `order`, each under
-    `vmap` too, and also repeated `torch.autograd.grad` and `hessian`'s way over `jacrev`, in a few
-    random directions.
-    It computes in
-    float64 on copies, also where the code casts to a narrower type, so it needs about ten times the
-    memory of the parameters in float64. The model and torch's generators are left as they were,
-    and each run draws the same dropout masks.
+    `vmap` too, in a few random directions. It also takes repeated `torch.autograd.grad`, and the
+    derivatives of `jacrev`, as `hessian` does.
+
+    It computes in float64, also where the code casts to a narrower type, and needs about ten times
+    the memory of the parameters in float64. While it runs, copies stand in for the tensors in the
+    model and the arguments, so no other thread should use them. Afterwards they and torch's
+    generators are as they were. Each run draws the same dropout masks.
 
     Args:
-        f: A module, or a function. It returns floating tensors, also in tuples, lists, dicts or
-            dataclasses. A module's parameters that require grad are varied. For a function, those
-            of the modules that it refers to are varied only if no argument can be.
-        *args: Its arguments. Their floating tensors are varied, also in lists and dicts.
+        f: A module, or a function. It returns floating tensors, in any containers. A module's
+            parameters that require grad are varied. For a function, those of the modules that it
+            refers to are varied only if no argument can be.
+        *args: Its arguments. Their floating tensors are varied, in any containers.
         order: The highest order to test. Each more order about doubles the time.
         **kwargs: Further arguments, which are held constant. Pass masks here.
 
@@ -73,17 +76,25 @@ def check_derivatives(
     if (order := as_int("order", order)) < 1:
         raise ValueError(f"order must be at least 1, got {order}")
     with torch.inference_mode(False), torch.enable_grad():
-        subject = _subject(f, args, kwargs)
+        # First as given, so that a bad call raises its own error, and a cache keeps its dtype.
+        subject = Subject(f, (args, kwargs), _variables(f, args), in_float64=False)
         if not subject.results:
             raise ValueError(f"f must return a floating tensor, and {describe(f)} returned none")
-        return _check(subject, order)
+        if not _is_repeatable(subject):
+            return DerivativeReport(_NOT_REPEATABLE, conclusive=False)
+        obstacle = None
+        try:
+            subject = Subject(f, (args, kwargs), _variables(f, args), in_float64=True)
+        except Exception as exception:
+            obstacle = exception
+        return _check(subject, order, obstacle)
 
 
-def _subject(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Subject:
-    holder = Holder(list(modules_behind([f, args, kwargs])))
-    variables = [x for x in tensors_in(args) if is_continuous(x) and x.numel()]
+def _variables(f: Callable[..., Any], args: tuple[Any, ...]) -> list[Tensor]:
+    variables = list(filter(is_continuous, tensors_in(args)))
     if isinstance(getattr(f, "__self__", f), nn.Module) or not variables:
-        parameters = [x for x in holder.parameters() if is_continuous(x)]
+        everything = reachable([f, args], into_code=True)
+        parameters = [x for x in everything if isinstance(x, nn.Parameter) and is_continuous(x)]
         trained = [x for x in parameters if x.requires_grad]
         variables += trained if trained or variables else parameters
     if not variables:
@@ -91,59 +102,69 @@ def _subject(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
             "there is nothing to vary: pass a module with parameters as f, or a floating tensor "
             f"among args, got f={describe(f)}"
         )
-    try:
-        return Subject(f, (args, kwargs), holder, variables, in_float64=True)
-    except Exception:
-        pass  # if the call itself is at fault, the user should see only its own error
-    return Subject(f, (args, kwargs), holder, variables, in_float64=False)
+    return variables
 
 
-def _check(subject: Subject, order: int) -> DerivativeReport:
-    with subject.same_random_numbers():
-        if float(subject.loss(subject.point).detach().abs()) > _repeatable(subject):
-            return DerivativeReport(_NOT_REPEATABLE, conclusive=False)
+def _is_repeatable(subject: Subject) -> bool:
+    """Atomic additions may change the last bits of a result from one run to the next."""
+    with subject.surroundings.restored():
+        again = subject.outputs(subject.point)
+    for first, second in zip(subject.results, again, strict=True):
+        size = float(first.nan_to_num(0.0, 0.0, 0.0).abs().median())
+        rounding = 10 * torch.finfo(first.dtype).eps
+        if first.shape != second.shape or not torch.allclose(
+            first, second, rounding, rounding * size, True
+        ):
+            return False
+    return True
+
+
+def _check(subject: Subject, order: int, obstacle: Exception | None) -> DerivativeReport:
     everything = sorted(range(len(subject.point)), key=lambda i: subject.point[i].numel())
-    totals = accumulate(subject.point[i].numel() for i in everything)
-    moving = everything[: max(1, sum(total <= _FEW_ELEMENTS for total in totals))]
+    totals = list(accumulate(subject.point[i].numel() for i in everything))
+    moving = few = everything[: max(1, sum(total <= _FEW_ELEMENTS for total in totals))]
 
-    first, second = (Trial(subject, moving, order, seed) for seed in range(2))
+    first = Trial(subject, few, order, seed=0)
     outcomes = first.against_differences()
-    outcomes |= first.under_vmap(second, outcomes)
+    outcomes |= first.under_vmap(outcomes)
     if not any(outcome.fails for outcome in outcomes.values()):
         moving = everything
-        outcomes = worst(outcomes, Trial(subject, moving, order, seed=2).against_differences())
-    _raise_for_any_fault(subject, moving, outcomes)
+        outcomes = worst(outcomes, Trial(subject, moving, order, seed=1).against_differences())
+    outcomes = _raise_for_any_fault(subject, moving, outcomes)
 
-    count = sum(x.numel() for x in subject.point)
-    scope = f"in float64, in {count:,} variables of {len(subject.point)} tensors"
-    return report.summary(outcomes, scope, _doubt(subject, outcomes))
-
-
-def _repeatable(subject: Subject) -> float:
-    """Atomic additions may change the last bits of a result from one run to the next."""
-    return max(torch.finfo(y.dtype).eps for y in subject.results) ** 0.5
+    scope = f"in float64, in {totals[-1]:,} variables of {len(totals)} tensors"
+    scope += "" if few == everything else f" (under vmap, of the {len(few)} smallest)"
+    return report.summary(outcomes, scope, _doubt(subject, outcomes, obstacle))
 
 
-def _doubt(subject: Subject, outcomes: Outcomes) -> str:
-    if not subject.in_float64:
-        return "f does not run in float64, and rounding hides its differences"
-    unsure = [x for x, outcome in outcomes.items() if outcome.verdict is Verdict.UNSURE]
-    if subject.is_random and all(composition.is_mapped for composition in unsure):
-        return "f draws other random numbers under vmap; turn dropout off with model.eval()"
-    return "f has a kink or a jump at this point, or rounds inside; pass masks by keyword"
+def _doubt(subject: Subject, outcomes: Outcomes, obstacle: Exception | None) -> str:
+    unsure = {x: outcome for x, outcome in outcomes.items() if outcome.verdict is Verdict.UNSURE}
+    obstacle = next((x.exception for x in unsure.values() if x.exception is not None), obstacle)
+    if obstacle is not None:
+        return f"rounding hides its differences, and in float64 f raises {report.quoted(obstacle)}"
+    if subject.is_random:
+        return "f draws other random numbers under a transform, or has a kink; try model.eval()"
+    return (
+        "at this point f is constant, has a kink or the edge of its domain, or rounds its changes "
+        "away, as in a row that is all masked; pass masks and targets by keyword"
+    )
 
 
-def _raise_for_any_fault(subject: Subject, moving: list[int], outcomes: Outcomes) -> None:
+def _raise_for_any_fault(subject: Subject, moving: list[int], outcomes: Outcomes) -> Outcomes:
     """Where the whole cannot be judged, one of its operations may still be wrong by itself."""
-    suspects = {
-        x: outcome for x, outcome in outcomes.items() if outcome.verdict is not Verdict.RIGHT
-    }
-    if not suspects:
-        return
-    culprits = find_culprits(subject, moving, suspects)
-    failed = {x: outcome for x, outcome in suspects.items() if outcome.fails or x in culprits}
+    suspects = {x: o for x, o in outcomes.items() if o.verdict is not Verdict.RIGHT}
+    culprits = find_culprits(subject, moving, suspects) if suspects else {}
+    first_order = [outcomes[x] for x in compositions(1)]
+    if not culprits.keys() & compositions(1) and all(
+        x.verdict is Verdict.WRONG and math.isclose(x.value, first_order[0].value, rel_tol=1e-6)
+        for x in first_order
+    ):
+        # The modes agree and each operation is right, so it is the differences that have failed.
+        outcomes = outcomes | dict.fromkeys(compositions(1), Outcome(Verdict.UNSURE))
+    failed = {x: outcome for x, outcome in outcomes.items() if outcome.fails or x in culprits}
     if failed:
         ours = {torch_sdpa, *ENTRIES_OF, *REWRITTEN}
-        is_curable = any(x.operation.function in ours for x in culprits.values())
+        is_curable = any(first.operation.function in ours for first, *_ in culprits.values())
         cause = next((x.exception for x in failed.values() if x.exception is not None), None)
         raise AssertionError(report.failure(failed, culprits, is_curable)) from cause
+    return outcomes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -14,8 +14,8 @@ from torch.overrides import resolve_name
 
 from .._settings import OurMode, run_inside
 from .compositions import Composition
-from .modules import Holder
-from .subject import Subject, is_continuous, replace_tensors, tensors_in
+from .subject import Subject, is_continuous
+from .surroundings import tensors_in
 from .trials import Outcome, Outcomes, Trial, Verdict
 
 # Calls from inside these have been taken over already, and would not be if they were made again.
@@ -30,9 +30,14 @@ class Operation(NamedTuple):
     variables: list[Tensor]
     stops_gradients: bool
 
-    def call_again(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.set_grad_enabled(not self.stops_gradients):  # it may have run under no_grad
-            return _as_result(self.function(*args, **kwargs), args)
+    def repetition(self) -> Callable[..., Any]:
+        function, is_recorded = self.function, not self.stops_gradients
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with torch.set_grad_enabled(is_recorded):  # it may have run under no_grad
+                return _as_result(function(*args, **kwargs), args)
+
+        return call
 
 
 class Culprit(NamedTuple):
@@ -42,19 +47,24 @@ class Culprit(NamedTuple):
 
 def find_culprits(
     subject: Subject, moving: Sequence[int], outcomes: Outcomes
-) -> dict[Composition, Culprit]:
-    """For each of these outcomes, the first operation that would explain it."""
-    found: dict[Composition, Culprit] = {}
-    # Stopping a gradient may do no harm, as in subtracting a maximum, so that is blamed last.
+) -> dict[Composition, list[Culprit]]:
+    """For each of these outcomes, the first operation that would explain it.
+
+    Stopping a gradient may do no harm, as in subtracting a maximum. So it is blamed only if nothing
+    else is, and then wherever it happens.
+    """
+    found: dict[Composition, list[Culprit]] = {}
     for operation in sorted(_record(subject, moving), key=lambda x: x.stops_gradients):
-        open_cases = {x: outcome for x, outcome in outcomes.items() if x not in found}
+        open_cases = [
+            x for x in outcomes if x not in found or found[x][0].operation.stops_gradients
+        ]
         if not open_cases:
             break
-        alone = _check_alone(operation, list(open_cases))
-        for composition, whole in open_cases.items():
+        alone = _check_alone(operation, open_cases)
+        for composition in open_cases:
             own = alone.get(composition) or alone.get(composition._replace(is_mapped=False))
-            if own is not None and _explains(operation, own.verdict, whole.verdict):
-                found[composition] = Culprit(operation, own)
+            if own is not None and _explains(operation, own.verdict, outcomes[composition].verdict):
+                found.setdefault(composition, []).append(Culprit(operation, own))
     return found
 
 
@@ -68,26 +78,24 @@ def _check_alone(operation: Operation, cases: list[Composition]) -> Outcomes:
     if not operation.variables:
         return {}
     try:
-        subject = Subject(
-            operation.call_again, operation.arguments, Holder([]), operation.variables, True
-        )
+        subject = Subject(operation.repetition(), operation.arguments, operation.variables, True)
     except Exception:  # it does not run in float64, or not a second time
         return {}
     if not subject.point or not subject.results:
         return {}
     order, moving = max(len(x.modes) for x in cases), range(len(subject.point))
     wanted = {x.modes for x in cases}
-    trial, other = (Trial(subject, moving, order, seed) for seed in range(2))
+    trial = Trial(subject, moving, order, seed=0)
     outcomes = trial.against_differences(lambda x: x.modes in wanted or len(x.modes) < order)
     mapped = {x._replace(is_mapped=False) for x in cases if x.is_mapped}
-    return outcomes | trial.under_vmap(other, {x: outcomes[x] for x in mapped})
+    return outcomes | trial.under_vmap({x: outcomes[x] for x in mapped})
 
 
 def _record(subject: Subject, moving: Sequence[int]) -> list[Operation]:
     point = [x.detach().requires_grad_() for x in subject.point]
     still = {id(x) for index, x in enumerate(point) if index not in moving}
-    recorder = _Recorder(subject.holder.names(), still)
-    with subject.same_random_numbers():
+    recorder = _Recorder(subject.surroundings.module_names(), still)
+    with subject.surroundings.restored():
         run_inside(recorder, subject.outputs, point)
     return list(recorder.operations.values())
 
@@ -129,11 +137,12 @@ class _Recorder(OurMode):
         stops_gradients: bool,
         frames: list[FrameType],
     ) -> None:
-        kind = repr(replace_tensors(arguments, lambda x: (x.shape, x.stride(), x.requires_grad)))
-        if (name, kind, stops_gradients) not in self.operations:
-            tensors = tensors_in(arguments)
+        kind = repr(_with_tensors(arguments, lambda x: (x.shape, x.stride(), x.requires_grad)))
+        key = name + self._place(frames) if stops_gradients else (name, kind)
+        if key not in self.operations:
+            tensors = filter(is_continuous, tensors_in(arguments))
             variables = [x for x in tensors if x.requires_grad and id(x) not in self._still]
-            self.operations[name, kind, stops_gradients] = Operation(
+            self.operations[key] = Operation(
                 name + self._place(frames), function, arguments, variables, stops_gradients
             )
 
@@ -143,10 +152,14 @@ class _Recorder(OurMode):
         module = next((x for x in callers if isinstance(x, nn.Module)), None)
         if module is not None:
             place += f" in {type(module).__name__} {self._names.get(module, '')}".rstrip()
-        for frame in frames:
-            if _module_name(frame).split(".")[0] not in _NOT_THE_USERS:
-                return f"{place}, at {frame.f_code.co_filename}:{frame.f_lineno}"
-        return place
+        return place + users_line((frame, frame.f_lineno) for frame in frames)
+
+
+def users_line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
+    for frame, line in innermost_first:
+        if _module_name(frame).split(".")[0] not in _NOT_THE_USERS:
+            return f", at {frame.f_code.co_filename}:{line}"
+    return ""
 
 
 def _copied(arguments: Any) -> Any:
@@ -159,7 +172,15 @@ def _copied(arguments: Any) -> Any:
             else x.detach().clone().requires_grad_(x.requires_grad)
         )
 
-    return replace_tensors(arguments, copy)
+    return _with_tensors(arguments, copy)
+
+
+def _with_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_with_tensors(item, change) for item in value])
+    if type(value) is dict:
+        return {key: _with_tensors(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, Tensor) else value
 
 
 def _as_result(result: object, args: Sequence[Any]) -> object:
@@ -172,7 +193,7 @@ def _as_result(result: object, args: Sequence[Any]) -> object:
 def _frames_of_the_run() -> list[FrameType]:
     """Innermost first, from the recorder's caller out to the function that is being checked."""
     frames, frame = [], inspect.currentframe()
-    while frame is not None and frame.f_code is not Holder.forward.__code__:
+    while frame is not None and frame.f_code is not Subject.outputs.__code__:
         frames.append(frame)
         frame = frame.f_back
     return frames

@@ -6,7 +6,7 @@ import traceback
 from dataclasses import dataclass
 
 from .compositions import Composition
-from .culprits import Culprit
+from .culprits import Culprit, users_line
 from .trials import Outcome, Outcomes, Verdict
 
 _LONGEST_QUOTE = 160
@@ -41,19 +41,11 @@ def _by_order(compositions: list[Composition]) -> list[str]:
     return [f"  {', '.join(row)}" for _, row in sorted(rows.items())]
 
 
-def failure(failed: Outcomes, culprits: dict[Composition, Culprit], is_curable: bool) -> str:
+def failure(failed: Outcomes, culprits: dict[Composition, list[Culprit]], is_curable: bool) -> str:
     lines = ["These compositions of derivatives fail:"]
     for composition, outcome in failed.items():
         lines.append(f"  {composition} {_what_happens(composition, outcome)}")
-        if (culprit := culprits.get(composition)) is not None:
-            operation = culprit.operation
-            own = "stops the gradient" if operation.stops_gradients else _briefly(culprit.outcome)
-            lines.append(f"    the first operation at fault {own}: {operation.description}")
-        elif outcome.exception is not None:
-            frame = traceback.extract_tb(outcome.exception.__traceback__)[-1]
-            lines.append(f"    raised at {frame.filename}:{frame.lineno}")
-        else:
-            lines.append("    no operation fails by itself; look for a hook that edits a gradient")
+        lines += [f"    {line}" for line in _causes(outcome, culprits.get(composition, []))]
     if is_curable:
         lines.append(
             "flash_attn_func.replace_sdpa(model) cures torch's attention, norms and losses."
@@ -61,14 +53,35 @@ def failure(failed: Outcomes, culprits: dict[Composition, Culprit], is_curable: 
     return "\n".join(lines)
 
 
+def _causes(whole: Outcome, culprits: list[Culprit]) -> list[str]:
+    if not culprits and whole.exception is not None:
+        frames = list(traceback.walk_tb(whole.exception.__traceback__))
+        return [f"no operation fails by itself; it was raised{users_line(reversed(frames))}"]
+    if not culprits:
+        return ["no operation fails by itself; look for a hook that edits a gradient"]
+    operation, outcome = culprits[0]
+    if operation.stops_gradients:
+        lead = (
+            "the operation at fault" if len(culprits) == 1 else "one of those that may be at fault"
+        )
+        return [f"{lead} stops the gradient: {x.operation.description}" for x in culprits]
+    is_earlier = whole.verdict is Verdict.RAISES and outcome.verdict is not Verdict.RAISES
+    lead = "even before that, an operation" if is_earlier else "the first operation at fault"
+    return [f"{lead} {_briefly(outcome)}: {operation.description}"]
+
+
 def _what_happens(composition: Composition, outcome: Outcome) -> str:
     if outcome.exception is not None:
-        quote = str(outcome.exception).partition("\n")[0][:_LONGEST_QUOTE]
-        return f"raises {type(outcome.exception).__name__}: {quote}"
+        return f"raises {quoted(outcome.exception)}"
     if outcome.verdict is Verdict.WRONG:
         oracle = "a loop" if composition.is_mapped else "central differences"
         return f"differs from {oracle} by {outcome.error:.2%}"
     return _briefly(outcome)
+
+
+def quoted(exception: Exception) -> str:
+    first_line, _, _ = str(exception).partition("\n")
+    return f"{type(exception).__name__}: {first_line[:_LONGEST_QUOTE]}"
 
 
 def _briefly(outcome: Outcome) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ _WIDER = {
     **dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], torch.float64),
     torch.complex64: torch.complex128,
 }
-_CASTS = {"float": Tensor.double, "half": Tensor.double, "bfloat16": Tensor.double}
+_CASTS = ("float", "half", "bfloat16")
+_NARROW_TYPES = re.compile("(Float|Half|BFloat16)Tensor")
 _AS_THEY_ARE = ("__get__", "__set__", "view")  # attributes, and a reinterpretation of bits
 
 
@@ -28,10 +30,14 @@ def widened(value: Any) -> Any:
 
 class InFloat64(OurMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _AS_THEY_ARE:
-            return func(*args, **(kwargs or {}))
-        named = {key: widened(value) for key, value in (kwargs or {}).items()}
+            return func(*args, **kwargs)
+        if name in _CASTS or (name == "type" and _NARROW_TYPES.search(str(args[1:]))):
+            return args[0].double()
+        args, named = widened(args), {key: widened(value) for key, value in kwargs.items()}
         if func is F.embedding:  # whose padding row gets no gradient, and is meant not to
             named["padding_idx"] = None
-        return widened(_CASTS.get(name, func)(*widened(args), **named))
+        if func is F.dropout:  # whose mask depends on the layout, which a transform may change
+            args = args[0].contiguous(), *args[1:]
+        return widened(func(*args, **named))

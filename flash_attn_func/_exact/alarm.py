@@ -15,50 +15,66 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
-from .._torch_internals import backward_will_reach, transform_order, transform_stack, wrapped_layers
+from .._torch_internals import (
+    backward_will_reach,
+    forward_mode_active,
+    innermost,
+    transform_order,
+    transform_stack,
+    wrapped_layers,
+)
 from .._torch_internals.modules import CALL
+from .._torch_internals.tracers import is_tracing
 from .._warnings import warn_once
 from .rules import FusedLayer
 
 _NEAREST_NODES = 64  # a block's norm is closer than this, and the whole graph would take too long
 
-_NORM_IS_WRONG = re.compile(".F|.{3,}")
-_BATCH_NORM = "BatchNorm or InstanceNorm", _NORM_IS_WRONG
-# By graph node: the layer, and the orders in which torch gives a wrong number for it.
-_NODES = {
-    "NativeLayerNormBackward0": ("LayerNorm", _NORM_IS_WRONG),
-    "NativeBatchNormBackward0": _BATCH_NORM,
-    "CudnnBatchNormBackward0": _BATCH_NORM,
-    "MiopenBatchNormBackward0": _BATCH_NORM,
-    "WeightNormInterfaceBackward0": ("weight norm", re.compile(".{2,}")),
+_NORM = "BatchNorm or InstanceNorm"
+_NORM_NODES = {
+    "NativeLayerNormBackward0": "LayerNorm",
+    "NativeBatchNormBackward0": _NORM,
+    "CudnnBatchNormBackward0": _NORM,
+    "MiopenBatchNormBackward0": _NORM,
 }
+_WEIGHT_NORM_NODES = {"WeightNormInterfaceBackward0": "weight norm"}
+# The orders in which a norm is wrong however they are taken. Weight norm is in every higher one.
+_WRONG_FOR_A_NORM = re.compile(".F|.{3,}")
 
 
 def warn_at_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """For the derivatives that torch.func has announced."""
+    """For the derivatives that are in sight when attention is called."""
     order = transform_order()
-    if len(order) < 2 or "?" in order or torch.compiler.is_compiling():
+    if not (len(order) > 1 or forward_mode_active()) or "?" in order or is_tracing():
         return
-    values = *args, *kwargs.values()
-    tensors = [layer for x in values if isinstance(x, Tensor) for layer in wrapped_layers(x)]
-    _warn_of_nodes(order, _nearest([x.grad_fn for x in tensors]))
-    if _NORM_IS_WRONG.fullmatch(order):
-        for module in _running_modules():
-            # A module that has been taken over has a function of its own for its call.
-            if any(isinstance(x, nn.LayerNorm) and CALL not in vars(x) for x in module.children()):
-                _warn("LayerNorm")
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    if len(order) > 1:
+        nodes = [layer.grad_fn for x in tensors for layer in wrapped_layers(x)]
+        _warn_of_nodes(nodes, _wrong_nodes(order), lambda node: True)
+        if _WRONG_FOR_A_NORM.fullmatch(order) and _runs_beside_a_layer_norm():
+            _warn("LayerNorm")
+    elif tensors and transform_stack()[-1:] in ("", "F") and torch.is_grad_enabled():
+        tangent = forward_ad.unpack_dual(tensors[0]).tangent
+        node = None if tangent is None else innermost(tangent).grad_fn
+        if node is not None and _runs_beside_a_layer_norm():
+            node.register_prehook(lambda _: _warn("LayerNorm"))
 
 
 def warn_in_backward(order: str, node: Any) -> None:
     """For a derivative that `node` is taking now."""
-    _warn_of_nodes(order, _nearest([node]), backward_will_reach)
+    _warn_of_nodes([node], _wrong_nodes(order), backward_will_reach)
 
 
 def warn_in_mapped_backward(node: Any) -> None:
     """For a first backward pass. Under vmap, a norm's weight gradient has wrong derivatives."""
     if not torch.compiler.is_compiling() and re.search("[FR]V", transform_stack()):
-        _warn_of_nodes("RRR", _nearest([node]), _will_reach_weight)
+        _warn_of_nodes([node], _NORM_NODES, _will_reach_weight)
+
+
+def _wrong_nodes(order: str) -> dict[str, str]:
+    return _WEIGHT_NORM_NODES | (_NORM_NODES if _WRONG_FOR_A_NORM.fullmatch(order) else {})
 
 
 def _will_reach_weight(norm: Any) -> bool:
@@ -67,14 +83,12 @@ def _will_reach_weight(norm: Any) -> bool:
 
 
 def _warn_of_nodes(
-    order: str, nodes: Iterable[Any], is_used: Callable[[Any], bool] = lambda node: True
+    starts: Iterable[Any], layers: dict[str, str], is_used: Callable[[Any], bool]
 ) -> None:
-    for node in islice(nodes, _NEAREST_NODES):
-        if (found := _NODES.get(type(node).__name__)) is not None:
-            layer, wrong_orders = found
-            is_training = getattr(node, "_saved_training", True)
-            if wrong_orders.fullmatch(order) and is_training and is_used(node):
-                _warn(layer)
+    for node in islice(_nearest(starts), _NEAREST_NODES):
+        layer = layers.get(type(node).__name__)
+        if layer is not None and getattr(node, "_saved_training", True) and is_used(node):
+            _warn(layer)
 
 
 def _nearest(starts: Iterable[Any]) -> Iterator[Any]:
@@ -88,18 +102,28 @@ def _nearest(starts: Iterable[Any]) -> Iterator[Any]:
             waiting.extend(earlier for earlier, _ in node.next_functions[first:])
 
 
+def _runs_beside_a_layer_norm() -> bool:
+    """A module that has been taken over has a function of its own for its call."""
+    return any(
+        type(child).forward is nn.LayerNorm.forward and CALL not in vars(child)
+        for module in _running_modules()
+        for child in module.children()
+    )
+
+
 def _running_modules() -> Iterator[nn.Module]:
     frame = inspect.currentframe()
     while frame is not None:
-        module = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
-        if isinstance(module, nn.Module):
-            yield module
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames:
+            first = frame.f_locals.get(frame.f_code.co_varnames[0])
+            if isinstance(first, nn.Module):
+                yield first
         frame = frame.f_back
 
 
 def _warn(layer: str) -> None:
     warn_once(
-        f"torch's {layer} has wrong higher derivatives, and one is being taken through it here. "
-        "Call flash_attn_func.exact_derivatives(model) first, or run the forward pass inside "
-        "`with flash_attn_func.exact_derivatives():`."
+        f"torch's {layer} has wrong higher derivatives, and one is being taken next to such a "
+        "layer. Call flash_attn_func.exact_derivatives(model) first, or run the forward pass "
+        "inside `with flash_attn_func.exact_derivatives():`."
     )

@@ -13,11 +13,8 @@ from .table import Arguments, Layer
 
 # Other names that torch accepts for the formulas' parameters.
 _ALIASES: dict[int | str, int | str] = {
-    "self": "input",
-    "A": "input",
-    "x": "input",
-    "axis": "dim",
-    "keepdims": "keepdim",
+    **dict.fromkeys(["self", "A", "a", "x", "x1"], "input"),
+    **{"x2": "other", "axis": "dim", "keepdims": "keepdim"},
 }
 
 
@@ -65,7 +62,11 @@ class Call:
 
     def written_out(self, dtypes: Sequence[torch.dtype], *operands: Tensor) -> tuple[Tensor, ...]:
         widened = list(map(_widened, operands))
-        named = {_ALIASES.get(place, place): x for place, x in self._arguments(widened).items()}
+        own = self.layer.formula.__code__.co_varnames
+        named = {
+            place if place in own else _ALIASES.get(place, place): value
+            for place, value in self._arguments(widened).items()
+        }
         with self._autocast(None):
             results = results_of(invoke(self.layer.formula, named))
         return tuple([x.to(dtype) for x, dtype in zip(results, dtypes, strict=True)])

@@ -40,7 +40,8 @@ def call_exactly(
         order = "D" + order
     is_recorded = torch.is_grad_enabled() and any(innermost(x).requires_grad for x in tensors)
     keeps_no_rule = is_exporting() or torch.jit.is_tracing()
-    if _needs_nothing(layer, order, is_recorded) or (keeps_no_rule and not order):
+    is_left = (keeps_no_rule and not order) or (order in ("", "R") and not layer.is_deferred)
+    if is_left or _needs_nothing(layer, order, is_recorded):
         return invoke(function, arguments)
 
     call = Call(layer, function, arguments)

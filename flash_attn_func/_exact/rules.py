@@ -7,7 +7,9 @@ formula. Neither Function has a `jvp`, since forward mode goes straight to the f
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from .._torch_internals import (
     is_transformed,
     transform_order,
     transforms_active,
+    version,
 )
 from .._torch_internals.interception import without_function_modes
 from .._torch_internals.legacy_vmap import is_legacy_batched
@@ -46,31 +49,73 @@ class FusedLayer(LeanFunction):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         ctx.call, *tensors = inputs
-        ctx.save_for_backward(*tensors[len(output) :])
+        operands = tensors[len(output) :]
+        ctx.save_for_backward(*operands)
+        ctx.set_materialize_grads(False)
+        ctx.versions = None if ctx.call.layer.misleads else list(map(version, operands))
+        ctx.dtypes = [y.dtype for y in output]
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         call: Call = ctx.call
-        wanted = ctx.needs_input_grad[1 + len(cotangents) :]
+        wanted = ctx.needs_input_grad[1 + len(given) :]
+        to_torchs_node = None, *given, *[None] * len(wanted)
+        present = tuple([x for x in given if x is not None])
         # Dynamo traces this for compiled autograd.
-        is_last = torch.compiler.is_dynamo_compiling() or is_last_derivative(cotangents)
-        has_tangent = not is_last and _has_tangent(cotangents)
-        if not (torch.is_grad_enabled() or has_tangent):
-            return None, *cotangents, *[None] * len(wanted)
-        tensors = *cotangents, *ctx.saved_tensors
+        if not present or torch.compiler.is_dynamo_compiling() or is_last_derivative(present):
+            return to_torchs_node
+        has_tangent = _has_tangent(present)
+        if not (torch.is_grad_enabled() or has_tangent) or (operands := _unedited(ctx)) is None:
+            return to_torchs_node
+        gradient = _Gradient(call, ctx.dtypes, [x is not None for x in given], wanted)
+        tensors = *present, *operands
         # A Function would lose its graph on the tensors of `is_grads_batched`.
         if has_tangent or not call.layer.is_sound_in("R") or any(map(is_legacy_batched, tensors)):
-            gradients = _written_out_gradient(call, wanted, *tensors)
+            gradients = gradient.written_out(*tensors)
         else:
-            gradients = FusedGradient.apply(_Gradient(call, wanted), *tensors)
-        return None, *[None] * len(cotangents), *_spread(gradients, wanted)
+            gradients = FusedGradient.apply(gradient, *tensors)
+        return None, *[None] * len(given), *_spread(gradients, wanted)
 
 
+def _unedited(ctx: Any) -> Tensors | None:
+    """The operands, or None if one has been edited in place and torch's node can do without it.
+
+    torch allows that edit where its operator does not keep the operand.
+    """
+    if ctx.versions is None:
+        return ctx.saved_tensors
+    try:
+        operands = ctx.saved_tensors
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        return None
+    # Under a checkpoint, autograd does not compare the versions itself.
+    pairs = zip(map(version, operands), ctx.versions, strict=True)
+    return None if any(isinstance(now, int) and now > then for now, then in pairs) else operands
+
+
+@dataclass(frozen=True)
 class _Gradient:
-    """Which gradients of which call. torch.func would take a tuple apart."""
+    """A call's gradient, as a function of the cotangents that it has and then of its operands."""
 
-    def __init__(self, call: Call, wanted: Sequence[bool]) -> None:
-        self.call, self.wanted = call, wanted
+    call: Call
+    dtypes: Sequence[torch.dtype]  # of the results
+    given: Sequence[bool]  # for each result
+    wanted: Sequence[bool]  # for each operand
+
+    def fused(self, *tensors: Tensor) -> Tensors:
+        return self._of(self.call.fused, tensors)
+
+    def written_out(self, *tensors: Tensor) -> Tensors:
+        return self._of(partial(self.call.written_out, self.dtypes), tensors)
+
+    def _of(self, layer: Callable[..., Tensors], tensors: Tensors) -> Tensors:
+        def used_results(*operands: Tensor) -> Tensors:
+            return tuple(compress(layer(*operands), self.given))
+
+        count = sum(self.given)
+        return _pullback(used_results, tensors[count:], self.wanted, tensors[:count])
 
 
 class FusedGradient(LeanFunction):
@@ -79,35 +124,26 @@ class FusedGradient(LeanFunction):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(of: _Gradient, *tensors: Tensor) -> Tensors:
-        count = of.call.layer.results
-        tensors = tuple([x.detach() for x in tensors])
-        with torch.enable_grad():  # as in the pass that asks, for some formulas depend on it
-            gradients = _pullback(of.call.fused, tensors[count:], of.wanted, tensors[:count])
-        return tuple([x.detach() for x in gradients])
+    def forward(gradient: _Gradient, *tensors: Tensor) -> Tensors:
+        with torch.enable_grad():  # as in the pass that asks, for torch's kernel may depend on it
+            return tuple([x.detach() for x in gradient.fused(*[x.detach() for x in tensors])])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        ctx.of, *tensors = inputs
+        ctx.gradient, *tensors = inputs
         ctx.save_for_backward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = partial(_written_out_gradient, ctx.of.call, ctx.of.wanted)
         wanted = ctx.needs_input_grad[1:]
-        return None, *_spread(_pullback(gradient, ctx.saved_tensors, wanted, cotangents), wanted)
+        gradients = _pullback(ctx.gradient.written_out, ctx.saved_tensors, wanted, cotangents)
+        return None, *_spread(gradients, wanted)
 
 
 def _has_tangent(cotangents: Tensors) -> bool:
     if set(transform_order()) - {"R"}:
         return True
     return any(is_dual(x) for x in cotangents if not is_legacy_batched(x))
-
-
-def _written_out_gradient(call: Call, wanted: Sequence[bool], *tensors: Tensor) -> Tensors:
-    cotangents, operands = tensors[: call.layer.results], tensors[call.layer.results :]
-    formula = partial(call.written_out, [x.dtype for x in cotangents])
-    return _pullback(formula, operands, wanted, cotangents)
 
 
 def _pullback(
@@ -123,7 +159,7 @@ def _pullback(
         with without_function_modes():  # a block's would bring the layer here again
             return function(*[constant if x is None else x for x, constant in pairs])
 
-    chosen = [x for x, is_wanted in zip(primals, wanted, strict=True) if is_wanted]
+    chosen = list(compress(primals, wanted))
     if transforms_active() or any(map(is_transformed, primals)):
         # The view drops the wrapper of a transform that has ended.
         return torch.func.vjp(of_wanted, *[x.view_as(x) for x in chosen])[1](tuple(cotangents))

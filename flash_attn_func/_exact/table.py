@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from .formulas import activations, distances, losses, matrices, norms, sampling
@@ -25,6 +26,8 @@ class Layer:
     applies: Callable[[Arguments], bool] | None = None  # of an operator's entries, the first wins
     results: int = 1  # how many the formula gives; any later ones have no derivative
     updates: tuple[int | str, ...] = ()  # the positions and names of what it changes in place
+    misleads: bool = False  # whether its repeated backward passes can give a wrong number
+    is_deferred: bool = True  # False if keeping the input for a later choice would cost memory
     runs_under_transforms: bool = True
     maps_any_layout: bool = True  # under vmap
 
@@ -42,6 +45,10 @@ def _has_only_a_bias(arguments: Arguments) -> bool:
 
 def _is_training(arguments: Arguments) -> bool:
     return bool(_given(arguments, 5, "training", "use_input_stats"))
+
+
+def _keeps_no_statistics(arguments: Arguments) -> bool:
+    return _given(arguments, 3) is True  # `training`, in the overload that has no others
 
 
 def _has_positions(arguments: Arguments) -> bool:
@@ -64,16 +71,21 @@ _ALL_BUT_REVERSE_OVER_DUAL = "[DL]?[FR]*"
 _RUNNING = (3, 4, "running_mean", "running_var")
 
 _LAYER_NORMS = "layer_norm native_layer_norm"
-_BATCH_NORMS = "batch_norm native_batch_norm"
+_BATCH_NORMS = "batch_norm native_batch_norm _batch_norm_impl_index _native_batch_norm_legit"
 _TRANSPOSED = "conv_transpose1d conv_transpose2d conv_transpose3d"
 
+_Misleading = partial(Layer, misleads=True)
+
 LAYERS = (
-    Layer(_LAYER_NORMS, norms.layer_norm, applies=_has_only_a_bias),
-    Layer(_LAYER_NORMS, norms.layer_norm, _FIRST),
+    _Misleading(_LAYER_NORMS, norms.layer_norm, applies=_has_only_a_bias),
+    _Misleading(_LAYER_NORMS, norms.layer_norm, _FIRST),
     Layer("group_norm", norms.group_norm, maps_any_layout=False),
-    Layer(_BATCH_NORMS, norms.batch_norm, _FIRST, _is_training, updates=_RUNNING),
-    Layer("instance_norm", norms.instance_norm, _FIRST, _is_training, updates=_RUNNING),
-    Layer("_weight_norm _weight_norm_interface", norms.weight_norm),
+    _Misleading(
+        "_native_batch_norm_legit", norms.stateless_batch_norm, _FIRST, _keeps_no_statistics
+    ),
+    _Misleading(_BATCH_NORMS, norms.batch_norm, _FIRST, _is_training, updates=_RUNNING),
+    _Misleading("instance_norm", norms.instance_norm, _FIRST, _is_training, updates=_RUNNING),
+    _Misleading("_weight_norm _weight_norm_interface", norms.weight_norm),
     Layer("linalg_vector_norm", distances.vector_norm),
     Layer("linalg_matrix_norm", distances.matrix_norm),
     Layer("linalg_norm", distances.linalg_norm),
@@ -82,19 +94,25 @@ LAYERS = (
     Layer("pairwise_distance", distances.pairwise_distance),
     Layer("cosine_similarity", distances.cosine_similarity),
     Layer("cdist", distances.cdist),
-    Layer("pdist", distances.pdist),
+    _Misleading("pdist", distances.pdist),
     Layer("std", distances.std),
     Layer("std_mean", distances.std_mean, results=2),
-    Layer("det linalg_det", matrices.det),
+    _Misleading("det linalg_det", matrices.det),
     Layer("slogdet linalg_slogdet", matrices.slogdet, results=2),
     Layer("logdet", matrices.logdet),
     Layer("linalg_solve linalg_solve_ex", matrices.solve),
+    Layer("linalg_tensorsolve", matrices.tensorsolve),
+    Layer("silu", activations.silu, _ALL_BUT_REVERSE_OVER_DUAL),
+    Layer("mish", activations.mish, _ALL_BUT_REVERSE_OVER_DUAL),
     Layer("glu", activations.glu),
     Layer("hardsigmoid", activations.hardsigmoid),
-    Layer("softmax", activations.softmax, _ALL_BUT_REVERSE_OVER_DUAL),
-    Layer("log_softmax", activations.log_softmax, _ALL_BUT_REVERSE_OVER_DUAL),
-    Layer("logsumexp", activations.logsumexp, _ALL_BUT_REVERSE_OVER_DUAL),
-    Layer("cross_entropy_loss", losses.cross_entropy_loss, applies=_has_positions),
+    Layer("softmax special_softmax", activations.softmax, _ALL_BUT_REVERSE_OVER_DUAL),
+    Layer("log_softmax special_log_softmax", activations.log_softmax, _ALL_BUT_REVERSE_OVER_DUAL),
+    Layer("logsumexp special_logsumexp", activations.logsumexp, _ALL_BUT_REVERSE_OVER_DUAL),
+    _Misleading("logcumsumexp", activations.logcumsumexp),
+    Layer(
+        "cross_entropy_loss", losses.cross_entropy_loss, applies=_has_positions, is_deferred=False
+    ),
     Layer("cross_entropy_loss", losses.cross_entropy_loss, _ALL_BUT_REVERSE_OVER_DUAL),
     Layer("nll_loss_nd", losses.nll_loss, applies=_has_positions),
     Layer("mse_loss", losses.mse_loss),

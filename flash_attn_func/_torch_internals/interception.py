@@ -33,7 +33,7 @@ without_function_modes = private(
 # Where torch's C++ functions are, as a mode gets them.
 BUILT_IN_NAMESPACES = [
     private(f"torch._C.{name}", "exact derivatives", torch)
-    for name in ("_VariableFunctions", "_nn", "_linalg", "TensorBase")
+    for name in ("_VariableFunctions", "_nn", "_linalg", "_special", "TensorBase")
 ]
 _count_modes = private("torch._C._len_torch_function_stack", "entering a mode only once")
 _mode_at = private("torch._C._get_function_stack_at", "entering a mode only once")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,13 @@ from .lookup import private
 CALL = "_call_impl" if private("torch.nn.Module._call_impl", "covering hooks") else "forward"
 # The method by which nn.DataParallel copies a module.
 REPLICATE = "_replicate_for_data_parallel"
+_MODULE_CALL = nn.Module.__call__.__code__
+
+
+def module_being_called(default: Any) -> Any:
+    """The module whose `__call__` has called the caller of this function, if that is how."""
+    frame = sys._getframe(2)
+    return frame.f_locals["self"] if frame.f_code is _MODULE_CALL else default
 
 
 def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:

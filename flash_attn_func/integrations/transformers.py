@@ -19,7 +19,8 @@ _NAME = "func_attention"
 def register() -> None:
     """Make `attn_implementation="func_attention"` available. Calling it again does no harm.
 
-    - The model gets `exact_derivatives` too, whenever it or one of its modules is called.
+    - The model gets `exact_derivatives` too, whenever it or one of its blocks is called. For this,
+      the call of each of their classes is wrapped, and does nothing more for other models.
     - Causal, bidirectional, sliding, chunked, padded and packed masks are linear in length, and
       built without reading a value. An overlay, such as the image blocks of a multimodal model,
       gets eager attention's dense mask. Your own 4-D bool or float mask is used as given.

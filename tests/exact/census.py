@@ -74,10 +74,14 @@ IN_THE_TABLE = {
         lambda x: F.group_norm(channels_last(x), 2, x[0, :, 0], x[1, :, 0]),
         lambda x: torch.group_norm(x[0].T, 2, eps=0.1),
     ],
+    "_native_batch_norm_legit": [
+        lambda x: aten._native_batch_norm_legit(x, x[0, :, 0], x[1, :, 0], True, 0.1, 1e-3)[0],
+    ],
     "batch_norm": [
         lambda x: F.batch_norm(x, None, None, x[0, :, 0], x[1, :, 0], training=True),
         lambda x: F.batch_norm(channels_last(x), *statistics(x), training=True, eps=0.1),
         lambda x: torch.native_batch_norm(x[0].T, x[1, :, 0], None, None, None, True, 0.1, 0.1)[0],
+        lambda x: torch._batch_norm_impl_index(x, None, None, None, None, True, 0.1, 0.1, False)[0],
     ],
     "instance_norm": [
         lambda x: F.instance_norm(x, weight=x[0, :, 0], bias=x[1, :, 0]),
@@ -113,7 +117,7 @@ IN_THE_TABLE = {
         lambda x: linalg.norm(x, ord=-1, dim=(1, 2)),
     ],
     "norm": [lambda x: aten.norm(x, 2, [1]), lambda x: aten.norm.Scalar(x)],
-    "dist": [lambda x: torch.dist(x[0], x[1]), lambda x: x.dist(x[0, 0].cos(), p=3)],
+    "dist": [lambda x: torch.dist(x[0], x[1]), lambda x: x.dist(x2=x[0, 0].cos(), p=3)],
     "pairwise_distance": [
         lambda x: F.pairwise_distance(x[0], x[1]),
         lambda x: F.triplet_margin_with_distance_loss(x[0], x[1], x[0].cos(), swap=True),
@@ -148,11 +152,18 @@ IN_THE_TABLE = {
         lambda x: linalg.solve(A=square(x)[0], B=x.mT, left=False),
         lambda x: linalg.solve_ex(square(x)[1], x[0, :, 0]).result,
     ],
+    "linalg_tensorsolve": [
+        lambda x: linalg.tensorsolve(square(x)[0].view(2, 2, 4), x[1, :2, :2]),
+        lambda x: linalg.tensorsolve(square(x)[0].view(4, 2, 2), x[1, :2, :2], dims=(0,)),
+    ],
+    "silu": [F.silu],
+    "mish": [nn.Mish()],
     "glu": [F.glu, nn.GLU(1)],
     "hardsigmoid": [lambda x: F.hardsigmoid(2 * x), lambda x: F.hardsigmoid(2 * x, inplace=True)],
     "softmax": [lambda x: x.softmax(-1), lambda x: F.softmin(x, 1, dtype=torch.float64)],
-    "log_softmax": [nn.LogSoftmax(1)],
+    "log_softmax": [nn.LogSoftmax(1), lambda x: torch.special.log_softmax(x, 0)],
     "logsumexp": [lambda x: x.logsumexp(-1), lambda x: torch.logsumexp(x, (0, 2), keepdim=True)],
+    "logcumsumexp": [lambda x: x.logcumsumexp(-1)],
     "cross_entropy_loss, with positions": [
         lambda x: F.cross_entropy(x.mT, LABEL_SETS[2:, :4].abs(), reduction="none"),
         lambda x: F.cross_entropy(x, fixed(x).softmax(1), fixed(x)[0, :, 0], label_smoothing=0.2),
@@ -216,7 +227,7 @@ IN_THE_TABLE = {
 }  # fmt: skip
 
 # torch 2.16 has put these right.
-MENDED_IN_2_16 = {"group_norm", "det", "slogdet", "logdet", "linalg_solve"}
+MENDED_IN_2_16 = {"group_norm", "det", "slogdet", "logdet", "linalg_solve", "linalg_tensorsolve"}
 
 # What else transformers, diffusers, timm and torch.nn run that has a derivative rule of its own.
 SOUND = {
@@ -227,7 +238,7 @@ SOUND = {
     "local_response_norm": lambda x: F.local_response_norm(x, 2),
     "var_mean": lambda x: torch.var_mean(x, -1),
     "gelu": lambda x: (F.gelu(x), F.gelu(x, approximate="tanh")),
-    "smooth activations": lambda x: (F.silu(x), F.mish(x), F.softplus(x), F.logsigmoid(x)),
+    "smooth activations": lambda x: (F.softplus(x), F.logsigmoid(x)),
     "rectifiers": lambda x: (F.elu(x), F.hardswish(x), F.leaky_relu(x), F.prelu(x, x[0, :, 0])),
     "binary_cross_entropy": lambda x: F.binary_cross_entropy_with_logits(x, fixed(x).sigmoid()),
     "kl_div": lambda x: F.kl_div(x, fixed(x).sigmoid(), reduction="batchmean"),

@@ -55,6 +55,12 @@ def test_it_names_the_layer_once(name, order):
     assert expected in message
 
 
+@pytest.mark.parametrize("order", ["RF", "AF", "AD", "F", "D"])
+def test_a_norm_after_the_attention(order):
+    model = Block(nn.Tanh(), nn.LayerNorm(4)).double()
+    assert len(warnings_of(model, order)) == len(order) - 1
+
+
 def test_a_norm_after_the_attention_with_no_graph():
     model = Block(nn.Identity(), nn.LayerNorm(4)).double()
     with torch.no_grad():

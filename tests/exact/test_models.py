@@ -61,8 +61,8 @@ def test_func_attention_trains_to_the_same_bits_without_exact_layers(name):
 
 
 def is_exact(model):
-    norm, x = model.transformer.ln_f, torch.randn(2, 16, dtype=torch.float64)
-    return not wrong_orders(lambda x: norm(x).sin().sum(), x, ["RF"])
+    block, x = model.transformer.h[0], torch.randn(1, 2, 16, dtype=torch.float64)
+    return not wrong_orders(lambda x: block(x).sin().sum(), x, ["RF"])
 
 
 def test_func_attention_is_exact_in_its_parts_and_copies_and_only_while_it_is_chosen():
@@ -74,3 +74,22 @@ def test_func_attention_is_exact_in_its_parts_and_copies_and_only_while_it_is_ch
     ours.set_attn_implementation("eager")
     eager.set_attn_implementation("func_attention")
     assert (is_exact(ours), is_exact(eager)) == (False, True)
+
+
+def test_func_attention_follows_a_dict_that_is_handed_on():
+    model, _ = model_pair("gpt2")
+
+    class Other(type(model)):
+        def forward(self, ids):
+            return ids + 1
+
+    other = object.__new__(Other)
+    vars(other).update(vars(model))
+    assert other(torch.tensor(1)) == 2
+
+
+def test_func_attention_keeps_its_module_paths_in_an_export():
+    model, ids = model_pair("bert")[0].bert.embeddings, torch.tensor([[3, 4, 5]])
+    program = torch.export.export(model, (ids,), strict=True)
+    stacks = [node.meta.get("nn_module_stack", {}) for node in program.graph.nodes]
+    assert "LayerNorm" in {path for stack in stacks for path, _ in stack.values()}

@@ -75,6 +75,31 @@ def test_a_result_can_be_edited_in_place():
     assert not wrong_orders(exact_derivatives(loss), randn(5, 3), ["A", "AA", "AAA"])
 
 
+@pytest.mark.parametrize("is_recomputed", [False, True])
+def test_an_input_that_torch_does_not_keep_can_be_edited_in_place(is_recomputed):
+    centre = randn(4)
+
+    def edited(x):
+        hidden = x * 1
+        hidden += F.pairwise_distance(hidden, centre, keepdim=True)
+        return hidden.sin().sum()
+
+    def loss(x):
+        is_possible = is_recomputed and not torch._C._are_functorch_transforms_active()
+        return checkpoint(edited, x, use_reentrant=False) if is_possible else edited(x)
+
+    assert not wrong_orders(exact_derivatives(loss), randn(3, 4), ["A", "AA", "AR"])
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_unused_result_adds_nothing_to_the_gradient(create_graph):
+    x = randn(2, 1, requires_grad=True)
+    with exact_derivatives():
+        _, mean = torch.std_mean(x, 1, correction=0)
+    (gradient,) = torch.autograd.grad(mean.sum(), x, create_graph=create_graph)
+    assert_close(gradient, torch.ones_like(x))
+
+
 def saved_storages(context, function, x):
     storages = set()
 
@@ -90,7 +115,7 @@ def saved_storages(context, function, x):
 def test_a_first_order_step_saves_what_torch_saves():
     def step(x):
         hidden = F.group_norm(F.layer_norm(x.exp(), (8,)), 2)
-        return F.cross_entropy(hidden * 2, torch.arange(4)) + F.mse_loss(hidden, x)
+        return F.cross_entropy(2 * hidden.T[None], torch.arange(4)[None]) + F.mse_loss(hidden, x)
 
     x = torch.randn(4, 8, requires_grad=True)
     assert saved_storages(exact_derivatives, step, x) == saved_storages(nullcontext, step, x)

@@ -156,6 +156,49 @@ def test_modules_that_copy_themselves(build, x):
     assert_taken_over(twin[0], x)
 
 
+def test_a_stored_method_is_copied_with_its_module(x):
+    holder = Runs(None)
+    holder.part = replace_sdpa(Part().double())
+    holder.function, holder.part.stored = holder.part.forward, holder.part.forward
+    twin = copy.deepcopy(holder)
+    (twin(x) + twin.part.stored(x)).sin().sum().backward()
+    assert holder.part.linear.weight.grad is None
+    assert twin.part.linear.weight.grad is not None
+
+
+def test_a_module_that_takes_the_dict_of_another_runs_itself(x):
+    class Other(Part):
+        def forward(self, x):
+            return attend(x)
+
+    other = object.__new__(Other)
+    vars(other).update(vars(replace_sdpa(Part().double())))
+    assert_close(other(x), attend(x))
+    assert_taken_over(other, x)
+
+
+def test_methods_of_every_kind(x):
+    class Mixin:
+        def inherited(self, x):
+            return attend(x)
+
+    class Density(Mixin, nn.Module):
+        def log_prob(self, x):
+            return attend(x)
+
+        static = staticmethod(attend)
+
+    model = replace_sdpa(Density())
+    for method in (model.inherited, model.log_prob, model.static):
+        assert_taken_over(method, x)
+
+
+@pytest.mark.filterwarnings("ignore:replace_sdpa cannot reach")
+def test_attention_that_returns_its_weights_is_exact_too(x):
+    attention = replace_sdpa(nn.MultiheadAttention(4, 2).double())
+    assert not wrong_orders(loss_of(lambda x: attention(x, x, x)[0]), x, ["AD"])
+
+
 def test_undoing_leaves_no_trace(x):
     model = nn.Sequential(Part(), nn.TransformerEncoderLayer(4, 2, 4)).double()
     model[0].forward = own = lambda x: attend(x)

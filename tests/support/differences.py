@@ -1,8 +1,8 @@
 """Derivatives of a scalar function in any order of modes, and central differences to judge them.
 
 An order names its derivatives, outermost first: F is `jvp`, R is `torch.func.grad`, A is
-`torch.autograd.grad`, and D is `torch.autograd.forward_ad`. Two more run a backward pass under
-vmap, which has rules of its own: J is `jacrev`, and V is `vmap(grad)`.
+`torch.autograd.grad`, B is that without a graph, and D is `torch.autograd.forward_ad`. Two more run
+a backward pass under vmap, which has rules of its own: J is `jacrev`, and V is `vmap(grad)`.
 """
 
 from itertools import product
@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 SECOND_ORDERS = ["FF", "RF", "FR", "RR"]
 THIRD_ORDERS = ["".join(modes) for modes in product("FR", repeat=3)]
-WITH_AUTOGRAD = ["A", "AA", "AAA", "AF", "AR", "AAR", "AFR", "D", "AD", "DA"]
+WITH_AUTOGRAD = ["A", "AA", "AAA", "AF", "AR", "AAR", "AFR", "D", "AD", "DA", "DB"]
 WITH_VMAP_INSIDE = ["FJ", "RJ", "AJ", "FV", "RV", "AV", "JJ", "JFJ"]
 STEP = 1e-6
 
@@ -22,7 +22,7 @@ def _along(mode, function, direction):
     def by_autograd(x):
         x = x if x.requires_grad else x.clone().requires_grad_()
         value = function(x)
-        return (torch.autograd.grad(value, x, create_graph=True)[0] * direction).sum()
+        return (torch.autograd.grad(value, x, create_graph=mode == "A")[0] * direction).sum()
 
     def by_dual_numbers(x):
         with forward_ad.dual_level():
@@ -34,6 +34,7 @@ def _along(mode, function, direction):
         "J": lambda x: (func.jacrev(function)(x) * direction).sum(),
         "V": lambda x: (func.vmap(func.grad(function))(torch.stack([x, x])) * direction).sum() / 2,
         "A": by_autograd,
+        "B": by_autograd,
         "D": by_dual_numbers,
     }[mode]
 

@@ -16,6 +16,23 @@ def hardsigmoid(input: Tensor) -> Tensor:
     return F.relu6(input + 3) / 6
 
 
+def silu(input: Tensor) -> Tensor:
+    return input * input.sigmoid()
+
+
+def mish(input: Tensor) -> Tensor:
+    return input * F.softplus(input).tanh()
+
+
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    """After each round, a place holds the sum of twice as many places up to it."""
+    sums, reach = torch.atleast_1d(input).movedim(dim, 0), 1
+    while reach < len(sums):
+        joined = logsumexp(torch.stack([sums[reach:], sums[:-reach]]), 0)
+        sums, reach = torch.cat([sums[:reach], joined]), 2 * reach
+    return sums.movedim(0, dim).reshape(input.shape)
+
+
 def logsumexp(input: Tensor, dim: int | tuple[int, ...], keepdim: bool = False) -> Tensor:
     peak = input.detach().real.amax(dim, keepdim=True).nan_to_num(posinf=0.0, neginf=0.0)
     total = (input - peak).exp().sum(dim, keepdim)

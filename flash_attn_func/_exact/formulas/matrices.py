@@ -5,6 +5,8 @@ torch's own keep the factors as constants.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -42,3 +44,9 @@ def solve(input: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = F
     x = torch.linalg.solve_triangular(lower, x, upper=False)
     x = torch.linalg.solve_triangular(upper, x, upper=True)
     return x.squeeze(-1) if is_vector else x
+
+
+def tensorsolve(input: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+    if dims is not None:
+        input = input.movedim(tuple(dims), tuple(range(-len(dims), 0)))
+    return solve(input.reshape(B.numel(), -1), B.flatten()).reshape(input.shape[B.dim() :])

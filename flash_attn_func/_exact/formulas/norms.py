@@ -66,6 +66,17 @@ def batch_norm(
     return _affine_by_channel(_standardised(input, axes, eps), weight, bias)
 
 
+def stateless_batch_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    return batch_norm(input, weight, bias, None, None, training, momentum, eps)
+
+
 def instance_norm(
     input: Tensor,
     weight: Tensor | None,

@@ -11,6 +11,7 @@ import copy
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import FunctionType
 from typing import Any, Literal
 
@@ -18,14 +19,15 @@ from torch import nn
 from torch.fx import GraphModule
 
 from ..._torch_internals.modules import CALL, REPLICATE, remove_forward_pre_hook
-from .entering import entering
+from .entering import LIBRARIES, for_instance
 from .fast_path import leave_when_compiled
 from .model_modes import ModelLayers, ModelSdpa
 
-Reason = Literal["replace_sdpa", "exact_derivatives", "func_attention"]
+Reason = Literal["replace_sdpa", "exact_derivatives"]
 Reasons = frozenset[Reason]
 
 _PLACE = "__reduce_ex__"  # of the attachment itself, where `copy` and `pickle` will call it
+_RENAMING = "_renaming_of_methods"
 _NO_FORWARD = None, nn.Module.forward
 
 
@@ -50,11 +52,9 @@ def _set_attributes(module: nn.Module, reasons: Reasons) -> nn.Module:
     if reasons_of(module):
         attributes.pop(_PLACE).take_off(attributes)
     if reasons:
-        # Whoever only chose an attention implementation should find `forward` as it was.
-        names = [CALL] if reasons == {"func_attention"} else [CALL, *_methods(type(module))]
         hidden = {
             name: attributes.pop(name, None)
-            for name in dict.fromkeys(names)
+            for name in dict.fromkeys([CALL, *_methods(type(module))])
             if name not in attributes or callable(attributes[name])
         }
         attachment = _Attachment(module, reasons, hidden)
@@ -64,10 +64,16 @@ def _set_attributes(module: nn.Module, reasons: Reasons) -> nn.Module:
 
 def _methods(kind: type[nn.Module]) -> Iterator[str]:
     """`forward`, and such methods as `encode`, but not those of a library's base classes."""
-    layers = [base for base in kind.__mro__ if getattr(base, "forward", None) not in _NO_FORWARD]
-    for name in sorted({name for base in layers for name in vars(base)}):
+    bases = [
+        base
+        for base in kind.__mro__
+        if getattr(base, "forward", None) not in _NO_FORWARD
+        or not base.__module__.startswith((*LIBRARIES, "torch.", "huggingface_hub."))
+    ]
+    for name in sorted({name for base in bases for name in vars(base)}):
         is_own = name == "forward" or not (name.startswith("__") or hasattr(nn.Module, name))
-        if is_own and isinstance(inspect.getattr_static(kind, name), FunctionType):
+        method = inspect.getattr_static(kind, name)
+        if is_own and isinstance(method, (FunctionType, staticmethod, classmethod)):
             yield name
 
 
@@ -79,12 +85,16 @@ class _Attachment:
         self.reasons, self._hidden = reasons, hidden
         self._owner: Callable[[], Any] = weakref.ref(module)
         mode = ModelSdpa if "replace_sdpa" in reasons else ModelLayers
-        self.functions = {name: entering(mode, module, name, own) for name, own in hidden.items()}
+        adopt = partial(_set_attributes, reasons=reasons)
+        self.functions = {
+            name: for_instance(mode, module, name, own, adopt) for name, own in hidden.items()
+        }
         # nn.DataParallel and torch.fx make their copies in ways of their own.
         for name in [REPLICATE, "__deepcopy__"] if isinstance(module, GraphModule) else [REPLICATE]:
             self.functions[name] = _attaching(self._owner, name, reasons)
 
     def take_off(self, attributes: dict[str, Any]) -> None:
+        attributes.pop(_RENAMING, None)
         for name, function in self.functions.items():
             if attributes.get(name) is function:
                 del attributes[name]
@@ -96,6 +106,8 @@ class _Attachment:
         vars(bare).update(vars(self._owner()))
         _set_attributes(bare, frozenset())
         create, arguments, *rest = bare.__reduce_ex__(protocol)
+        if rest and isinstance(rest[0], dict):
+            rest[0] = {_RENAMING: _Renaming(self), **rest[0]}
         return _recreate, (create, arguments, self.reasons), *rest
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Attachment:
@@ -103,8 +115,34 @@ class _Attachment:
         later in it, and are then found in the memo."""
         module, hidden = copy.deepcopy((self._owner(), self._hidden), memo)
         twin = _Attachment(module, self.reasons, hidden)
-        memo.update({id(old): twin.functions[name] for name, old in self.functions.items()})
+        self.rename(twin, memo)
         return twin
+
+    def rename(self, twin: _Attachment, memo: dict[int, Any]) -> None:
+        memo.update(
+            {
+                id(old): twin.functions[name]
+                for name, old in self.functions.items()
+                if name in twin.functions
+            }
+        )
+
+    def copied_in(self, memo: dict[int, Any]) -> _Attachment:
+        return vars(memo[id(self._owner())])[_PLACE]
+
+
+class _Renaming:
+    """First in a module's state. After it, `deepcopy` maps a method that someone has stored to the
+    copy's, where it would otherwise keep the original's function."""
+
+    def __init__(self, attachment: _Attachment) -> None:
+        self._attachment = attachment
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        self._attachment.rename(self._attachment.copied_in(memo), memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
 
 
 def _recreate(create: Callable[..., Any], arguments: Any, reasons: Reasons) -> nn.Module:

@@ -1,11 +1,11 @@
-"""The function that stands for one method of a module, and runs it in a mode if it needs that."""
+"""Functions that stand for a method of a module, and run it in a mode if it needs that."""
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
+from inspect import getattr_static, isfunction, signature
 from itertools import chain
 from types import CodeType, MethodType
 from typing import Any
@@ -18,66 +18,126 @@ from ..._settings import run_inside, run_outside
 from ..._torch_internals import forward_mode_active, transforms_active
 from ..._torch_internals.dynamo import refuses_double_backward
 from ..._torch_internals.interception import without_function_modes
-from ..._torch_internals.modules import CALL
+from ..._torch_internals.modules import CALL, module_being_called
 from .fast_path import LAYERS_WITH_A_FAST_PATH, has_nested_query
 from .model_modes import ModelLayers, ModelMode
 
 # Their modules take no derivative of their own accord, as a model of forces or a PINN may.
-_LIBRARIES = ("torch.nn.", "transformers.", "diffusers.")
+LIBRARIES = ("torch.nn.", "transformers.", "diffusers.")
 _FREED = (
     "this method's model has been freed; after replace_sdpa(model) or exact_derivatives(model) a "
     "method does not keep it alive, so keep the model"
 )
 
 
-def entering(
-    entered_mode: type[ModelMode], module: nn.Module, name: str, hidden: Callable[..., Any] | None
+def for_instance(
+    entered_mode: type[ModelMode],
+    module: nn.Module,
+    name: str,
+    hidden: Callable[..., Any] | None,
+    adopt: Callable[[nn.Module], object],
 ) -> Callable[..., Any]:
-    """`hidden` is what the instance had by that name, to be called in the place of the method."""
-    owner = weakref.ref(module)
-    # A passive method needs its mode only for derivatives that its caller is taking.
-    source = getattr(type(module), "forward" if name == CALL else name).__module__
-    is_passive = entered_mode is ModelLayers and str(source).startswith(_LIBRARIES)
-    is_attention = isinstance(module, nn.MultiheadAttention)
+    """`hidden` is what the instance had by that name, to be called in the place of the method.
 
+    `adopt` gives functions of its own to a module that has taken this one with a `__dict__`.
+    """
+    owner = weakref.ref(module)
+    is_passive = entered_mode is ModelLayers and _is_from_a_library(type(module), name)
+    is_bound = hidden is not None or not isfunction(getattr_static(type(module), name))
     latest: list[Any] = [None]
 
     def look_up() -> None:
         latest[0] = getattr(type(owner()), name) if hidden is None else hidden
 
-    look_up()
-
-    # All in one frame, as after a graph break Dynamo would compile a helper anew for each module.
     def enter(*args: Any, **kwargs: Any) -> Any:
         instance = owner()
+        is_traced = torch.compiler.is_dynamo_compiling()
+        if (
+            name == CALL
+            and not is_traced
+            and (called := module_being_called(instance)) is not instance
+        ):
+            adopt(called)
+            return getattr(called, name)(*args, **kwargs)
         if instance is None:
             raise ReferenceError(_FREED)
-        bound = (instance, *args) if hidden is None else args
-        if torch.compiler.is_dynamo_compiling():
-            method = _method_in_graph(look_up, latest)
-            if not _needs_entering_in_graph(entered_mode, is_passive):
-                return method(*bound, **kwargs)
-            with entered_mode():
-                return method(*bound, **kwargs)
-        method = getattr(type(instance), name) if hidden is None else hidden
-        if is_passive and not _may_be_differentiated(instance, args, kwargs):
-            return run_outside(ModelLayers, method, *bound, **kwargs)
-        if is_attention and has_nested_query(args, kwargs):
-            warn_of_nested()
-            with without_function_modes():
-                return method(*bound, **kwargs)
-        if entered_mode.is_in_force():
+        bound = args if is_bound else (instance, *args)
+        if not is_traced:
+            method = getattr(type(instance), name) if hidden is None else hidden
+            return _runner(entered_mode, is_passive, instance, args, kwargs)(
+                method, *bound, **kwargs
+            )
+        # In this frame, as after a graph break Dynamo would compile a helper anew for each module.
+        method = _method_in_graph(look_up, latest)
+        if not _needs_entering_in_graph(entered_mode, is_passive):
             return method(*bound, **kwargs)
-        return run_inside(entered_mode(), method, *bound, **kwargs)
+        with entered_mode():
+            return method(*bound, **kwargs)
 
+    look_up()
     enter.__code__ = _own_code(enter.__code__, f"{type(module).__name__}_{name}")
-    enter.__name__ = name
+    enter.__name__, enter.__qualname__ = name, f"{type(module).__name__}.{name}"
     if hidden is not None:
         vars(enter)["__wrapped__"] = hidden
     elif name != CALL:
-        method = MethodType(getattr(type(module), name), module)
-        enter.__doc__, vars(enter)["__signature__"] = method.__doc__, inspect.signature(method)
+        method = latest[0] if is_bound else MethodType(latest[0], module)
+        enter.__doc__, vars(enter)["__signature__"] = method.__doc__, signature(method)
     return enter
+
+
+def for_class(kind: type[nn.Module], method: Callable[..., Any], mark: str) -> Callable[..., Any]:
+    """Stands for the call of any instance, and gives exact layers to those that have the mark."""
+    is_passive = _is_from_a_library(kind, CALL)
+
+    def enter(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self, mark) is None:
+            return method(self, *args, **kwargs)
+        entered_mode = ModelLayers
+        if not torch.compiler.is_dynamo_compiling():
+            return _runner(entered_mode, is_passive, self, args, kwargs)(
+                method, self, *args, **kwargs
+            )
+        if not _needs_entering_in_graph(entered_mode, is_passive):
+            return method(self, *args, **kwargs)
+        with entered_mode():
+            return method(self, *args, **kwargs)
+
+    enter.__code__ = _own_code(enter.__code__, f"{kind.__name__}_{CALL}")
+    enter.__name__ = CALL
+    return enter
+
+
+def _is_from_a_library(kind: type[nn.Module], name: str) -> bool:
+    """Such a method is passive: it needs its mode only for derivatives that its caller takes."""
+    return str(getattr(kind, "forward" if name == CALL else name).__module__).startswith(LIBRARIES)
+
+
+def _runner(
+    mode: type[ModelMode],
+    is_passive: bool,
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Callable[..., Any]:
+    """What takes the method and its arguments, and calls it under the right modes."""
+    if is_passive and not _may_be_differentiated(module, args, kwargs):
+        return _run_without_layers
+    if isinstance(module, nn.MultiheadAttention) and has_nested_query(args, kwargs):
+        warn_of_nested()
+        return _run_without_modes
+    return _run if mode.is_in_force() else partial(run_inside, mode())
+
+
+def _run(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return method(*args, **kwargs)
+
+
+def _run_without_modes(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with without_function_modes():
+        return method(*args, **kwargs)
+
+
+_run_without_layers = partial(run_outside, ModelLayers)
 
 
 @cache
@@ -121,7 +181,7 @@ def _may_be_differentiated(
 ) -> bool:
     if transforms_active() or forward_mode_active():
         return True
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or torch.jit.is_tracing():  # which compares with a no_grad run
         return False
     if module.training or not isinstance(module, LAYERS_WITH_A_FAST_PATH):
         return True

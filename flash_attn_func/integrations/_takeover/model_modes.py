@@ -20,7 +20,7 @@ _OUT_OF_REACH = (
     "{place}, and could not make its backward pass draw the same mask. Move the attention into a "
     "method of the model, or call the model inside `with replace_sdpa():`."
 )
-# A function that closes over a variable of this name enters that mode, and so in a rerun too.
+# A function that has a mode in a variable of this name enters that mode, and so in a rerun too.
 _ENTERED = "entered_mode"
 
 
@@ -40,7 +40,8 @@ class ModelMode(ExactLayers):
     def reach_reruns(self, has_dropout: bool = False) -> None:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
-            if _ENTERED in frame.f_code.co_freevars and self._comes_with(frame.f_locals[_ENTERED]):
+            has_mode = _ENTERED in frame.f_code.co_freevars or _ENTERED in frame.f_code.co_varnames
+            if has_mode and self._comes_with(frame.f_locals.get(_ENTERED)):
                 return
             for owner in rerun_owners(frame):
                 if owner is not None:

@@ -115,10 +115,11 @@ class OurSdpa(ExactLayers):
         ) and self.is_on():
             ours, dropout_position = scaled_dot_product_attention, _SDPA_DROPOUT_POSITION
         elif func is _torch_multi_head_attention and self.is_on():
-            if _has_other_handler(args, kwargs):
-                return NotImplemented
             if _argument(args, kwargs, _NEED_WEIGHTS_POSITION, "need_weights", True):
                 warn_of_bypass(_NEED_WEIGHTS)
+                return ExactLayers.__torch_function__(self, func, types, args, kwargs)
+            if _has_other_handler(args, kwargs):
+                return NotImplemented
             ours, dropout_position = _multi_head_attention, _DROPOUT_POSITION
         else:
             return ExactLayers.__torch_function__(self, func, types, args, kwargs)

@@ -12,6 +12,7 @@ from ..._interface.scalars import as_bool, describe
 from ..._settings import Block
 from .attachment import Reason, attach, reasons_of
 from .blocks import ExactBlock, SdpaBlock
+from .marking import set_marks
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -29,7 +30,8 @@ def replace_sdpa(model: Any = None, *, undo: bool = False) -> Any:
     `replace_sdpa(model)` holds from then on wherever the model, one of its modules or one of their
     methods runs: in any thread, in a checkpoint's rerun, under DDP, FSDP2, `functional_call` and
     `torch.compile`, and in a copy or a pickle of the model. It changes neither the `state_dict`
-    nor anything of torch's. A module that you add later is covered while the model calls it.
+    nor anything of torch's. A module that you add later is covered while the model calls it, and
+    so is a property or a generator method.
 
     `with replace_sdpa():` holds for whatever this thread runs in the block. Blocks nest, and end
     cleanly on an error. `@replace_sdpa()` decorates a function, a generator or a coroutine.
@@ -110,11 +112,12 @@ def _take_over(reason: Reason, block: Block, model: object, undo: object) -> Any
         return block if model is None else block(model)
     if _is_scripted(model):
         raise TypeError(f"model must not be TorchScript, which {reason} cannot reach")
-    taken_back = {reason, "func_attention"} if reason == "exact_derivatives" else {reason}
+    if undo and reason == "exact_derivatives":
+        set_marks(model, False)
     for module in model.modules():
         if not _is_scripted(module):
             reasons = reasons_of(module)
-            attach(module, reasons - taken_back if undo else reasons | {reason})
+            attach(module, reasons - {reason} if undo else reasons | {reason})
     return model
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from .._takeover.attachment import attach, reasons_of
+from .._takeover.marking import set_marks
 from .own_attention import explain_closed_lists, warn_of_own_attention
 
 
@@ -40,7 +40,4 @@ def _take_over(name: str, model: PreTrainedModel) -> None:
     """A model is exact as a whole if any of its parts has chosen us."""
     warn_of_own_attention(name, model)
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
-    is_ours = any(part.config._attn_implementation == name for part in parts)
-    for module in model.modules():
-        others = reasons_of(module) - {"func_attention"}
-        attach(module, others | {"func_attention"} if is_ours else others)
+    set_marks(model, any(part.config._attn_implementation == name for part in parts))

@@ -1,0 +1,42 @@
+"""Gives exact layers to a model whose owner only chose an attention implementation.
+
+Such a model should behave as ever when it is copied, exported or taken apart, which attributes that
+hide its methods cannot promise. So its modules get a mark, and their classes look for that.
+torch's own classes are left alone.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from ..._torch_internals.modules import CALL
+from .entering import for_class
+
+_MARK = "_has_exact_layers"
+_ORIGINAL = "_call_without_exact_layers"
+
+
+class _Mark:
+    """Unpickling one prepares the class too."""
+
+    def __init__(self, kind: type[nn.Module]) -> None:
+        self._kind = kind
+        if _MARK not in vars(kind):
+            method = getattr(kind, CALL)
+            method = getattr(method, _ORIGINAL, method)  # a base class may be prepared already
+            setattr(kind, _MARK, None)
+            setattr(kind, CALL, for_class(kind, method, _MARK))
+            setattr(getattr(kind, CALL), _ORIGINAL, method)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Mark, (self._kind,)
+
+
+def set_marks(model: nn.Module, is_marked: bool) -> None:
+    for module in model.modules():
+        if not is_marked:
+            vars(module).pop(_MARK, None)
+        elif not type(module).__module__.startswith("torch."):
+            vars(module)[_MARK] = _Mark(type(module))
