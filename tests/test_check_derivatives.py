@@ -1,11 +1,12 @@
 """`check_derivatives` finds planted faults, names them, and raises no false alarm."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import random
 import re
-from collections import UserDict
+from collections import UserDict, deque
 
 import pytest
 import torch
@@ -316,6 +317,52 @@ def test_it_leaves_whatever_the_call_reaches_as_it_was(x):
     check_derivatives(loss, x, history=history, generator=generator)
     assert_close([loss.model.state_dict(), generator.get_state()], before, rtol=0, atol=0)
     assert (loss.count, history, table().dtype) == (0, [], torch.float32)
+
+
+def test_only_the_argument_moves(x):
+    def f(z, target):
+        return (z.sin() - target.detach() - x.detach()).square()
+
+    assert check_derivatives(f, x, target=x).conclusive
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        return x * WRONG_SINE(self.weight)
+
+    encode = forward
+
+
+@pytest.mark.parametrize("name", ["forward", "encode"])
+def test_a_method_of_an_exact_model_has_its_parameters_varied(name, x):
+    model = exact_derivatives(Scaled())
+    assert "Sine.apply" in failures(getattr(model, name), x, order=1)["grad(f)"]
+
+
+def test_it_says_when_a_parameter_is_out_of_reach():
+    weight = nn.Parameter(torch.randn(8))
+    report = check_derivatives(functools.partial(WRONG_SINE, weight))
+    assert "cannot be varied" in str(report)
+    assert not report.conclusive
+
+
+def test_a_weight_that_a_call_edits_stays_as_it_was():
+    table = nn.Embedding(5, 4, max_norm=0.5).requires_grad_(False)
+    table.history = deque()
+    table.register_forward_hook(lambda module, args, out: module.history.append(out))
+    before = table.weight.clone()
+    with contextlib.suppress(AssertionError):  # torch.func refuses the edit
+        check_derivatives(lambda x: table(torch.arange(5)) * x, torch.randn(4), order=1)
+    assert torch.equal(table.weight, before)
+    assert not table.history
+
+
+def test_a_compiled_module_is_checked_uncompiled(x):
+    assert check_derivatives(torch.compile(network(), backend="eager"), x, order=1).conclusive
 
 
 def test_a_diffusers_model_keeps_its_config():

@@ -13,17 +13,23 @@ from torch import Tensor, nn
 from .._exact import ENTRIES_OF, REWRITTEN
 from .._interface.scalars import as_int, describe
 from .._torch_internals.interception import torch_sdpa
+from .._torch_internals.modules import uncompiled_module
 from . import report
 from .compositions import compositions
 from .culprits import find_culprits
 from .report import DerivativeReport
 from .subject import Subject, is_continuous
-from .surroundings import reachable, tensors_in
+from .surroundings import reachable, tensors_in, with_tensors
 from .trials import Outcome, Outcomes, Trial, Verdict, worst
 
 # All but the last trial move only the smallest tensors, up to this many elements. Those reach every
 # activation of a large model, for a small part of the time.
 _FEW_ELEMENTS = 2**20
+_OUT_OF_REACH = (
+    "Cannot tell, because f reaches a parameter in a way that cannot be varied, as through a "
+    "global, a default or a partial. Have it read the parameter from its module, or take it as an "
+    "argument."
+)
 _NOT_REPEATABLE = (
     "Cannot tell, because f gives other results at each call, even from one state of torch's "
     "generator. Turn off its dropout or other randomness, as with model.eval()."
@@ -42,7 +48,8 @@ def check_derivatives(
     It computes in float64, also where the code casts to a narrower type, and needs about ten times
     the memory of the parameters in float64. While it runs, copies stand in for the tensors in the
     model and the arguments, so no other thread should use them. Afterwards they and torch's
-    generators are as they were. Each run draws the same dropout masks.
+    generators are as they were, though not any global that `f` writes. Each run draws the same
+    dropout masks.
 
     Args:
         f: A module, or a function. It returns floating tensors, in any containers. A module's
@@ -75,6 +82,9 @@ def check_derivatives(
         raise TypeError(f"f must be a module or a function, got {describe(f)}")
     if (order := as_int("order", order)) < 1:
         raise ValueError(f"order must be at least 1, got {order}")
+    f = uncompiled_module(f)
+    # A closure or a keyword that refers to the same tensor must not move with the argument.
+    args = with_tensors(args, lambda x: x if isinstance(x, nn.Parameter) else x.detach())
     with torch.inference_mode(False), torch.enable_grad():
         # First as given, so that a bad call raises its own error, and a cache keeps its dtype.
         subject = Subject(f, (args, kwargs), _variables(f, args), in_float64=False)
@@ -87,12 +97,15 @@ def check_derivatives(
             subject = Subject(f, (args, kwargs), _variables(f, args), in_float64=True)
         except Exception as exception:
             obstacle = exception
+        if subject.has_missed_a_variable:
+            return DerivativeReport(_OUT_OF_REACH, conclusive=False)
         return _check(subject, order, obstacle)
 
 
 def _variables(f: Callable[..., Any], args: tuple[Any, ...]) -> list[Tensor]:
     variables = list(filter(is_continuous, tensors_in(args)))
-    if isinstance(getattr(f, "__self__", f), nn.Module) or not variables:
+    is_module = isinstance(getattr(f, "__self__", f), nn.Module)
+    if is_module or hasattr(f, "stands_for_a_method") or not variables:
         everything = reachable([f, args], into_code=True)
         parameters = [x for x in everything if isinstance(x, nn.Parameter) and is_continuous(x)]
         trained = [x for x in parameters if x.requires_grad]

@@ -15,7 +15,7 @@ from torch.overrides import resolve_name
 from .._settings import OurMode, run_inside
 from .compositions import Composition
 from .subject import Subject, is_continuous
-from .surroundings import tensors_in
+from .surroundings import tensors_in, with_tensors
 from .trials import Outcome, Outcomes, Trial, Verdict
 
 # Calls from inside these have been taken over already, and would not be if they were made again.
@@ -137,7 +137,7 @@ class _Recorder(OurMode):
         stops_gradients: bool,
         frames: list[FrameType],
     ) -> None:
-        kind = repr(_with_tensors(arguments, lambda x: (x.shape, x.stride(), x.requires_grad)))
+        kind = repr(with_tensors(arguments, lambda x: (x.shape, x.stride(), x.requires_grad)))
         key = name + self._place(frames) if stops_gradients else (name, kind)
         if key not in self.operations:
             tensors = filter(is_continuous, tensors_in(arguments))
@@ -172,15 +172,7 @@ def _copied(arguments: Any) -> Any:
             else x.detach().clone().requires_grad_(x.requires_grad)
         )
 
-    return _with_tensors(arguments, copy)
-
-
-def _with_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)([_with_tensors(item, change) for item in value])
-    if type(value) is dict:
-        return {key: _with_tensors(item, change) for key, item in value.items()}
-    return change(value) if isinstance(value, Tensor) else value
+    return with_tensors(arguments, copy)
 
 
 def _as_result(result: object, args: Sequence[Any]) -> object:

@@ -13,6 +13,8 @@ from .._settings import run_inside
 from .surroundings import Surroundings, tensors_in
 from .widening import InFloat64, widened
 
+_LARGEST_STATE = 2**20  # elements
+
 Values = Sequence[Tensor]
 
 
@@ -35,18 +37,20 @@ class Subject:
         self._call: list[Any] = [function, list(arguments[0]), dict(arguments[1])]
         self.surroundings = Surroundings(self._call)
         self._copies = {id(x): self._copy(x) for x in self.surroundings.tensors}
-        self._keys = list(dict.fromkeys(map(id, variables)))
+        self._keys = dict.fromkeys(map(id, variables))
         self._statistics = {
             id(buffer)
             for module in self.surroundings.modules
             for name, buffer in module.named_buffers(recurse=False)
             if name in ("running_mean", "running_var")
         }
-        self.point = [_as_real(self._copies[key]) for key in self._keys]
+        self._originals_met: set[int] = set()
+        self.point = [_as_real(self._copies[key].detach()) for key in self._keys]
         with self.surroundings.restored():
             before = self.surroundings.generator_states()
             self.results = [y.detach() for y in self.outputs(self.point)]
             after = self.surroundings.generator_states()
+        self.has_missed_a_variable = bool(self._originals_met)
         self.is_random = not all(map(torch.equal, before, after))
 
     @cached_property
@@ -56,7 +60,18 @@ class Subject:
 
     def _copy(self, tensor: Tensor) -> Tensor:
         copy = widened(tensor.detach()) if self.in_float64 else tensor.detach()
-        return copy.clone() if copy.is_inference() else copy
+        copy = copy.clone() if copy.dtype is tensor.dtype else copy
+        return nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
+
+    def _may_be_edited(self, original: Tensor) -> bool:
+        """A large constant is taken not to be, and would make f unrepeatable if it were."""
+        if isinstance(original, nn.Parameter):
+            return False
+        return id(original) in self._keys or original.numel() <= _LARGEST_STATE
+
+    def _watch(self, tensor: Tensor) -> None:
+        if id(tensor) in self._keys:
+            self._originals_met.add(id(tensor))
 
     def outputs(self, values: Values) -> list[Tensor]:
         """Call this inside `surroundings.restored()`."""
@@ -67,12 +82,12 @@ class Subject:
             key = id(original)
             if key in self._statistics:  # under vmap, each sample updates its own
                 tensors[key] = tensors[key] + values[0].detach().new_zeros(()).to(tensors[key])
-            elif not isinstance(original, nn.Parameter):  # it may be edited in place
+            elif self._may_be_edited(original):
                 tensors[key] = tensors[key].clone()
         self.surroundings.substitute(lambda original: tensors[id(original)])
         function, args, kwargs = self._call
         if self.in_float64:
-            results = run_inside(InFloat64(), function, *args, **kwargs)
+            results = run_inside(InFloat64(self._watch), function, *args, **kwargs)
         else:
             results = function(*args, **kwargs)
         return [_as_real(y) for y in tensors_in(results) if is_continuous(y)]

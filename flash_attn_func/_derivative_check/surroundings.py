@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,16 +13,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 _MOST_ITEMS = 10_000  # a longer collection is a data set or a vocabulary
 
 
 def reachable(root: object, *, into_code: bool) -> Iterator[Any]:
     """Each object once, through collections and attributes; if asked, modules and functions too."""
-    waiting, seen = [root], {}
+    waiting: list[Any] = [root]
+    seen = {}
     while waiting:
         value = waiting.pop()
-        if id(value) in seen or isinstance(value, (type, ModuleType, str)):
+        if id(value) in seen or isinstance(value, (type, ModuleType, str)) or is_lazy(value):
             continue
         seen[id(value)] = value
         yield value
@@ -31,6 +34,14 @@ def reachable(root: object, *, into_code: bool) -> Iterator[Any]:
 
 def tensors_in(value: object) -> list[Tensor]:
     return [x for x in reachable(value, into_code=False) if isinstance(x, Tensor)]
+
+
+def with_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([with_tensors(item, change) for item in value])
+    if type(value) is dict:
+        return {key: with_tensors(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, Tensor) else value
 
 
 def _references(value: Any) -> list[object]:
@@ -95,6 +106,7 @@ class Surroundings:
             for x in found
             if isinstance(x, CellType) or (isinstance(x, (dict, list)) and len(x) <= _MOST_ITEMS)
         ]
+        self._collections = [(x, list(x)) for x in found if isinstance(x, (set, deque))]
         self._devices = {x.device for x in self.tensors if x.device.type not in ("cpu", "meta")}
 
     def substitute(self, replacement: Callable[[Tensor], Tensor]) -> None:
@@ -126,6 +138,9 @@ class Surroundings:
             yield
 
     def _put_back(self) -> None:
+        for collection, items in self._collections:
+            collection.clear()
+            (collection.update if isinstance(collection, set) else collection.extend)(items)
         for container, contents in self._containers:
             now = _contents(container)
             if list(now) == list(contents) or isinstance(container, CellType):

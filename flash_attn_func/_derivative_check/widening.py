@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,8 +30,16 @@ def widened(value: Any) -> Any:
 
 
 class InFloat64(OurMode):
+    def __init__(self, watch: Callable[[Tensor], None]) -> None:
+        """`watch` is shown each tensor that a call is given directly."""
+        super().__init__()
+        self._watch = watch
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Tensor):
+                self._watch(value)
         if name in _AS_THEY_ARE:
             return func(*args, **kwargs)
         if name in _CASTS or (name == "type" and _NARROW_TYPES.search(str(args[1:]))):

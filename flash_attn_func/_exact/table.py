@@ -71,7 +71,10 @@ _ALL_BUT_REVERSE_OVER_DUAL = "[DL]?[FR]*"
 _RUNNING = (3, 4, "running_mean", "running_var")
 
 _LAYER_NORMS = "layer_norm native_layer_norm"
-_BATCH_NORMS = "batch_norm native_batch_norm _batch_norm_impl_index _native_batch_norm_legit"
+_BATCH_NORMS = (
+    "batch_norm native_batch_norm _batch_norm_impl_index _native_batch_norm_legit "
+    "_native_batch_norm_legit_functional"
+)
 _TRANSPOSED = "conv_transpose1d conv_transpose2d conv_transpose3d"
 
 _Misleading = partial(Layer, misleads=True)

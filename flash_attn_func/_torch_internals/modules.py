@@ -23,6 +23,11 @@ def module_being_called(default: Any) -> Any:
     return frame.f_locals["self"] if frame.f_code is _MODULE_CALL else default
 
 
+def uncompiled_module(function: Any) -> Any:
+    """What `torch.compile` has wrapped, if this is such a module."""
+    return getattr(function, "_orig_mod", function)
+
+
 def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
     """Without its handle, which would not follow a copy of the module."""
     for key in [key for key, value in module._forward_pre_hooks.items() if value is hook]:

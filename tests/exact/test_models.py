@@ -61,8 +61,10 @@ def test_func_attention_trains_to_the_same_bits_without_exact_layers(name):
 
 
 def is_exact(model):
-    block, x = model.transformer.h[0], torch.randn(1, 2, 16, dtype=torch.float64)
-    return not wrong_orders(lambda x: block(x).sin().sum(), x, ["RF"])
+    body, x = model.transformer, torch.randn(1, 2, 16, dtype=torch.float64)
+    parts = body.h[0], body.ln_f, lambda x: body.forward(inputs_embeds=x)[0]
+    (answer,) = {not wrong_orders(lambda x, f=f: f(x).sin().sum(), x, ["RF"]) for f in parts}
+    return answer
 
 
 def test_func_attention_is_exact_in_its_parts_and_copies_and_only_while_it_is_chosen():

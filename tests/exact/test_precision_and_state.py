@@ -198,6 +198,21 @@ def test_a_traced_forward_pass_keeps_its_gradient():
     assert_close(torch.autograd.grad(graph(x), x), torch.autograd.grad(norm_loss(x), x))
 
 
+def test_a_decomposed_batch_norm():
+    x = randn(5, 3)
+    program = torch.export.export(nn.BatchNorm1d(3).double(), (x,)).run_decompositions({})
+    module = exact_derivatives(program.module())
+
+    def loss(x):
+        buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        return (func.functional_call(module, buffers, x) + 0.3).sin().sum()
+
+    expected = exact_derivatives(
+        lambda x: (F.batch_norm(x, None, None, training=True) + 0.3).sin().sum()
+    )
+    assert_close(*[derivative(f, "RF", directions_for(x))(x) for f in (loss, expected)])
+
+
 def test_an_exported_program_holds_torchs_layer_and_can_be_made_exact():
     model = exact_derivatives(nn.Sequential(nn.Linear(5, 5), nn.LayerNorm(5)).double())
     x = randn(3, 5)

@@ -166,6 +166,13 @@ def test_a_stored_method_is_copied_with_its_module(x):
     assert twin.part.linear.weight.grad is not None
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_another_method_is_copied_with_its_module_in_any_order(duplicate):
+    model = exact_derivatives(Part())
+    encode, twin = duplicate([model.encode, replace_sdpa(model)])
+    assert encode._owner() is twin
+
+
 def test_a_module_that_takes_the_dict_of_another_runs_itself(x):
     class Other(Part):
         def forward(self, x):

@@ -11,7 +11,7 @@ import copy
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, update_wrapper
 from types import FunctionType
 from typing import Any, Literal
 
@@ -23,7 +23,7 @@ from .entering import LIBRARIES, for_instance
 from .fast_path import leave_when_compiled
 from .model_modes import ModelLayers, ModelSdpa
 
-Reason = Literal["replace_sdpa", "exact_derivatives"]
+Reason = Literal["replace_sdpa", "exact_derivatives", "func_attention"]
 Reasons = frozenset[Reason]
 
 _PLACE = "__reduce_ex__"  # of the attachment itself, where `copy` and `pickle` will call it
@@ -52,9 +52,10 @@ def _set_attributes(module: nn.Module, reasons: Reasons) -> nn.Module:
     if reasons_of(module):
         attributes.pop(_PLACE).take_off(attributes)
     if reasons:
+        names = [CALL] if reasons == {"func_attention"} else [CALL, *_methods(type(module))]
         hidden = {
             name: attributes.pop(name, None)
-            for name in dict.fromkeys([CALL, *_methods(type(module))])
+            for name in dict.fromkeys(names)
             if name not in attributes or callable(attributes[name])
         }
         attachment = _Attachment(module, reasons, hidden)
@@ -77,6 +78,30 @@ def _methods(kind: type[nn.Module]) -> Iterator[str]:
             yield name
 
 
+def _function(module: nn.Module, name: str, reasons: Reasons, hidden: Any) -> Callable[..., Any]:
+    mode = ModelSdpa if "replace_sdpa" in reasons else ModelLayers
+    return for_instance(mode, module, name, hidden, partial(_set_attributes, reasons=reasons))
+
+
+class _Method:
+    """Unlike a function, this is copied and pickled with its module, wherever it is stored.
+
+    `forward` cannot be one, or Dynamo would compile each of a model's blocks anew.
+    """
+
+    def __init__(self, module: nn.Module, name: str, reasons: Reasons, hidden: Any) -> None:
+        self._owner, self._recipe = weakref.ref(module), (name, reasons, hidden)
+        self._function = _function(module, name, reasons, hidden)
+        update_wrapper(self, self._function)
+        self.__code__ = self._function.__code__  # which torch.compile asks for
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Method, (self._owner(), *self._recipe)
+
+
 class _Attachment:
     """One module's functions. It sees to it that any copy of the module gets its own."""
 
@@ -84,10 +109,9 @@ class _Attachment:
         """`hidden` has each method's name, with what the instance had by that name, or None."""
         self.reasons, self._hidden = reasons, hidden
         self._owner: Callable[[], Any] = weakref.ref(module)
-        mode = ModelSdpa if "replace_sdpa" in reasons else ModelLayers
-        adopt = partial(_set_attributes, reasons=reasons)
-        self.functions = {
-            name: for_instance(mode, module, name, own, adopt) for name, own in hidden.items()
+        self.functions: dict[str, Callable[..., Any]] = {
+            name: (_function if name in (CALL, "forward") else _Method)(module, name, reasons, own)
+            for name, own in hidden.items()
         }
         # nn.DataParallel and torch.fx make their copies in ways of their own.
         for name in [REPLICATE, "__deepcopy__"] if isinstance(module, GraphModule) else [REPLICATE]:

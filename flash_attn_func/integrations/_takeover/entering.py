@@ -77,6 +77,7 @@ def for_instance(
     look_up()
     enter.__code__ = _own_code(enter.__code__, f"{type(module).__name__}_{name}")
     enter.__name__, enter.__qualname__ = name, f"{type(module).__name__}.{name}"
+    vars(enter)["stands_for_a_method"] = True
     if hidden is not None:
         vars(enter)["__wrapped__"] = hidden
     elif name != CALL:

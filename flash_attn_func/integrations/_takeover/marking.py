@@ -2,7 +2,7 @@
 
 Such a model should behave as ever when it is copied, exported or taken apart, which attributes that
 hide its methods cannot promise. So its modules get a mark, and their classes look for that.
-torch's own classes are left alone.
+torch's own classes are left alone, and only the call of each of its norms is hidden.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from ..._torch_internals.modules import CALL
+from .attachment import attach, reasons_of
 from .entering import for_class
 
 _MARK = "_has_exact_layers"
@@ -36,7 +37,12 @@ class _Mark:
 
 def set_marks(model: nn.Module, is_marked: bool) -> None:
     for module in model.modules():
-        if not is_marked:
+        kind = type(module)
+        is_torchs = kind.__module__.startswith("torch.")
+        if is_torchs and "Norm" in kind.__name__:
+            others = reasons_of(module) - {"func_attention"}
+            attach(module, others | {"func_attention"} if is_marked else others)
+        elif is_marked and not is_torchs:
+            vars(module)[_MARK] = _Mark(kind)
+        else:
             vars(module).pop(_MARK, None)
-        elif not type(module).__module__.startswith("torch."):
-            vars(module)[_MARK] = _Mark(type(module))
