@@ -106,7 +106,9 @@ class _Recorder(OurMode):
         super().__init__()
         self.operations: dict[object, Operation] = {}
         self._names, self._still = names, still
-        self._functions = dict(_forward_codes(torch.autograd.Function))
+        self._functions: dict[CodeType, list[Any]] = {}  # those from one factory share their code
+        for code, function in _forward_codes(torch.autograd.Function):
+            self._functions.setdefault(code, []).append(function)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -114,9 +116,11 @@ class _Recorder(OurMode):
         if any(_module_name(frame).startswith(_EXACT_LAYERS) for frame in frames):
             return func(*args, **kwargs)
         for depth in reversed(range(len(frames))):
-            if (function := self._functions.get(frames[depth].f_code)) is not None:
-                name, given = f"{function.__name__}.apply", _copied(_arguments(frames[depth]))
-                self._note(name, function.apply, (given, {}), False, frames[depth:])
+            if (functions := self._functions.get(frames[depth].f_code)) is not None:
+                given = _copied(_arguments(frames[depth]))
+                for function in functions:
+                    name = f"{function.__name__}.apply"
+                    self._note(name, function.apply, (given, {}), False, frames[depth:])
                 return func(*args, **kwargs)
         if not any(x.requires_grad for x in tensors_in([args, kwargs])):
             return func(*args, **kwargs)
@@ -138,7 +142,7 @@ class _Recorder(OurMode):
         frames: list[FrameType],
     ) -> None:
         kind = repr(with_tensors(arguments, lambda x: (x.shape, x.stride(), x.requires_grad)))
-        key = name + self._place(frames) if stops_gradients else (name, kind)
+        key = name + self._place(frames) if stops_gradients else (name, kind, _owner(function))
         if key not in self.operations:
             tensors = filter(is_continuous, tensors_in(arguments))
             variables = [x for x in tensors if x.requires_grad and id(x) not in self._still]
@@ -160,6 +164,11 @@ def users_line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
         if _module_name(frame).split(".")[0] not in _NOT_THE_USERS:
             return f", at {frame.f_code.co_filename}:{line}"
     return ""
+
+
+def _owner(function: Callable[..., Any]) -> object:
+    owner = getattr(function, "__self__", None)
+    return owner if isinstance(owner, type) else None
 
 
 def _copied(arguments: Any) -> Any:

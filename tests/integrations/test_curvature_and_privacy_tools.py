@@ -59,17 +59,40 @@ def assert_same_through_our_operators(compute):
         torch.testing.assert_close(actual, compute(), rtol=1e-9, atol=1e-11)
 
 
-@pytest.mark.parametrize("operator", ["HessianLinearOperator", "GGNLinearOperator"])
-def test_curvlinops(operator):
+def curvature_problem():
+    model = classifier(lambda: nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=True)).eval()
+    size = sum(p.numel() for p in model.parameters())
+    return model, [batch(), batch()], torch.randn(size, 3, dtype=torch.float64)
+
+
+def curvlinops_product(operator):
     import curvlinops
 
-    def product():
-        model = classifier(lambda: nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=True))
-        parameters, data = list(model.eval().parameters()), [batch(), batch()]
-        matrix = getattr(curvlinops, operator)(model, nn.CrossEntropyLoss(), parameters, data)
-        return matrix @ torch.randn(matrix.shape[1], 3, dtype=torch.float64)
+    model, data, vectors = curvature_problem()
+    build = getattr(curvlinops, operator)
+    return build(model, nn.CrossEntropyLoss(), list(model.parameters()), data) @ vectors
 
-    assert_same_through_our_operators(product)
+
+def test_curvlinops_ggn():
+    assert_same_through_our_operators(lambda: curvlinops_product("GGNLinearOperator"))
+
+
+def test_curvlinops_hessian():
+    """It takes jvp(jacrev), which torch alone gets wrong in a LayerNorm's weight. Double backward
+    is right there."""
+    with replace_sdpa(), Calls() as calls:
+        actual = curvlinops_product("HessianLinearOperator")
+    assert calls.counts
+    model, data, vectors = curvature_problem()
+    parameters = list(model.parameters())
+    with unfused():
+        loss = sum(F.cross_entropy(model(x), y) for x, y in data) / len(data)
+    gradient = torch.cat(
+        [g.flatten() for g in torch.autograd.grad(loss, parameters, create_graph=True)]
+    )
+    products = [torch.autograd.grad(gradient, parameters, v, retain_graph=True) for v in vectors.T]
+    expected = torch.stack([torch.cat([p.flatten() for p in parts]) for parts in products], 1)
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-11)
 
 
 @pytest.mark.parametrize(
