@@ -42,6 +42,19 @@ def _penalty_step(model, x):
     return _gradients(slope.square().sum(), model)
 
 
+def _per_sample_gradients(model, x):
+    return [func.vmap(func.grad(partial(_loss, model)))(x[:, None])]
+
+
+def _detached_per_sample_gradients(model, x):
+    return _per_sample_gradients(model.requires_grad_(False), x)
+
+
+def _hvp(model, x):
+    with torch.no_grad():
+        return [func.jvp(func.grad(partial(_loss, model)), (x,), (x.cos(),))[1]]
+
+
 def _backward_through_jvp(model, x):
     """Returns the value, as torch's own gradient is wrong."""
     value, tangent = func.jvp(partial(_loss, model), (x,), (x.cos(),))
@@ -99,8 +112,11 @@ FIRST_ORDER = [
     _row("BERT on SDPA, step, batch 1", 1.03, _step, 1, "sdpa"),
     _row("BERT of width 128, inference, batch 1", None, _inference, 1, sizes=SMALL),
     _row("BERT of width 128, step, batch 1", None, _step, 1, sizes=SMALL),
+    _row("BERT, vmap(grad), detached parameters", 1.03, _detached_per_sample_gradients, 2),
+    _row("BERT, vmap(grad), parameters that require grad", 1.03, _per_sample_gradients, 2),
 ]
 HIGHER_ORDERS = [
+    _row("BERT, HVP in its input, batch 1", None, _hvp, 1),
     _row("BERT, gradient penalty, batch 1", None, _penalty_step, 1),
     _row("BERT, backward through a jvp, batch 1", None, _backward_through_jvp, 1),
 ]
