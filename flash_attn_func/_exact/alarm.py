@@ -21,6 +21,7 @@ from .._torch_internals import (
     backward_will_reach,
     forward_mode_active,
     innermost,
+    is_ordinary_type,
     transform_order,
     transform_stack,
     wrapped_layers,
@@ -49,7 +50,8 @@ def warn_at_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     order = transform_order()
     if not (len(order) > 1 or forward_mode_active()) or "?" in order or is_tracing():
         return
-    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    values = *args, *kwargs.values()
+    tensors = [x for x in values if isinstance(x, Tensor) and is_ordinary_type(innermost(x))]
     if len(order) > 1:
         nodes = [layer.grad_fn for x in tensors for layer in wrapped_layers(x)]
         _warn_of_nodes(nodes, _wrong_nodes(order), lambda node: True)

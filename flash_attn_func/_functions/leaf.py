@@ -74,7 +74,8 @@ def leaf(function: Function) -> Function:
             return uncompiled(route, args, kwargs)
         if (modes := function_modes()) and any(isinstance(mode, OurMode) for mode in modes):
             return run_outside(OurMode, unwrap, args, kwargs)
-        warn_at_call(args, kwargs)
+        if this_thread.settings.sdpa is None:  # whose mode is off while it calls us
+            warn_at_call(args, kwargs)
         return unwrap(args, kwargs)
 
     def unwrap(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

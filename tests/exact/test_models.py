@@ -13,6 +13,8 @@ from ..support.differences import SECOND_ORDERS, THIRD_ORDERS, wrong_orders
 from ..support.models import model_pair
 from .models import OTHERS, TRANSFORMERS, build, loss_of_parameters
 
+pytestmark = pytest.mark.filterwarnings("error:.*wrong higher derivatives")
+
 ORDERS = [*SECOND_ORDERS, *THIRD_ORDERS, "AF", "AAA", "FJ", "RV"]
 
 

@@ -441,3 +441,10 @@ def test_bad_arguments(take_over):
             take_over(model)
     with pytest.raises(TypeError, match=r"model must be an nn\.Module, got"):
         take_over(undo=True)
+
+    class OnlyCalled(nn.Module):
+        def __call__(self, x):
+            return attend(x)
+
+    with pytest.raises(TypeError, match="OnlyCalled has only a __call__"):
+        take_over(OnlyCalled())
