@@ -365,6 +365,16 @@ def test_a_compiled_module_is_checked_uncompiled(x):
     assert check_derivatives(torch.compile(network(), backend="eager"), x, order=1).conclusive
 
 
+def test_a_wrapper_that_forwards_attributes_to_a_compiled_module_is_itself_checked(x):
+    class Wrapper(nn.Module):
+        _orig_mod = nn.Linear(8, 8)
+
+        def forward(self, x):
+            return WRONG_SINE(x)
+
+    assert "Sine.apply" in failures(Wrapper(), x, order=1)["grad(f)"]
+
+
 def test_a_diffusers_model_keeps_its_config():
     model, latents, conditions = dit()
     config = dict(model.config)

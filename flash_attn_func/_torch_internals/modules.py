@@ -24,8 +24,11 @@ def module_being_called(default: Any) -> Any:
 
 
 def uncompiled_module(function: Any) -> Any:
-    """What `torch.compile` has wrapped, if this is such a module."""
-    return getattr(function, "_orig_mod", function)
+    """What `torch.compile` has wrapped, if this is such a module and it adds no hook."""
+    if type(function).__name__ != "OptimizedModule":
+        return function
+    has_hooks = any(hooks for name, hooks in vars(function).items() if name.endswith("_hooks"))
+    return function if has_hooks else function._orig_mod
 
 
 def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:

@@ -161,6 +161,8 @@ def unrecorded() -> AbstractContextManager[Any]:
 
 def is_dual(tensor: Tensor) -> bool:
     """Whether it has a tangent from `torch.autograd.forward_ad`, beneath any of torch.func's."""
+    if not _forward_grad_enabled():  # as in a torch.cond, where the question would fail
+        return False
     with outside_transforms(), unrecorded():  # vmap over a graph would fail on this question
         return _unpack_dual(innermost(tensor), 0)[1] is not None
 

@@ -192,6 +192,31 @@ def test_compiled(order, backend):
         assert_close(actual, derivative(norm_loss, "F" * len(order), directions)(x))
 
 
+# torch 2.6 lets no model enter a mode inside a cond.
+@pytest.mark.parametrize("is_compiled", [False, True] if torch.__version__ >= "2.13" else [True])
+def test_a_norm_inside_cond(is_compiled):
+    norm, x = nn.LayerNorm(8), torch.rand(2, 8, requires_grad=True)
+
+    def branched(x):
+        return torch.cond(x.sum() > 0, lambda x: norm(x), lambda x: x.sin(), (x,))
+
+    def value_and_gradient(function):
+        out = function(x)
+        return out, torch.autograd.grad(out.sin().sum(), x)
+
+    expected = value_and_gradient(norm)
+    torch.compiler.reset()
+    if is_compiled:
+        with replace_sdpa():
+            actual = value_and_gradient(
+                torch.compile(branched, backend="aot_eager", fullgraph=True)
+            )
+    else:
+        exact_derivatives(norm)
+        actual = value_and_gradient(branched)
+    assert_close(actual, expected)
+
+
 def test_a_traced_forward_pass_keeps_its_gradient():
     x = randn(3, 5, requires_grad=True)
     graph = make_fx(exact_derivatives(norm_loss))(x)

@@ -406,6 +406,11 @@ def test_a_compiled_torch_layer_leaves_its_fast_path(training):
     assert "heads_first_attention" in code
 
 
+def test_a_model_that_is_compiled_already(x):
+    model = replace_sdpa(torch.compile(Part().double(), backend="eager"))
+    assert_taken_over(model._orig_mod, x)
+
+
 def test_a_graph_break_inside(x):
     def broken(x):
         x = attend(x)

@@ -113,7 +113,8 @@ def _take_over(reason: Reason, block: Block, model: object, undo: object) -> Any
     if _is_scripted(model):
         raise TypeError(f"model must not be TorchScript, which {reason} cannot reach")
     kind = type(model)
-    if not undo and kind.forward is nn.Module.forward and kind.__call__ is not nn.Module.__call__:
+    has_forward = kind.forward is not nn.Module.forward or "forward" in vars(model)
+    if not (undo or has_forward) and kind.__call__ is not nn.Module.__call__:
         raise TypeError(
             f"model must compute in forward, but {kind.__name__} has only a __call__, which "
             f"{reason}(model) cannot reach; call it inside `with {reason}():`"
