@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._problem import is_autocasting
 from .table import Arguments, Layer
 
 # Other names that torch accepts for the formulas' parameters.
@@ -50,8 +51,7 @@ class Call:
             for place, value in arguments.items()
         }
         self._device = arguments[self._places[0]].device.type
-        self._has_autocast = torch.amp.is_autocast_available(self._device)
-        is_casting = self._has_autocast and torch.is_autocast_enabled(self._device)
+        is_casting = is_autocasting(self._device)
         self._cast_to = torch.get_autocast_dtype(self._device) if is_casting else None
 
     def fused(self, *operands: Tensor) -> tuple[Tensor, ...]:
@@ -75,9 +75,7 @@ class Call:
         return self._constants | dict(zip(self._places, operands, strict=True))
 
     def _autocast(self, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-        if not self._has_autocast or (
-            dtype is None and not torch.is_autocast_enabled(self._device)
-        ):
+        if dtype is None and not is_autocasting(self._device):
             return nullcontext()
         return torch.autocast(self._device, dtype, enabled=dtype is not None, cache_enabled=False)
 

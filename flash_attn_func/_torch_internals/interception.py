@@ -116,9 +116,7 @@ def keep_rerun(keep: Wrap, owner: Any) -> None:
     if isinstance(owner, _Frame):
         owner.recompute_fn = keep(owner.recompute_fn)
         return
-    if issubclass(
-        getattr(owner, "_forward_cls", object), LeanFunction
-    ):  # ours, which reruns nothing
+    if issubclass(getattr(owner, "_forward_cls", object), LeanFunction):  # ours rerun nothing
         return
     for name in ("apply", "apply_boxed"):
         if hasattr(_Node, name):
