@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import re
 import sys
 import threading
 import warnings
@@ -60,26 +61,29 @@ def patch_flash_attn(*, flash_attn_3: bool | None = None) -> FlashAttnPatch:
     - Where flash-attn works, its own modules, such as `MHA`, call ours too. Its CUDA kernels still
       do the work wherever they can, and its `_flash_attn_*` passes stay.
     - Where it is absent, `flash_attn` and its `flash_attn_interface`, `bert_padding` and
-      `layers.rotary` import as stand-ins. Any other name raises an error that says we lack it.
+      `layers.rotary` import as stand-ins. Its other modules are missing.
     - Where its binary will not load, its other Python modules also load on top of the stand-ins.
 
-    The patch installs no package metadata. Without flash-attn, transformers'
-    `is_flash_attn_2_available()` therefore stays false, and a model that asks takes its other path.
+    Code that uses flash-attn whenever it imports will therefore call ours, as flash-attn 2.8.3. The
+    patch installs no package metadata, so without flash-attn, transformers'
+    `is_flash_attn_2_available()` stays false, and a model that asks takes its other path.
 
     Where FlashAttention-3 works, only its three functions that have a backward pass are replaced.
-    Before flash-attention 2.8.2 those always returned (out, lse), for which ours need
-    `return_attn_probs=True`, so such a release is left alone, with a warning. For code that expects
-    the pair, and uses `flash_attn` if `flash_attn_interface` is missing, pass `flash_attn_3=False`.
+    Before flash-attention 2.8.2 those always returned (out, lse), so such a release is left alone,
+    with a warning.
 
     Args:
-        flash_attn_3: Do the same for FlashAttention-3's `flash_attn_interface`, also under the
-            package `flash_attn_3`. Many libraries prefer that module once it imports, and drop
-            dropout or windows there. So by default it gets a stand-in only where flash-attn needs
-            one too.
+        flash_attn_3: By default, FlashAttention-3 is patched if it works, and otherwise stays
+            missing. False leaves it alone. True also stands in for its `flash_attn_interface`, and
+            for the package `flash_attn_3`. Many libraries prefer that module once it imports, so
+            first check that they do not expect the older (out, lse), or drop dropout there.
 
     Returns:
         An object whose `remove()` undoes the patch. As a `with` block, it restores the state that
         it found.
+
+    Raises:
+        RuntimeError: For a flash-attn before 2.1, where `causal` has another meaning.
 
     Example:
         >>> with patch_flash_attn():
@@ -91,8 +95,7 @@ def patch_flash_attn(*, flash_attn_3: bool | None = None) -> FlashAttnPatch:
     with _lock:
         added = _apply(_patch_fa2)
         if flash_attn_3 is None:
-            fa2_works = bool(flash_attn_2.patched_functions)
-            flash_attn_3 = not fa2_works or _imported("flash_attn_interface") is not None
+            flash_attn_3 = _imported("flash_attn_interface") is not None
         if flash_attn_3:
             added += _apply(_patch_fa3)
     return FlashAttnPatch(added)
@@ -116,6 +119,12 @@ def _patch_fa2() -> Undo:
     flash_attn_2.unavailable()  # the back end keeps this verdict, which is on the real package
     if _imported("flash_attn.flash_attn_interface") is None:
         return _stand_in_for_fa2().remove
+    version = getattr(_imported("flash_attn"), "__version__", _VERSION)
+    if version.startswith(("0.", "1.", "2.0.")):
+        raise RuntimeError(
+            f"patch_flash_attn() cannot replace flash-attn {version}, whose causal mask is aligned "
+            "at the top left where ours is at the bottom right. Upgrade it to 2.1, or uninstall it"
+        )
     pairs = []
     for name, ours in _OUR_MODULES.items():
         # None if it lacks Triton or einops, and then no other code can import it either.
@@ -187,9 +196,10 @@ def _may_always_return_lse(interface: ModuleType) -> bool:
     if "return_attn_probs" in inspect.signature(interface.flash_attn_func).parameters:
         return False
     try:
-        return "return out, softmax_lse" in inspect.getsource(interface.FlashAttnFunc.forward)
+        source = inspect.getsource(interface.FlashAttnFunc.forward)
     except (AttributeError, OSError, TypeError):
         return True
+    return re.findall(r"^ *return\b.*", source, re.MULTILINE) != ["        return out"]
 
 
 def _replace(pairs: Pairs, packages: tuple[str, ...]) -> Undo:

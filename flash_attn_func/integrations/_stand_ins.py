@@ -26,12 +26,9 @@ class StandIns:
         for name, module in self._before.items():
             if name not in contents and name.rpartition(".")[0] in contents and module is not None:
                 _register(name, module)
-        sys.meta_path.append(self)
 
     def remove(self) -> None:
         """Also forgets the package's modules that were imported meanwhile, as they hold ours."""
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
         for name, module in self._imported().items():
             del sys.modules[name]
             parent, _, child = name.rpartition(".")
@@ -40,19 +37,12 @@ class StandIns:
                 del siblings[child]
         sys.modules.update(self._before)
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """As the last finder, this is asked only for what no other has."""
-        if name.partition(".")[0] in self._roots:
-            # Given a `name`, `from module import x` would swap this for a message of Python's.
-            raise ModuleNotFoundError(_lacks(name))
-
     def _imported(self) -> dict[str, ModuleType]:
         modules = sys.modules.copy()
         return {name: m for name, m in modules.items() if name.partition(".")[0] in self._roots}
 
 
 def _stand_in(name: str, attributes: Mapping[str, Any]) -> ModuleType:
-    # Each is a package, so that importing a missing attribute from it reaches `find_spec`.
     spec = ModuleSpec(name, None, origin="a stand-in from flash_attn_func", is_package=True)
     parent = name.rpartition(".")[0]
     installed = PathFinder.find_spec(name, sys.modules[parent].__path__ if parent else None)
@@ -71,12 +61,8 @@ def _register(name: str, module: ModuleType) -> None:
 
 
 def _missing_attribute(module: str, name: str) -> NoReturn:
-    raise AttributeError(_lacks(f"{module}.{name}"))
-
-
-def _lacks(name: str) -> str:
-    return (
-        f"flash_attn_func does not provide {name}. patch_flash_attn() stands in for "
-        f"{name.partition('.')[0]}, which cannot be imported here, with its attention, padding and "
-        "rotary functions only"
+    raise AttributeError(
+        f"flash_attn_func does not provide {module}.{name}. patch_flash_attn() stands in for "
+        f"{module.partition('.')[0]}, which cannot be imported here, with its attention, padding "
+        "and rotary functions only"
     )

@@ -143,8 +143,17 @@ def test_a_flash_attn_3_that_works(launches, monkeypatch):
     assert vars(theirs) == before
 
 
-def forward_that_returns_a_pair(out, softmax_lse):
-    return out, softmax_lse
+def test_a_flash_attn_with_another_causal_mask_is_refused(launches, monkeypatch):
+    before = namespaces()
+    with monkeypatch.context() as patch:
+        patch.setattr("flash_attn.__version__", "2.0.9")
+        with pytest.raises(RuntimeError, match=r"flash-attn 2\.0\.9, whose causal mask"):
+            fa.patch_flash_attn()
+    assert namespaces() == before
+
+
+def forward_that_returns_a_pair(out, lse):
+    return out, lse
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_a_model_file_loads_and_runs_without_flash_attn(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("broken")
 def test_names_resolve_to_ours():
-    with fa.patch_flash_attn():
+    with fa.patch_flash_attn(flash_attn_3=True):
         import flash_attn.layers.rotary
         import flash_attn_interface as hopper
         from flash_attn.flash_attn_interface import _flash_attn_varlen_backward
@@ -77,19 +77,15 @@ def test_names_resolve_to_ours():
 
 
 @pytest.mark.usefixtures("broken")
-@pytest.mark.parametrize(
-    ("statement", "error", "name"),
-    [
-        ("from flash_attn import older", ImportError, "flash_attn.older"),
-        ("from flash_attn.bert_padding import X", ImportError, "flash_attn.bert_padding.X"),
-        ("import flash_attn.newer.norm", ModuleNotFoundError, "flash_attn.newer"),
-        ("import flash_attn; flash_attn.older", AttributeError, "flash_attn.older"),
-        ("from flash_attn_interface import X", ImportError, "flash_attn_interface.X"),
-    ],
-)
-def test_a_name_that_we_lack(statement, error, name):
-    with fa.patch_flash_attn(), pytest.raises(error, match=f"does not provide {name}\\. "):
-        exec(statement, {})
+def test_a_name_that_we_lack_is_missing_as_in_any_package():
+    with fa.patch_flash_attn():
+        import flash_attn
+
+        assert importlib.util.find_spec("flash_attn.newer") is None
+        with pytest.raises(ImportError, match="older"):
+            from flash_attn import older  # noqa: F401
+        with pytest.raises(AttributeError, match=r"does not provide flash_attn\.older\. "):
+            flash_attn.older  # noqa: B018
 
 
 @pytest.mark.usefixtures("broken")
@@ -114,13 +110,20 @@ def test_the_rest_of_the_package_runs_on_ours_and_leaves_no_trace():
 
 
 @pytest.mark.usefixtures("broken")
-def test_flash_attn_3_can_be_left_out():
-    with fa.patch_flash_attn(flash_attn_3=False):
-        assert "flash_attn_interface" not in sys.modules
-        with fa.patch_flash_attn():
+def test_code_that_prefers_an_early_flash_attn_3_keeps_its_result():
+    def attend(x):
+        try:
+            import flash_attn_interface
+        except (ImportError, OSError):
+            return importlib.import_module("flash_attn").flash_attn_func(x, x, x)
+        return flash_attn_interface.flash_attn_func(x, x, x)[0]
+
+    x = torch.randn(2, 5, 2, 8)
+    with fa.patch_flash_attn():
+        torch.testing.assert_close(attend(x), fa.reference.flash_attn_func(x, x, x))
+        with fa.patch_flash_attn(flash_attn_3=True):
             assert "flash_attn_interface" in sys.modules
-        assert "flash_attn" in sys.modules
-        assert "flash_attn_interface" not in sys.modules
+        assert {name.partition(".")[0] for name in imported()} == {"flash_attn"}
 
 
 @pytest.mark.usefixtures("broken")
