@@ -92,12 +92,19 @@ def as_window(window_size: Any, causal: object) -> tuple[int, int]:
             raise TypeError(
                 f"window_size must be a pair (left, right), got {describe(window_size)}"
             ) from None
-        left, right = _window_side(left), _window_side(right)
+        # FlashAttention-4 writes None for no bound, and moves the diagonal by a negative side.
+        lowest = 0 if left is None or right is None else UNBOUNDED
+        left, right = _window_side(left, lowest), _window_side(right, lowest)
     return left, 0 if as_bool("causal", causal) else right
 
 
-def _window_side(value: object) -> int:
+def _window_side(value: object, lowest: int) -> int:
     if value is None or (isinstance(value, float) and value == math.inf):
         return UNBOUNDED
     side = as_int("window_size", value)
-    return side if side >= 0 else UNBOUNDED
+    if side < lowest:
+        raise ValueError(
+            f"each side of window_size must be at least -1, or 0 beside None, got {side}. Write -1 "
+            "for a side without a bound, and move the diagonal with q_offset"
+        )
+    return side

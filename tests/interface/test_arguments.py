@@ -1,5 +1,7 @@
 """Untidy arguments give the tidy result, and bad ones an error that names them."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ from torch import func
 from torch.testing import assert_close
 
 import flash_attn_func as fa
+from flash_attn_func import flash_attn_3_interface as fa3
+from flash_attn_func.flash_attn_interface import _flash_attn_forward
 
 from ..support.tools import Calls, qkv, randn
 
@@ -25,7 +29,7 @@ OFFSETS = torch.tensor([0, 3, 8], dtype=torch.int32)
         ("window_size", None, (-1, -1)),
         ("window_size", (None, None), (-1, -1)),
         ("window_size", (float("inf"), 2**70), (-1, -1)),
-        ("window_size", (-5, 0), (-1, 0)),
+        ("window_size", (None, 0), (-1, 0)),
         ("softcap", None, 0.0),
         ("softcap", 2, 2.0),
         ("softcap", float("inf"), 0.0),
@@ -150,6 +154,29 @@ def test_bad_packed_arguments(changes, error, message):
     good |= {"cu_seqlens_q": OFFSETS, "cu_seqlens_k": OFFSETS, "max_seqlen_q": 5, "max_seqlen_k": 5}
     with pytest.raises(error, match=message):
         fa.flash_attn_varlen_func(**good | changes)
+
+
+@pytest.mark.parametrize("window", [(None, -2), (None, -1), (-1, None), (-5, 0), (3, -2)], ids=str)
+def test_a_moved_diagonal_is_refused_by_every_function_with_a_window(window):
+    x, tokens = randn(2, 8, 2, 4), randn(8, 2, 4)
+    packed = tokens, tokens, tokens, OFFSETS, OFFSETS, 5, 5
+    calls = [
+        (fa.flash_attn_func, x, x, x),
+        (fa.flash_attn_varlen_func, *packed),
+        (fa.flash_attn_with_kvcache, x, x, x),
+        (fa.attention_weights, x, x),
+        (fa.explain, x, x, x),
+        (fa3.flash_attn_func, x, x, x),
+        (fa3.flash_attn_varlen_func, *packed),
+        (partial(fa3.flash_attn_with_kvcache, attention_chunk=2), x, x, x),
+    ]
+    if None not in window:
+        calls.append((fa.reference.flash_attn_func, x, x, x))
+    for function, *arguments in calls:
+        with pytest.raises(ValueError, match="each side of window_size must be at least -1"):
+            function(*arguments, window_size=window)
+    with pytest.raises(ValueError, match="each side of window_size"):
+        _flash_attn_forward(x, x, x, 0.0, None, False, *window, 0.0, None, False)
 
 
 def test_bad_packing():
