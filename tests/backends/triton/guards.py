@@ -1,7 +1,7 @@
-"""Surrounds every tensor that the kernels touch with poison.
+"""Surrounds every tensor that a kernel is given with poison, whoever allocated it.
 
 A read outside an input, or an element left unwritten, then shows as NaN in a result. A write
-outside a result fails an assertion.
+outside a tensor, or into a gap between its elements, fails an assertion.
 """
 
 from contextlib import contextmanager
@@ -9,60 +9,72 @@ from functools import wraps
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from flash_attn_func._backends.visibility import compact
-from flash_attn_func._problem import Layout
+from flash_attn_func._problem import compact
 
 _MARGIN = 2**15  # elements; more than a tile
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _poison(dtype):
     return torch.nan if dtype.is_floating_point else 113
 
 
-def _moat(size, dtype, device):
-    return torch.full((size + 2 * _MARGIN,), _poison(dtype), dtype=dtype, device=device)
+def _same_bits(first, second):
+    kind = _INTEGERS[first.element_size()]
+    return torch.equal(first.view(kind), second.view(kind))
 
 
-def _surrounded(tensor):
-    """The same values, strides and alignment, with poison around them and in any gaps."""
-    if tensor is None:
-        return None
-    source = compact(tensor)
-    span = 1 + sum((n - 1) * step for n, step in zip(source.shape, source.stride(), strict=True))
-    memory, start = _moat(span + 16, tensor.dtype, tensor.device), tensor.storage_offset() % 16
-    copy = memory.as_strided(source.shape, source.stride(), _MARGIN + start)
-    return copy.copy_(source).expand(tensor.shape)
+class _Moat:
+    """A copy with the same strides and alignment, and poison around it and in any gaps."""
+
+    def __init__(self, tensor):
+        self._original = source = compact(tensor.detach())
+        span = 1 + sum((n - 1) * s for n, s in zip(source.shape, source.stride(), strict=True))
+        self._memory = source.new_full((span + 16 + 2 * _MARGIN,), _poison(source.dtype))
+        start = _MARGIN + source.data_ptr() % 16 // source.element_size()
+        self._copy = self._memory.as_strided(source.shape, source.stride(), start).copy_(source)
+        self.tensor = self._copy.expand(tensor.shape)
+
+    def hand_back(self):
+        """Returns whether the poison is intact."""
+        if not _same_bits(self._copy, self._original):
+            self._original.copy_(self._copy)
+        self._copy.fill_(_poison(self._copy.dtype))
+        return _same_bits(self._memory, torch.full_like(self._memory, _poison(self._copy.dtype)))
+
+
+class _PoisonedAllocations(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        return result.fill_(_poison(result.dtype)) if "empty" in operator.name() else result
 
 
 @contextmanager
 def guard_zones():
-    from flash_attn_func._backends.triton import passes
+    from flash_attn_func._backends.triton import launch, passes
 
-    launch_pass = passes.launch_pass
+    run = launch.run
 
-    @wraps(launch_pass)
-    def guarded(problem):
-        moats = []
+    @wraps(run)
+    def guarded(kernel, programs, arguments, *others):
+        with _disable_current_modes():
+            used = arguments.keys() & kernel.fn.__annotations__.keys()
+            moats = {n: _Moat(arguments[n]) for n in used if torch.is_tensor(arguments[n])}
+            run(kernel, programs, arguments | {n: m.tensor for n, m in moats.items()}, *others)
+            for name, moat in moats.items():
+                assert moat.hand_back(), f"{kernel.__name__} wrote outside {name}"
 
-        def empty(shape, *, dtype, device):
-            moats.append(_moat(torch.Size(shape).numel(), dtype, device))
-            return moats[-1][_MARGIN:-_MARGIN].view(shape)
+    def poisoning(function):
+        def poisoned(*arguments):
+            with _PoisonedAllocations():
+                return function(*arguments)
 
-        def zeros(shape, **options):
-            return empty(shape, **options).zero_()
+        return poisoned
 
-        problem = problem.map_tensors(
-            **dict.fromkeys(("rows", "keys", "scores", "sequences"), _surrounded)
-        )
-        problem = problem._replace(layout=Layout(*map(_surrounded, problem.layout)))
-        with mock.patch.multiple(torch, empty=empty, zeros=zeros):
-            results = launch_pass(problem)
-        for memory in moats:
-            margins = torch.cat([memory[:_MARGIN], memory[-_MARGIN:]])
-            intact = margins.isnan() if memory.is_floating_point() else margins == 113
-            assert intact.all(), "a kernel wrote outside its tensor"
-        return {name: result.clone() for name, result in results.items()}
-
-    with mock.patch.object(passes, "launch_pass", guarded):
+    with (
+        mock.patch.object(launch, "run", guarded),
+        mock.patch.object(passes, "launch_pass", poisoning(passes.launch_pass)),
+    ):
         yield

@@ -62,7 +62,7 @@ def test_it_runs_on_the_tensors_device():
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_offsets_beyond_32_bits(device, axis):
     """The operating system backs only the pages that are touched."""
-    from flash_attn_func._backends.triton import passes
+    from flash_attn_func._backends.triton import launch
 
     tensors = small(device, 3, batch=3, heads=3, kv_heads=3, dtype=torch.float16)
     strides = list(tensors[0].stride())
@@ -71,5 +71,5 @@ def test_offsets_beyond_32_bits(device, axis):
     spread = [memory.as_strided(t.shape, strides, 256 * n).copy_(t) for n, t in enumerate(tensors)]
     expected = outputs(attention("triton"), tensors)
     with pytest.MonkeyPatch.context() as patch:  # guard zones would fill the gaps
-        patch.setattr(passes, "launch_pass", passes.launch_pass.__wrapped__)
+        patch.setattr(launch, "run", launch.run.__wrapped__)
         assert all(map(torch.equal, outputs(attention("triton"), spread), expected))
