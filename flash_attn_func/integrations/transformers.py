@@ -25,12 +25,15 @@ def register() -> None:
       built without reading a value. An overlay, such as the image blocks of a multimodal model,
       gets eager attention's dense mask. Your own 4-D bool or float mask is used as given.
     - An `attention_mask` of all ones counts as padding; omit it to leave the choice of kernel free.
-    - The offsets of `DataCollatorWithFlattening(return_flash_attn_kwargs=True)` keep texts apart.
-      A layer that is not causal follows them only if they end with its tokens, or with those that
-      `attention_mask` keeps, since image encoders are handed the text's offsets.
+    - The texts of a flattened batch stay apart, with or without a cache. A text begins at each of
+      `cu_seq_lens_q`, or else wherever your `position_ids` return to their row's lowest. As in
+      transformers, the positions do not cut a 4-D mask, or a padding mask of several rows.
+    - A layer that is not causal follows the offsets only if they end with its tokens, or with those
+      that `attention_mask` keeps, since image encoders are handed the text's offsets.
     - `output_attentions=True` returns the weights and makes the output from them, in quadratic
       memory. T5 builds its position bias at full size.
-    - Per-token sinks, or sparse key indices without a mask, raise NotImplementedError.
+    - Per-token sinks, a paged cache, or sparse key indices without a mask raise
+      NotImplementedError.
     - A model with attention code of its own, such as DeBERTa-v2, warns when it is built. One that
       takes its layers from a closed list, such as SAM, raises ValueError. For this, three methods
       of `PreTrainedModel` are wrapped; they do nothing more for other implementations.

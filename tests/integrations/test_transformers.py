@@ -1,5 +1,7 @@
 """attn_implementation="func_attention" against eager attention."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -170,17 +172,87 @@ def test_a_packed_mask_with_padding_built_under_vmap():
     assert_matches(func.vmap(logits)(*inputs.values(), real), expected)
 
 
-def collated():
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+def collated(with_offsets=True):
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=with_offsets)
     return collate([{"input_ids": list(range(2, 2 + length))} for length in (6, 1, 4)])
 
 
-@pytest.mark.parametrize("use_cache", [True, False])
-def test_packing_given_by_a_collator(use_cache):
-    ours, eager = model_pair("mistral")
-    batch = collated()
+@pytest.mark.parametrize("with_offsets", [True, False])
+@pytest.mark.parametrize("name", [*DECODERS, "llama4_text", "doge", "bert", "modernbert"])
+def test_packing_given_by_a_collator(name, with_offsets):
+    ours, eager = model_pair(name)
+    batch = collated(with_offsets)
     expected = separate_logits(eager, {}, batch["input_ids"], batch["position_ids"])
-    assert_matches(ours(**batch, use_cache=use_cache).logits, expected)
+    variants = [{}, {"attention_mask": torch.ones(1, 11)}]
+    if name in [*DECODERS, "llama4_text"]:
+        static = transformers.StaticCache(config=ours.config, max_cache_len=14)
+        variants += [{"use_cache": False}, {"cache": static}]
+    for variant in variants:
+        assert_matches(ours(**batch, **variant).logits, expected)
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_per_sample_gradients_of_flattened_rows(use_cache):
+    ours, eager = model_pair("mistral", use_cache=use_cache)
+    inputs, parameters = packed_tokens(), parameters_of(eager)
+    eager.config.use_cache = False
+    expected = looped_gradients(eager, parameters, inputs)
+    assert_matches(mapped_gradients(ours, parameters, inputs), expected)
+
+
+def test_packed_rows_stay_apart_in_any_form_of_call():
+    ours, eager = model_pair("llama")
+    inputs = packed_tokens()
+    expected = separate_logits(eager, {}, **inputs)
+    for model in (ours, ours.forward, copy.deepcopy(ours)):
+        assert_matches(model(**inputs).logits, expected)
+    states = ours.model(inputs["input_ids"], None, POSITIONS).last_hidden_state
+    assert_matches(ours.lm_head(states), expected)
+
+
+@pytest.mark.parametrize(
+    ("positions", "mask"),
+    [
+        ([[0, 1, 5, 6, 9]], None),
+        ([[0, 0, 0, 1, 2]], [[0, 0, 1, 1, 1]]),
+        ([[0, 1, 2, 0, 0]], [[1, 1, 1, 0, 0]]),
+        ([[0, 1, 0, 1, 2]], [[[[0.0] * 5] * 5]]),
+    ],
+    ids=["gaps", "left padding", "right padding", "the caller's own mask"],
+)
+def test_positions_that_mark_no_packing(positions, mask):
+    inputs = {"input_ids": torch.arange(2, 7)[None], "position_ids": torch.tensor(positions)}
+    inputs |= {} if mask is None else {"attention_mask": torch.tensor(mask)}
+    assert_matches(*(real_logits(model, {}, inputs) for model in model_pair("llama")))
+
+
+def test_positions_that_the_model_counts_itself_leave_the_choice_of_kernel_free(monkeypatch):
+    given = {}
+    monkeypatch.setattr(
+        "flash_attn_func.integrations._transformers.attention.flash_attn_func",
+        lambda q, k, v, **options: given.update(options) or q,
+    )
+    model_pair("llama")[0](torch.arange(5)[None])
+    assert given
+    assert not any(isinstance(value, torch.Tensor) for value in given.values())
+
+
+@pytest.mark.parametrize(
+    ("window", "is_causal", "band"),
+    [(2, True, (1, 0)), (2, False, (1, 1)), ((2, 1), False, (2, 1)), ((2, 1), True, (2, 0))],
+)
+def test_a_window_without_a_mask(window, is_causal, band):
+    x = torch.randn(1, 6, 2, 4)
+    options = {"sliding_window": window, "is_causal": is_causal}
+    out, _ = attention_forward(torch.nn.Module(), *[x.transpose(1, 2)] * 3, None, **options)
+    assert_matches(out, reference.flash_attn_func(x, x, x, window_size=band))
+
+
+def test_offsets_over_a_paged_cache_are_refused():
+    query, key = torch.randn(1, 2, 2, 4), torch.randn(1, 2, 7, 4)
+    offsets = {"cu_seq_lens_q": torch.tensor([0, 1, 2]), "cu_seq_lens_k": torch.tensor([0, 4, 7])}
+    with pytest.raises(NotImplementedError, match="paged cache"):
+        attention_forward(torch.nn.Module(), query, key, key, is_causal=True, **offsets)
 
 
 @pytest.mark.parametrize("padding", [None, 0, 3])
@@ -268,7 +340,7 @@ def test_a_model_that_reads_the_mask_itself_gets_a_dense_one(name):
     assert_matches(ours(**inputs).logits, eager(**inputs).logits)
 
 
-@pytest.mark.parametrize("argument", ["sinks", "indices", "block_indices"])
+@pytest.mark.parametrize("argument", ["sinks", "indices", "block_indices", "block_table"])
 def test_arguments_that_would_be_ignored_are_refused(argument):
     ours, _ = model_pair("llama")
     with pytest.raises(NotImplementedError, match=f"model's {argument}"):
@@ -321,10 +393,11 @@ def test_autocast():
     assert errors[0] <= 2 * errors[1]
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_compiles_whole(packed):
-    ours, eager = model_pair("qwen2")
-    inputs = packed_tokens() | {"use_cache": False} if packed else padded_tokens("right")
+@pytest.mark.parametrize("batch", ["padded", "packed", "packed with a cache"])
+def test_compiles_whole(batch):
+    ours, eager = model_pair("qwen2", use_cache=batch != "packed")
+    eager.config.use_cache = False
+    inputs = padded_tokens("right") if batch == "padded" else packed_tokens()
     torch.compiler.reset()
     fullgraph = torch.__version__ >= "2.7"  # transformers' decorators break the graph on 2.6
     compiled = torch.compile(ours, backend="eager", fullgraph=fullgraph)

@@ -5,6 +5,7 @@ import torch
 import transformers
 from transformers import masking_utils
 
+from flash_attn_func.integrations._transformers.mask import build_mask
 from flash_attn_func.integrations.transformers import packed_attention_mask, register
 
 CREATORS = [
@@ -72,6 +73,42 @@ def test_stock_patterns_are_exact_and_linear_in_length(creator, variant, size):
 @pytest.mark.parametrize("creator", CREATORS)
 def test_overlays_are_never_ignored(creator, variant):
     assert_same_pairs(creator, variant)
+
+
+LOOK_ALIKES = {
+    "reversed": (lambda: lambda b, h, q, k: q <= k, None),
+    "another bound": (lambda: lambda b, h, q, k: q >= 3, None),
+    "another window": (lambda: masking_utils.sliding_window_causal_mask_function(2), 4),
+    "another band": (lambda: masking_utils.sliding_window_bidirectional_mask_function(2), 4),
+    "another result": (lambda: lambda b, h, q, k: (k <= q, k)[1].bool(), None),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_a_function_that_resembles_a_stock_one_keeps_its_meaning(name, compiled):
+    make, size = LOOK_ALIKES[name]
+
+    def build():
+        return build_mask(2, 12, 12, mask_function=make(), local_size=size)
+
+    register()
+    torch.compiler.reset()
+    mask = (torch.compile(build, backend="eager", fullgraph=True) if compiled else build)()
+    expected = make()(0, 0, torch.arange(12)[:, None], torch.arange(12)).expand(2, 12, 12)
+    has_a_key = expected.any(2)
+    assert torch.equal(visible_pairs(mask, 12)[has_a_key], expected[has_a_key])
+
+
+def test_packing_tables_that_disagree_are_refused():
+    positions, texts = torch.tensor([[0, 2, 1]]), torch.zeros(1, 3, dtype=torch.long)
+    causal = masking_utils.causal_mask_function
+    function = masking_utils.and_masks(
+        masking_utils.remap_positions_for_packed_sequence(causal, positions),
+        masking_utils.packed_sequence_mask_function(texts),
+    )
+    with pytest.raises(ValueError, match="do not continue their packed sequence"):
+        build_mask(1, 3, 3, mask_function=function)
 
 
 def compiled_create(creator, name, length, variant, size):

@@ -16,9 +16,13 @@ from ..._interface.scalars import describe
 from ..._interface.tensors import attention_dtype
 from ..._problem import UNBOUNDED
 from .compact_mask import decode, is_compact, marks_only_padding
-from .packing import split_at_offsets
+from .packing import Texts, split, texts_at_offsets, texts_at_positions
+from .positions import positions_of_texts
 
 _CAPTURING_MODULE = "transformers.utils.output_capturing"
+_LAYER_TYPES = {"sliding_window": "sliding_attention", "attention_chunk_size": "chunked_attention"}
+_UNSUPPORTED = "sinks", "block_table", "k_cache", "v_cache"
+_SPARSE_KEYS = "indices", "block_indices"
 
 
 def attention_forward(
@@ -39,18 +43,20 @@ def attention_forward(
 
     options: dict[str, Any]
     if attention_mask is None:
-        options = {"window_size": (UNBOUNDED, 0 if _is_causal(module, kwargs) else UNBOUNDED)}
+        options = {"window_size": _window(module, kwargs)}
     elif is_compact(attention_mask):
         options = decode(attention_mask, length_q, length_k)
-        if marks_only_padding(attention_mask) and _suits_flash(query, kwargs):
-            del options["q_segment_ids"]
-            options["attn_mask"] = (options.pop("kv_segment_ids") >= 0)[:, None, None]
         if "window_size" not in options:
-            options["window_size"] = _window_of_layer(module, length_k, kwargs)
+            _refuse_hidden_windows(module, length_k, kwargs)
+            options["window_size"] = _window(module, kwargs)
     else:
         options = {"attn_mask": attention_mask, "window_size": (UNBOUNDED, UNBOUNDED)}
-    if kwargs.get("cu_seq_lens_q") is not None:
-        options |= split_at_offsets(options, kwargs, query, key)
+    texts = _texts(module, attention_mask, options, kwargs, query, key)
+    if texts is not None:
+        options |= split(options, texts, _configured_size(module, "attention_chunk_size"))
+    elif marks_only_padding(attention_mask) and _suits_flash(query, kwargs):
+        del options["q_segment_ids"]
+        options["attn_mask"] = (options.pop("kv_segment_ids") >= 0)[:, None, None]
     if kwargs.get("position_bias") is not None:
         options["attn_mask"] = _with_bias(options.get("attn_mask"), kwargs["position_bias"])
 
@@ -92,7 +98,7 @@ def _wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:
 def _refuse_what_would_be_ignored(mask: Tensor | None, kwargs: dict[str, Any]) -> None:
     # Sparse-attention models pass the chosen keys, and as a rule a dense mask of them too.
     has_dense_mask = mask is not None and not is_compact(mask)
-    for name in ("sinks",) if has_dense_mask else ("sinks", "indices", "block_indices"):
+    for name in _UNSUPPORTED if has_dense_mask else _UNSUPPORTED + _SPARSE_KEYS:
         if kwargs.get(name) is not None:
             raise NotImplementedError(
                 f"func_attention does not support this model's {name}, got "
@@ -103,7 +109,7 @@ def _refuse_what_would_be_ignored(mask: Tensor | None, kwargs: dict[str, Any]) -
 def _suits_flash(query: Tensor, kwargs: dict[str, Any]) -> bool:
     """The flash kernels take padding as a mask of the keys, but not as segment ids. They copy the
     keys, which is not worth it for one query."""
-    has_more = any(kwargs.get(name) is not None for name in ("position_bias", "cu_seq_lens_q"))
+    has_more = kwargs.get("position_bias") is not None
     return attention_dtype(query) in HALF_TYPES and not has_more and query.shape[2] != 1
 
 
@@ -112,27 +118,68 @@ def _is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
     return getattr(module, "is_causal", False) if is_causal is None else is_causal
 
 
-def _window_of_layer(module: nn.Module, length: int, kwargs: dict[str, Any]) -> tuple[int, int]:
-    """One packed mask goes to every layer, whatever its kind."""
+def _texts(
+    module: nn.Module,
+    mask: Tensor | None,
+    options: dict[str, Any],
+    kwargs: dict[str, Any],
+    query: Tensor,
+    key: Tensor,
+) -> Texts | None:
+    if kwargs.get("cu_seq_lens_q") is not None:
+        if mask is None and options["window_size"][1] == 0 and query.shape[2] != key.shape[2]:
+            raise NotImplementedError(
+                "func_attention does not support cu_seq_lens_q over a paged cache, got "
+                f"{query.shape[2]} queries, {key.shape[2]} keys and no mask; use generate()"
+            )
+        return texts_at_offsets(options, kwargs, query, key)
+    marks_padding = marks_only_padding(mask) or (
+        mask is not None and not is_compact(mask) and mask.shape[1:3] == (1, 1)
+    )
+    mask_decides = query.shape[0] != 1 if marks_padding else "attn_mask" in options
+    positions = positions_of_texts(module, kwargs, mask_decides)
+    if positions is None:
+        return None
+    is_causal = options["window_size"][1] == 0
+    if "attn_mask" in options:  # which does not say where a cache's keys end
+        is_causal = _is_causal(module, kwargs) and query.shape[2] == key.shape[2]
+    return texts_at_positions(options, positions, is_causal, query, key)
+
+
+def _window(module: nn.Module, kwargs: dict[str, Any]) -> tuple[int, int]:
+    """An int counts the query's own key. A pair is flash-attn's window_size."""
+    window: Any = kwargs.get("sliding_window")
+    if window is None:
+        left = right = UNBOUNDED
+    elif isinstance(window, (tuple, list)) and len(window) == 2:
+        left, right = window
+    elif isinstance(window, int):
+        left = right = max(window - 1, UNBOUNDED)
+    else:
+        raise ValueError(f"sliding_window must be an int or a pair, got {window!r}")
+    return left, 0 if _is_causal(module, kwargs) else right
+
+
+def _configured_size(module: nn.Module, name: str) -> int | None:
+    """The window or the chunk size that the config gives this layer."""
     config: Any = getattr(module, "config", None)
     layer_types, index = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
-    for name, layer_type in (
-        ("sliding_window", "sliding_attention"),
-        ("attention_chunk_size", "chunked_attention"),
-    ):
-        size = getattr(config, name, None)
-        applies = not layer_types or layer_type in (
-            layer_types if index is None else layer_types[index : index + 1]
-        )
-        if name not in kwargs and size and applies and size < length:
+    applies = not layer_types or _LAYER_TYPES[name] in (
+        layer_types if index is None else layer_types[index : index + 1]
+    )
+    return (getattr(config, name, None) or None) if applies else None
+
+
+def _refuse_hidden_windows(module: nn.Module, length: int, kwargs: dict[str, Any]) -> None:
+    """One packed mask goes to every layer, whatever its kind."""
+    for name in _LAYER_TYPES:
+        size = _configured_size(module, name)
+        if name not in kwargs and size is not None and size < length:
             raise NotImplementedError(
                 f"packed_attention_mask cannot follow config.{name}={size}, which "
-                f"{type(module).__name__} does not pass on; give the model position_ids and "
-                "use_cache=False, and no attention_mask"
+                f"{type(module).__name__} does not pass on; give the model position_ids and no "
+                "attention_mask"
             )
-    window = kwargs.get("sliding_window")
-    reach = UNBOUNDED if window is None else window - 1
-    return reach, 0 if _is_causal(module, kwargs) else reach
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:

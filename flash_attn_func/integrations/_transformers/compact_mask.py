@@ -30,8 +30,8 @@ def is_compact(mask: object) -> bool:
     return isinstance(mask, Tensor) and mask.dtype is torch.int32 and mask.dim() == 4
 
 
-def marks_only_padding(mask: Tensor) -> bool:
-    return mask.shape[3] == PADDING
+def marks_only_padding(mask: Any) -> bool:
+    return is_compact(mask) and mask.shape[3] == PADDING
 
 
 def encode(

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from .._takeover.marking import set_marks
 from .own_attention import explain_closed_lists, warn_of_own_attention
+from .positions import set_hook
 
 
 @cache  # so that each method is wrapped once
@@ -40,4 +41,7 @@ def _take_over(name: str, model: PreTrainedModel) -> None:
     """A model is exact as a whole if any of its parts has chosen us."""
     warn_of_own_attention(name, model)
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
-    set_marks(model, any(part.config._attn_implementation == name for part in parts))
+    is_ours = any(part.config._attn_implementation == name for part in parts)
+    set_marks(model, is_ours)
+    for part in parts:
+        set_hook(part, is_ours)

@@ -1,4 +1,4 @@
-"""Keeps apart the texts that a collator packed, from the offsets that it gives the model."""
+"""Keeps apart the texts of a packed batch, from its offsets or its positions. It reads no value."""
 
 from __future__ import annotations
 
@@ -10,45 +10,103 @@ from torch import Tensor
 from ..._interface.tensors import as_integers
 from ..._problem import UNBOUNDED
 
+Options = dict[str, Any]  # for `flash_attn_func`
+Texts = tuple[Tensor, Tensor]  # the number of each query's text, and of each key's
 
-def split_at_offsets(
-    options: dict[str, Any], kwargs: dict[str, Any], query: Tensor, key: Tensor
-) -> dict[str, Tensor]:
-    """The segment ids in `options`, cut at offsets that run over the flattened batch."""
-    same_length = query.shape[2] == key.shape[2]
-    given_q, given_k = kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k")
-    window = options["window_size"]
-    if not same_length and (window != (UNBOUNDED, UNBOUNDED) or not isinstance(given_k, Tensor)):
-        return {}  # a step over a cache
-    causal = window[1] == 0
-    cu_q = cu_k = as_integers("cu_seq_lens_q", given_q, query.device)
-    if isinstance(given_k, Tensor) and not causal:
-        cu_k = as_integers("cu_seq_lens_k", given_k, query.device)
-    real = _real_tokens(options) if same_length else None
+
+def texts_at_offsets(
+    options: Options, kwargs: dict[str, Any], query: Tensor, key: Tensor
+) -> Texts | None:
+    """The offsets run over the flattened batch."""
+    cu_q = as_integers("cu_seq_lens_q", kwargs["cu_seq_lens_q"], query.device)
+    real = _real_queries(options, query, key)
     q_texts, fits_queries = _texts(cu_q, query, real)
+    if _is_causal(options):
+        return _with_keys(q_texts, options, key)
+    given_k = kwargs.get("cu_seq_lens_k")
+    is_unbanded = options["window_size"] == (UNBOUNDED, UNBOUNDED)
+    if query.shape[2] != key.shape[2] and not (is_unbanded and isinstance(given_k, Tensor)):
+        return None  # a step over a cache
+    cu_k = cu_q
+    if isinstance(given_k, Tensor):
+        cu_k = as_integers("cu_seq_lens_k", given_k, query.device)
     kv_texts, fits_keys = _texts(cu_k, key, real)
-
-    if not causal:  # models hand the offsets to every layer, such as those of an image encoder
-        describes_layer = fits_queries & fits_keys
-        q_texts, kv_texts = q_texts * describes_layer, kv_texts * describes_layer
-
-    count = cu_q.shape[0] + cu_k.shape[0]  # above the number of any text
-    texts = {"q_segment_ids": q_texts, "kv_segment_ids": kv_texts}
-    # A negative id, which is padding, stays negative.
-    return {
-        name: options[name].long() * count + ids if name in options else ids
-        for name, ids in texts.items()
-    }
+    # Models hand the offsets to every layer, such as those of an image encoder.
+    describes_layer = fits_queries & fits_keys
+    return q_texts * describes_layer, kv_texts * describes_layer
 
 
-def _real_tokens(options: dict[str, Any]) -> Tensor | None:
-    """(batch or 1, length): False for padding. None if the mask does not single that out."""
-    if "kv_segment_ids" in options:
-        return options["kv_segment_ids"] >= 0
-    mask = options.get("attn_mask")
-    if mask is None or mask.dim() != 4 or mask.shape[1:3] != (1, 1):
+def texts_at_positions(
+    options: Options, positions: Tensor, is_causal: bool, query: Tensor, key: Tensor
+) -> Texts | None:
+    """As in transformers' flash path, a text begins wherever a row has its lowest position."""
+    batch, _, length, _ = query.shape
+    if length <= 1 or positions.shape[1] != length or positions.shape[0] not in (1, batch):
         return None
-    return mask[:, 0, 0] if mask.dtype is torch.bool else mask[:, 0, 0] == 0
+    # Encoders give repeated positions other meanings, and a flattened batch is a single row.
+    if not is_causal and (batch != 1 or length != key.shape[2]):
+        return None
+    positions, real = positions.to(query.device), _real_queries(options, query, key)
+    if real is None:
+        real = torch.ones_like(positions, dtype=torch.bool)
+    lowest = torch.where(real, positions, positions.amax()).amin(1, keepdim=True)
+    begins = (positions == lowest) & real & (real.cumsum(1) > 1)
+    return _with_keys(begins.cumsum(1).expand(batch, length), options, key)
+
+
+def split(options: Options, texts: Texts, chunk_size: int | None) -> Options:
+    """The segment ids in `options`, cut between the texts."""
+    if "kv_segment_ids" not in options:
+        return {"q_segment_ids": texts[0], "kv_segment_ids": texts[1]}
+    ids = [options["q_segment_ids"].long(), options["kv_segment_ids"].long()]
+    if chunk_size is not None:
+        ids = [_chunks(*pair, chunk_size) for pair in zip(ids, texts, strict=True)]
+    count = texts[0].amax() + texts[1].amax() + 1
+    # A negative id, which is padding, stays negative.
+    return {"q_segment_ids": ids[0] * count + texts[0], "kv_segment_ids": ids[1] * count + texts[1]}
+
+
+def _chunks(ids: Tensor, texts: Tensor, size: int) -> Tensor:
+    """The mask counted chunks from the row's first token, which suits only the first text."""
+    index = torch.arange(texts.shape[1], device=texts.device)
+    first = torch.where(texts.diff(prepend=texts[:, :1]) != 0, index, 0).cummax(1).values
+    return torch.where((first == 0) | (ids < 0), ids, (index - first) // size)
+
+
+def _is_causal(options: Options) -> bool:
+    return bool(options["window_size"][1] == 0)
+
+
+def _first_query(options: Options, length_q: int, length_k: int) -> Tensor | int:
+    """As an index of the keys."""
+    return options["q_offset"][:, None].long() if "q_offset" in options else length_k - length_q
+
+
+def _with_keys(q_texts: Tensor, options: Options, key: Tensor) -> Texts:
+    """In self-attention, the keys from a cache belong to the first query's text."""
+    batch, length_q, length_k = *q_texts.shape, key.shape[2]
+    if length_q == length_k:
+        return q_texts, q_texts
+    queries = torch.arange(length_k, device=key.device) - _first_query(options, length_q, length_k)
+    return q_texts, q_texts.gather(1, queries.clamp(0, length_q - 1).expand(batch, length_k))
+
+
+def _real_queries(options: Options, query: Tensor, key: Tensor) -> Tensor | None:
+    """(batch or 1, queries): False for padding. None if the mask does not single that out."""
+    mask = options.get("attn_mask")
+    if "kv_segment_ids" in options:
+        real = options["kv_segment_ids"] >= 0
+    elif mask is not None and mask.dim() == 4 and mask.shape[1:3] == (1, 1):
+        real = mask[:, 0, 0] if mask.dtype is torch.bool else mask[:, 0, 0] == 0
+    else:
+        return None
+    length_q, length_k = query.shape[2], key.shape[2]
+    if length_q == length_k:
+        return real
+    if not _is_causal(options):
+        return None
+    keys = torch.arange(length_q, device=key.device) + _first_query(options, length_q, length_k)
+    return real.gather(1, keys.clamp(0, length_k - 1).expand(real.shape[0], length_q))
 
 
 def _texts(offsets: Tensor, states: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:

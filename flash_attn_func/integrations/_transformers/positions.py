@@ -1,0 +1,77 @@
+"""Tells a model's layers whether its caller's `position_ids` may mark packed texts.
+
+A layer cannot tell the caller's positions from those that the model counts itself, unless it reads
+them, which waits for a GPU. Taking all for packed would cost every step the flash kernels. Some
+models also keep the positions from their layers. So a hook hands them down with the other keywords.
+"""
+
+from __future__ import annotations
+
+import inspect
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..._torch_internals import is_vmapped
+from ..._torch_internals.modules import remove_forward_pre_hook
+
+# Its value is the type of the model that was called, and the positions or None.
+_KEYWORD = "func_attention_positions"
+
+
+def set_hook(model: PreTrainedModel, is_wanted: bool) -> None:
+    remove_forward_pre_hook(model, _hand_down)
+    if is_wanted and _takes_positions(type(model)):
+        model.register_forward_pre_hook(_hand_down, with_kwargs=True)
+
+
+@cache
+def _takes_positions(kind: type[nn.Module]) -> bool:
+    """transformers' own models pass on the keywords that they do not know."""
+    signature = inspect.signature(kind.forward)
+    return (
+        kind.forward.__module__.startswith("transformers.")
+        and "position_ids" in signature.parameters
+        and any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
+    )
+
+
+def _hand_down(
+    model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    kwargs = dict(kwargs)
+    _, outer = kwargs.pop(_KEYWORD, (None, None))
+    positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
+    if len(args) > 1 or not (positions is None or _is_a_table(positions)):
+        return args, kwargs  # the layers judge by what reaches them
+    # As in transformers, a mask decides alone, unless it only marks the padding of a single row.
+    if outer is None and mask is not None and not (_is_a_table(mask) and mask.shape[0] == 1):
+        positions = None
+    is_mapped = (
+        positions is not None and not torch.compiler.is_dynamo_compiling() and is_vmapped(positions)
+    )
+    # Without a mask, transformers would branch on their values.
+    if is_mapped and mask is None and positions.shape[0] == 1:
+        kwargs["attention_mask"] = torch.ones(positions.shape, device=positions.device).bool()
+    return args, {**kwargs, _KEYWORD: (model.config.model_type, positions)}
+
+
+def _is_a_table(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 2
+
+
+def positions_of_texts(
+    module: nn.Module, kwargs: dict[str, Any], mask_decides: bool
+) -> Tensor | None:
+    """The positions that may mark packed texts in this layer.
+
+    A model also hands its keywords to parts of other types, such as an image encoder.
+    """
+    model_type, positions = kwargs.get(_KEYWORD, ("", None))
+    if model_type and model_type == getattr(getattr(module, "config", None), "model_type", None):
+        return positions
+    positions = kwargs.get("position_ids")
+    return positions if _is_a_table(positions) and not mask_decides else None
