@@ -8,6 +8,7 @@ models also keep the positions from their layers. So a hook hands them down with
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -28,14 +29,19 @@ def set_hook(model: PreTrainedModel, is_wanted: bool) -> None:
         model.register_forward_pre_hook(_hand_down, with_kwargs=True)
 
 
-@cache
+@torch.compiler.assume_constant_result
 def _takes_positions(kind: type[nn.Module]) -> bool:
-    """transformers' own models pass on the keywords that they do not know."""
-    signature = inspect.signature(kind.forward)
+    return _passes_keywords_on(kind.forward)
+
+
+@cache
+def _passes_keywords_on(forward: Callable[..., Any]) -> bool:
+    """transformers' own models do so with those that they do not know."""
+    parameters = inspect.signature(forward).parameters
     return (
-        kind.forward.__module__.startswith("transformers.")
-        and "position_ids" in signature.parameters
-        and any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
+        str(getattr(forward, "__module__", None)).startswith("transformers.")
+        and "position_ids" in parameters
+        and any(x.kind is x.VAR_KEYWORD for x in parameters.values())
     )
 
 
@@ -45,7 +51,8 @@ def _hand_down(
     kwargs = dict(kwargs)
     _, outer = kwargs.pop(_KEYWORD, (None, None))
     positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
-    if len(args) > 1 or not (positions is None or _is_a_table(positions)):
+    is_understood = len(args) <= 1 and (positions is None or _is_a_table(positions))
+    if not (is_understood and _takes_positions(type(model))):  # its forward may have been replaced
         return args, kwargs  # the layers judge by what reaches them
     # As in transformers, a mask decides alone, unless it only marks the padding of a single row.
     if outer is None and mask is not None and not (_is_a_table(mask) and mask.shape[0] == 1):
