@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._backends import selection
 from .._problem import Problem, features, flatten, named
+from .._settings import require_faithful_reruns
 from .._torch_internals import (
     has_values,
     may_be_reentrant_rerun,
@@ -49,6 +50,7 @@ def seeds_from(draw: DrawSeeds) -> Iterator[None]:
 
 def with_dropout_source(request: Request) -> Problem:
     """The problem, tied to a vendor's dropout if a first backward pass is all that it needs."""
+    require_faithful_reruns()
     problem = request.problem
     # A saved program must not depend on which vendor kernels were installed.
     if is_exporting() or request.uses_lse or _seed_source.draw or not only_one_backward_in_sight():

@@ -2,14 +2,14 @@
 
 from .blocks import Block
 from .modes import OurMode, run_inside, run_outside
-from .state import Interception, Settings, run_on, this_thread
+from .state import Settings, require_faithful_reruns, run_on, this_thread
 from .use_backend import use_backend
 
 __all__ = [
     "Block",
-    "Interception",
     "OurMode",
     "Settings",
+    "require_faithful_reruns",
     "run_inside",
     "run_on",
     "run_outside",

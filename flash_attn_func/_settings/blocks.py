@@ -4,13 +4,44 @@ from __future__ import annotations
 
 import inspect
 import types
+import weakref
 from collections.abc import AsyncGenerator, Callable, Generator
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
-from .state import Entry, Settings, run_with, this_thread
+from .state import Entry, Settings, run_with, shield_enclosing_checkpoints, this_thread
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _exit(block: Block, kind: object, error: BaseException | None, traceback: object) -> None:
+    own = [entry for entry in this_thread.entries if entry.block is block]
+    if own:  # a generator may be finalised in another thread
+        own[-1].close(error)
+
+
+class _UninterruptibleExit:
+    """A KeyboardInterrupt can strike before the first line of any Python function. But a `with`
+    statement drops its `__exit__` in any case, and that closes what it has left open."""
+
+    def __get__(self, block: Block | None, owner: object = None) -> Callable[..., None]:
+        if block is None:
+            return _exit
+        earlier, watch = this_thread.entries, []
+
+        def exit_block(*arguments: Any) -> None:
+            _exit(block, *arguments)
+            watch.clear()
+
+        def close_leftovers(_: object) -> None:
+            for entry in reversed(this_thread.entries):
+                if entry.block is block and entry not in earlier:
+                    entry.close()
+
+        bound = partial(exit_block)  # unlike a function, it is not kept alive by a traceback
+        vars(bound)["__func__"] = _exit  # what Dynamo traces
+        watch.append(weakref.ref(bound, close_leftovers))
+        return bound
 
 
 class Block:
@@ -18,6 +49,7 @@ class Block:
         raise NotImplementedError
 
     def __enter__(self) -> None:
+        shield_enclosing_checkpoints()
         entry = Entry(self._changed, self)
         try:
             entry.open()
@@ -25,15 +57,13 @@ class Block:
             entry.close()
             raise
 
-    def __exit__(self, *error: object) -> None:
-        own = [entry for entry in this_thread.entries if entry.block is self]
-        if own:  # a generator may be finalised in another thread
-            own[-1].close()
+    __exit__ = _UninterruptibleExit()
 
     def __call__(self, function: Function) -> Function:
         """A generator or a coroutine gets the settings for each of its steps, and only then."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            shield_enclosing_checkpoints()
             return run_with(self._changed, function, *args, **kwargs)
 
         def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch.overrides import TorchFunctionMode
 
-from .._torch_internals.interception import function_modes
+from .._torch_internals.interception import SEES_MODES, finish_interrupted_dispatch, function_modes
 
 Result = TypeVar("Result")
 
@@ -21,12 +21,26 @@ def run_inside(
 ) -> Result:
     """Unlike a `with` block, this survives a KeyboardInterrupt in `__enter__` or `__exit__`."""
     try:
-        with mode:
-            return function(*args, **kwargs)
-    except BaseException:
-        if function_modes()[-1:] == [mode]:
-            mode.__exit__(None, None, None)
+        mode.__enter__()
+        result = function(*args, **kwargs)
+        leave(mode)
+    except BaseException as error:
+        leave(mode, error)
         raise
+    return result
+
+
+def leave(mode: TorchFunctionMode, error: BaseException | None = None) -> None:
+    """Take this mode and no other off the stack, if it is there. `error` is what ends its stay."""
+    if error is not None:
+        finish_interrupted_dispatch(error)
+    modes = function_modes() if SEES_MODES else [mode]
+    if mode in modes:
+        above = modes[modes.index(mode) + 1 :]
+        for _ in range(len(above) + 1):
+            mode.__exit__(None, None, None)  # pops whichever is on top
+        for other in above:
+            TorchFunctionMode.__enter__(other)
 
 
 def run_outside(

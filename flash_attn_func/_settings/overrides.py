@@ -1,38 +1,58 @@
-"""Attributes of torch's, replaced for as long as anyone in any thread holds them."""
+"""Attributes of torch's, wrapped for as long as a block in any thread needs that.
+
+Another library may patch the same attribute meanwhile, so we take off only a wrapper of ours that
+is still on top. One that stays beneath such a patch does nothing outside a block.
+"""
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Sequence
 
 from .._torch_internals.interception import Override
 
 _INHERITED = object()
-
-_lock = threading.RLock()
-_held: dict[object, Sequence[Override]] = {}
-_originals: dict[Override, object] = {}
+_BENEATH = "_flash_attn_func_beneath"  # on a wrapper: its id, and what it hides
 
 
-def hold(holder: object, overrides: Sequence[Override]) -> None:
-    with _lock:
-        _held[holder] = overrides
-        for override in overrides:
-            if override not in _originals:
-                owner, name, wrap = override
-                _originals[override] = vars(owner).get(name, _INHERITED)
-                setattr(owner, name, wrap(getattr(owner, name)))
+class Overrides:
+    def __init__(self, overrides: Sequence[Override]) -> None:
+        self._overrides = overrides
+        self._lock = threading.RLock()
+        self._threads: dict[object, int] = {}  # by holder
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_other_threads)
+
+    def hold(self, holder: object) -> None:
+        with self._lock:
+            self._threads[holder] = threading.get_ident()
+            for owner, name, wrap in self._overrides:
+                present = vars(owner).get(name, _INHERITED)
+                if not _is_ours(present):
+                    wrapper = wrap(getattr(owner, name))
+                    setattr(wrapper, _BENEATH, (id(wrapper), present))
+                    setattr(owner, name, wrapper)
+
+    def release(self, holder: object) -> None:
+        """If this or `hold` is interrupted, calling it again finishes the job."""
+        with self._lock:
+            self._threads.pop(holder, None)
+            if self._threads:
+                return
+            for owner, name, _ in self._overrides:
+                if _is_ours(present := vars(owner).get(name)):
+                    if (hidden := getattr(present, _BENEATH)[1]) is _INHERITED:
+                        delattr(owner, name)
+                    else:
+                        setattr(owner, name, hidden)
+
+    def _forget_other_threads(self) -> None:
+        self._lock, survivor = threading.RLock(), threading.get_ident()
+        self._threads = {x: thread for x, thread in self._threads.items() if thread == survivor}
+        self.release(None)
 
 
-def release(holder: object) -> None:
-    """If this or `hold` is interrupted, calling it again finishes the job."""
-    with _lock:
-        _held.pop(holder, None)
-        for override, original in list(_originals.items()):
-            if not any(override in overrides for overrides in _held.values()):
-                owner, name, _ = override
-                if original is not _INHERITED:
-                    setattr(owner, name, original)
-                elif name in vars(owner):
-                    delattr(owner, name)
-                del _originals[override]
+def _is_ours(value: object) -> bool:
+    """`functools.wraps` copies the attribute to another library's wrapper, which has another id."""
+    return getattr(value, _BENEATH, (None,))[0] == id(value)

@@ -9,29 +9,31 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from .._torch_internals.interception import Override, deferred_code_overrides
-from . import overrides
+from .._torch_internals.interception import (
+    CANNOT_DEFER,
+    deferred_code_overrides,
+    enclosing_checkpoints,
+    keep_rerun,
+)
+from .modes import leave
+from .overrides import Overrides
 
 Result = TypeVar("Result")
 
 
-class Interception(NamedTuple):
-    """What must be in place for calls of torch's own functions to reach us."""
-
-    mode: type[TorchFunctionMode]
-    overrides: tuple[Override, ...]
-
-
 class Settings(NamedTuple):
+    """A mode's class stands for the block that enters it."""
+
     backend: str | None = None  # set by use_backend
-    sdpa: Interception | None = None  # set by replace_sdpa
-    layers: Interception | None = None  # set by exact_derivatives; the mode of `sdpa` does as much
+    sdpa: type[TorchFunctionMode] | None = None  # set by replace_sdpa
+    layers: type[TorchFunctionMode] | None = None  # by exact_derivatives; `sdpa` does as much
 
 
 Change = Callable[[Settings], Settings]  # from the settings around a block to those inside it
@@ -56,28 +58,29 @@ class Entry:
 
     def open(self) -> None:
         own = self.change(_DEFAULTS)
-        interception = own.layers if own.sdpa is None else own.sdpa
-        if not is_dynamo_compiling():  # a compiled graph records its settings
-            own_overrides = () if interception is None else interception.overrides
-            overrides.hold(self, _carrying_overrides() + own_overrides)
+        if not is_dynamo_compiling() and own != _DEFAULTS:  # a compiled graph records its settings
+            _carrying.hold(self)
         this_thread.entries = (*this_thread.entries, self)
         this_thread.settings = self.change(this_thread.settings)
-        if interception is not None:
-            mode = interception.mode()
-            mode.__enter__()
-            self._modes.append(mode)
+        kind = own.layers if own.sdpa is None else own.sdpa
+        if kind is not None:
+            self._modes.append(kind())
+            self._modes[-1].__enter__()
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        if not is_dynamo_compiling():
+            for mode in self._modes:
+                leave(mode, error)
+            _carrying.release(self)
+        elif self._modes:
+            self._modes[-1].__exit__(None, None, None)
+        self._modes = []
         # Generators can leave their blocks in any order.
         entries = tuple([entry for entry in this_thread.entries if entry is not self])
         settings = _DEFAULTS
         for entry in entries:
             settings = entry.change(settings)
-        this_thread.entries, this_thread.settings = entries, settings
-        if self._modes:
-            self._modes.pop().__exit__(None, None, None)
-        if not is_dynamo_compiling():
-            overrides.release(self)
+        this_thread.settings, this_thread.entries = settings, entries
 
 
 def run_with(
@@ -85,14 +88,17 @@ def run_with(
 ) -> Result:
     entry = Entry(change)
     try:
-        try:
-            entry.open()
-            return function(*args, **kwargs)
-        finally:
-            entry.close()
-    except BaseException:  # a KeyboardInterrupt may have cut that `close` short
+        entry.open()
+        result = function(*args, **kwargs)
         entry.close()
+    except BaseException as error:
+        try:
+            entry.close(error)
+        except BaseException:  # a KeyboardInterrupt has cut that short
+            entry.close(error)
+            raise
         raise
+    return result
 
 
 def run_on(backend: str | None, function: Callable[..., Result], /, *args: Any) -> Result:
@@ -111,9 +117,23 @@ def _with_present_settings(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _with_default_settings(function: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(function, partial) and function.func is run_with:
+        return function
     return partial(run_with, lambda _: _DEFAULTS, function)
 
 
-@cache
-def _carrying_overrides() -> tuple[Override, ...]:
-    return deferred_code_overrides(_with_present_settings, _with_default_settings)
+def shield_enclosing_checkpoints() -> None:
+    """Call this before a block opens. Code that the block keeps for later may set off the rerun of
+    a checkpoint around the block, which would then inherit the block's settings."""
+    if not is_dynamo_compiling() and this_thread.settings == _DEFAULTS and torch.is_grad_enabled():
+        for frame in enclosing_checkpoints():
+            keep_rerun(_with_default_settings, frame)
+
+
+def require_faithful_reruns() -> None:
+    """For dropout, whose mask depends on the settings."""
+    if CANNOT_DEFER is not None and this_thread.entries:
+        CANNOT_DEFER()
+
+
+_carrying = Overrides(deferred_code_overrides(_with_present_settings, _with_default_settings))

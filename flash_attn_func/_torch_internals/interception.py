@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
+import sys
+import traceback
 import weakref
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from types import FrameType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
@@ -27,7 +30,9 @@ torch_sdpa = private(
 )
 # A context in which no `__torch_function__` runs.
 without_function_modes = private(
-    "torch._C.DisableTorchFunction", "nn.MultiheadAttention on nested tensors", nullcontext
+    "torch._C.DisableTorchFunction",
+    "nn.MultiheadAttention on nested tensors",
+    contextlib.nullcontext,
 )
 
 # Where torch's C++ functions are, as a mode gets them.
@@ -37,18 +42,32 @@ BUILT_IN_NAMESPACES = [
 ]
 _count_modes = private("torch._C._len_torch_function_stack", "entering a mode only once")
 _mode_at = private("torch._C._get_function_stack_at", "entering a mode only once")
-_SEES_MODES = first_missing(_count_modes, _mode_at) is None
+SEES_MODES = first_missing(_count_modes, _mode_at) is None
 
 _FEATURE = "carrying use_backend or replace_sdpa into a checkpoint's rerun"
+_CHECKPOINT_GLOBALS = vars(torch.utils.checkpoint)
 _Frame = private("torch.utils.checkpoint._CheckpointFrame", _FEATURE)
 _Node = private("torch.autograd.function.BackwardCFunction", _FEATURE)
 _node_entry = private("torch.autograd.function.BackwardCFunction.apply", _FEATURE)
 _engine = private("torch.autograd.Variable._execution_engine", _FEATURE)
+CANNOT_DEFER = first_missing(_Node, _node_entry, _engine)
+_popping = private("torch.overrides._pop_mode_temporarily", "leaving a mode after an interrupt")
 
 
 def function_modes() -> list[Any]:
     """This thread's torch function modes, outermost first. Inside a mode, those beneath it."""
-    return [_mode_at(index) for index in range(_count_modes())] if _SEES_MODES else []
+    return [_mode_at(index) for index in range(_count_modes())] if SEES_MODES else []
+
+
+def finish_interrupted_dispatch(error: BaseException) -> None:
+    """torch takes a mode off the stack while it runs, in a generator. If an interrupt leaves that
+    suspended, it would put the mode back whenever it is collected."""
+    code = getattr(inspect.unwrap(_popping), "__code__", None)
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals is vars(contextlib):
+            generator = getattr(frame.f_locals.get("self"), "gen", None)
+            if isinstance(generator, GeneratorType) and generator.gi_code is code:
+                generator.close()
 
 
 def with_globals(function: Any, changes: dict[str, Any]) -> Callable[..., Any]:
@@ -63,6 +82,10 @@ def with_globals(function: Any, changes: dict[str, Any]) -> Callable[..., Any]:
     return copy
 
 
+class _Engine(type(_engine) if _engine else object):  # type: ignore[misc]
+    """The engine's Python object holds no state, and takes no attributes."""
+
+
 class Override(NamedTuple):
     """An attribute of torch's, and how to make its replacement from its present value."""
 
@@ -75,16 +98,16 @@ def deferred_code_overrides(keep: Wrap, start_backward: Wrap) -> tuple[Override,
     """Overrides that pass to `keep` any code that is kept for the backward pass, as it is kept,
     and to `start_backward` the function that starts such a pass.
 
-    Non-reentrant checkpointing keeps its function in a frame object. The reentrant kind, torch's
-    or any other library's, is an autograd.Function, whose node the engine calls through `apply`.
-    Other libraries recompute in a hook: a tensor's, a module's, which is on such a node, or the one
-    that unpacks a saved tensor.
+    A reentrant checkpoint, torch's or any other library's, is an autograd.Function, whose node the
+    engine calls through `apply`. The non-reentrant kind recomputes in the hook that unpacks a saved
+    tensor. Other libraries do so in a tensor's hook, or in a module's, which is on such a node.
     """
-    require(_Frame, _Node, _node_entry, _engine)
 
-    # Pipeline schedules call the engine directly. Its Python object holds no state.
-    class Engine(type(_engine)):  # type: ignore[misc]
-        run_backward = staticmethod(start_backward(_engine.run_backward))
+    def start_afresh(engine: Any) -> Any:
+        """Pipeline schedules call the engine directly."""
+        wrapper = _Engine()
+        vars(wrapper)["run_backward"] = start_backward(engine.run_backward)
+        return wrapper
 
     def keep_hook(register: Callable[..., Any]) -> Callable[..., Any]:
         return wraps(register)(lambda owner, hook: register(owner, keep(hook)))
@@ -101,19 +124,21 @@ def deferred_code_overrides(keep: Wrap, start_backward: Wrap) -> tuple[Override,
 
         return enter_keeping
 
-    return (
+    overrides = [
         Override(torch.Tensor, "register_hook", keep_hook),
         Override(torch.autograd.graph.saved_tensors_hooks, "__enter__", keep_unpack_hook),
-        Override(_Frame, "__init__", _followed_by(partial(keep_rerun, keep))),
-        Override(_Node, "__init__", _followed_by(partial(keep_rerun, keep))),
-        Override(_Node, "register_hook", keep_hook),
-        Override(torch.autograd.Variable, "_execution_engine", lambda _: Engine()),
-    )
+    ]
+    if _Node and _node_entry:
+        overrides.append(Override(_Node, "__init__", _followed_by(partial(keep_rerun, keep))))
+        overrides.append(Override(_Node, "register_hook", keep_hook))
+    if _engine:
+        overrides.append(Override(torch.autograd.Variable, "_execution_engine", start_afresh))
+    return tuple(overrides)
 
 
 def keep_rerun(keep: Wrap, owner: Any) -> None:
     """Pass to `keep` the code that a checkpoint's frame object, or a Function's node, will run."""
-    if isinstance(owner, _Frame):
+    if _Frame and isinstance(owner, _Frame):
         owner.recompute_fn = keep(owner.recompute_fn)
         return
     if issubclass(getattr(owner, "_forward_cls", object), LeanFunction):  # ours rerun nothing
@@ -137,10 +162,23 @@ def rerun_owners(frame: FrameType) -> list[Any]:
         if isinstance(first, torch.nn.Module):
             return []
         return [first if isinstance(first, _Node) else None]
-    if frame.f_globals is not vars(torch.utils.checkpoint):
-        return []
-    require(_Frame)
+    return _checkpoint_frames(frame) if frame.f_globals is _CHECKPOINT_GLOBALS else []
+
+
+def enclosing_checkpoints() -> Iterator[Any]:
+    """For `keep_rerun`: the non-reentrant checkpoints that have called this."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals is _CHECKPOINT_GLOBALS:
+            yield from _checkpoint_frames(frame)
+        frame = frame.f_back
+
+
+def _checkpoint_frames(frame: FrameType) -> list[Any]:
+    """A non-reentrant checkpoint keeps its function in an object, in a suspended generator."""
     paused = [x.gi_frame for x in frame.f_locals.values() if isinstance(x, GeneratorType)]
+    if paused:
+        require(_Frame)
     return [
         x for f in paused if f is not None for x in f.f_locals.values() if isinstance(x, _Frame)
     ]

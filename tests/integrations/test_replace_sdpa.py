@@ -20,6 +20,7 @@ from torch.utils.checkpoint import _CheckpointFrame, checkpoint
 
 import flash_attn_func as fa
 from flash_attn_func import replace_sdpa
+from tests.support.forking import run_forked
 from tests.support.tools import Calls
 
 
@@ -196,7 +197,9 @@ def test_nested_tensors_go_to_torch():
     def run():
         return layer(sequences).unbind(), imported_earlier(heads, heads, heads).unbind()
 
-    torch.testing.assert_close(replace_sdpa()(run)(), run())
+    expected = run()
+    replace_sdpa(layer)  # torch's layer takes nested input only where it sees no mode
+    torch.testing.assert_close(replace_sdpa()(run)(), expected)
 
 
 @pytest.mark.filterwarnings("ignore:replace_sdpa cannot reach")
@@ -292,6 +295,17 @@ def test_a_block_inside_a_checkpoint(reentrant):
     torch.testing.assert_close(actual, dropout_gradient(partly_replaced, nullcontext, nullcontext))
 
 
+@pytest.mark.parametrize("inner", ["non-reentrant", "reentrant"])
+def test_a_checkpoint_in_a_block_sets_off_the_rerun_of_one_around_it(inner):
+    def nested(x):
+        x = block(x)
+        with replace_sdpa():
+            return CHECKPOINTS[inner](x)
+
+    actual = dropout_gradient(checkpointed(False, nested), nullcontext, nullcontext)
+    torch.testing.assert_close(actual, dropout_gradient(nested, nullcontext, nullcontext))
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_checkpointed_layer_trains_in_one_block(reentrant):
     layer, x = encoder_layer(dropout=0.3), torch.randn(2, 5, 8, requires_grad=True)
@@ -337,17 +351,30 @@ def recording(names):
     return backend
 
 
-@pytest.mark.parametrize("training", [True, False])
-def test_compiled_code_follows_the_block(training):
-    layer, x = encoder_layer(dropout=0.0).train(training), torch.randn(2, 5, 8)
+def test_compiled_code_follows_the_block():
+    layer, x = encoder_layer(dropout=0.0), torch.randn(2, 5, 8)
     graphs_with_ours = []
     torch.compiler.reset()
     compiled = torch.compile(layer, backend=recording(graphs_with_ours), fullgraph=True)
-    with torch.set_grad_enabled(training):
-        for context in (nullcontext, replace_sdpa) * 2:
-            with context():
-                torch.testing.assert_close(compiled(x), layer(x))
+    for context in (nullcontext, replace_sdpa) * 2:
+        with context():
+            torch.testing.assert_close(compiled(x), layer(x))
     assert graphs_with_ours == [False, True]
+
+
+FIRST_COMPILATION = """
+import contextlib, torch, flash_attn_func
+layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval().requires_grad_(False)
+x = torch.randn(2, 5, 8)
+for context in (flash_attn_func.replace_sdpa, contextlib.nullcontext):
+    with context():
+        actual = torch.compile(layer, backend="eager", fullgraph=True)(x)
+    torch.testing.assert_close(actual, layer(x))
+"""
+
+
+def test_the_first_compilation_of_a_process_may_come_in_the_block():
+    run_forked("-c", FIRST_COMPILATION)
 
 
 def test_a_block_inside_compiled_code():

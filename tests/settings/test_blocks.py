@@ -1,10 +1,14 @@
 """What use_backend and replace_sdpa have in common."""
 
 import asyncio
+import contextlib
+import linecache
+import os
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 from itertools import count
 from pathlib import Path
 
@@ -220,10 +224,10 @@ def test_one_block_can_be_entered_again(block, applies):
 
 
 class InterruptAt:
-    """Raises KeyboardInterrupt at the nth line that the settings' own code runs."""
+    """Raises KeyboardInterrupt at the nth line that the settings' own code runs, or these files."""
 
-    def __init__(self, line):
-        self.remaining, self.folder = line, str(Path(_settings.__file__).parent)
+    def __init__(self, line, *files):
+        self.remaining, self.folder = line, (str(Path(_settings.__file__).parent), *files)
 
     def __call__(self, frame, event, argument):
         if not frame.f_code.co_filename.startswith(self.folder):
@@ -237,8 +241,10 @@ class InterruptAt:
 
     @staticmethod
     def is_leaving_a_lock(frame):
-        source = Path(frame.f_code.co_filename).read_text().splitlines()
-        return source[frame.f_lineno - 1].strip() == "with _lock:"
+        return (
+            linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+            == "with self._lock:"
+        )
 
 
 @each_block
@@ -260,3 +266,93 @@ def test_an_interrupt_anywhere_in_a_backward_pass(block, applies, reentrant):
         assert torch_attributes() == before
         assert not applies()
     assert line > 20
+
+
+@each_block
+@pytest.mark.parametrize("decorated", [False, True])
+def test_an_interrupt_anywhere_in_a_block(block, applies, decorated):
+    before, x = torch_attributes(), torch.ones(2)
+
+    def run():
+        with block():
+            F.relu(x)
+
+    run = block()(partial(F.relu, x)) if decorated else run
+    for line in count(1):
+        tracer = sys.gettrace()
+        sys.settrace(InterruptAt(line, contextlib.__file__))
+        try:
+            run()
+            break
+        except KeyboardInterrupt:
+            assert not torch.overrides.has_torch_function((x,))  # while the traceback lives
+        finally:
+            sys.settrace(tracer)
+        assert not torch.overrides.has_torch_function((x,))
+        assert torch_attributes() == before
+        assert not applies()
+    assert line > 20
+
+
+def test_blocks_that_end_out_of_order_leave_each_others_modes():
+    def steps():
+        with fa.exact_derivatives():
+            yield
+
+    generator = steps()
+    next(generator)
+    with fa.replace_sdpa():
+        generator.close()
+        assert is_replaced()
+
+
+@each_block
+def test_another_librarys_patch_outlives_the_block(block, applies):
+    original, seen = torch.Tensor.register_hook, []
+    try:
+        with block():
+            beneath = torch.Tensor.register_hook
+            torch.Tensor.register_hook = patch = wraps(beneath)(lambda *args: beneath(*args))
+        for context in (nullcontext, block):
+            with context():
+                out = randn(2, requires_grad=True).sum()
+                out.register_hook(lambda _: seen.append(applies()))
+            out.backward()
+            assert torch.Tensor.register_hook is patch
+    finally:
+        torch.Tensor.register_hook = original
+    assert seen == [False, True]
+
+
+@each_block
+def test_a_patch_that_is_undone_in_the_block_stays_undone(block, applies, monkeypatch):
+    original = torch.Tensor.register_hook
+    monkeypatch.setattr(torch.Tensor, "register_hook", lambda *args: original(*args))
+    with block():
+        monkeypatch.undo()
+    assert torch.Tensor.register_hook is original
+
+
+def test_a_block_that_changes_nothing_wraps_nothing():
+    before = torch_attributes()
+    with fa.use_backend(None):
+        assert torch_attributes() == before
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_forgets_the_blocks_of_other_threads():
+    before, entered, forked = torch_attributes(), threading.Event(), threading.Event()
+
+    @fa.use_backend("tiled")
+    def stay():
+        entered.set()
+        forked.wait(60)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(stay)
+        assert entered.wait(60)
+        if (child := os.fork()) == 0:
+            os._exit(torch_attributes() != before)
+        forked.set()
+    assert os.waitpid(child, 0)[1] == 0

@@ -38,7 +38,7 @@ def test_removing_each_name_in_turn(group):
         lost = {feature: outcome for feature, outcome in outcomes.items() if outcome != "works"}
         assert len(lost) <= 1, (path, lost)
         for feature, outcome in lost.items():
-            assert not feature.endswith("step"), (path, outcome)
+            assert not feature.endswith(("step", "blocks")), (path, outcome)
             assert path in outcome
 
 

@@ -94,7 +94,12 @@ def _features(fa):
         out.square().sum().backward()
         return leaf.grad
 
-    return step, packed_step, dropout_step, transforms, learned_scale, jacobian_penalty, blocks
+    def dropout_in_a_block(module):
+        with fa.use_backend("tiled"):
+            return module.flash_attn_func(x, x, x, 1e-12)
+
+    steps = step, packed_step, dropout_step
+    return *steps, transforms, learned_scale, jacobian_penalty, blocks, dropout_in_a_block
 
 
 def _outcomes(path):
