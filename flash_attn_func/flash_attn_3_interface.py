@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._functions import hopper, kvcache
+from ._functions import hopper
 from ._functions.fused_qkv import split_qkv
+from ._functions.kvcache.arguments import HopperArguments, checked_step
 from ._functions.merge import merge_attention
 from ._interface.arguments import DENSE_AXES
 from ._interface.scalars import as_bool, describe
@@ -179,8 +180,16 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """The package's `flash_attn_with_kvcache`, whose `block_table` is `page_table` here.
 
-    A call that appends no k and v may also use fp8, `qv`, `attention_chunk`, and packed queries
-    with `cu_seqlens_q`. A call that appends refuses those, `cu_seqlens_k_new` and `rotary_seqlens`.
+    The cache is read in place where the back end can. With fp8 or `qv` it is first copied once:
+    either the pages of the batch's sequences or all pages, whichever are fewer.
+
+    Args:
+        cache_batch_idx: (batch,), each sequence's row of the cache, or of `page_table`.
+        cu_seqlens_q: (batch + 1,) offsets, for a q of shape (total, heads, headdim). It needs
+            `max_seqlen_q`.
+        cu_seqlens_k_new: Likewise for k and v. The last offset must be their number of tokens.
+        rotary_seqlens: (batch,), the rotary position of each sequence's first new key and first
+            query. It defaults to `cache_seqlens`.
 
     Returns:
         out, or with `return_softmax_lse` (out, lse, empty, empty). lse is -inf for a row with no
@@ -193,38 +202,19 @@ def flash_attn_with_kvcache(
     """
     return_softmax_lse = as_bool("return_softmax_lse", return_softmax_lse)
     extras = hopper.Extras(qv, q_descale, k_descale, v_descale, attention_chunk)
-    shared: dict[str, Any] = {
-        "cache_seqlens": cache_seqlens,
-        "cache_batch_idx": cache_batch_idx,
-        "cache_leftpad": cache_leftpad,
-        "block_table": page_table,
-        "softmax_scale": softmax_scale,
-        "causal": causal,
-        "window_size": window_size,
-        "softcap": softcap,
-    }
-    read_only = extras.given()
+    step = checked_step(
+        q, k_cache, v_cache, k, v,
+        cos=rotary_cos, sin=rotary_sin, interleaved=rotary_interleaved,
+        cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
+        block_table=page_table, softmax_scale=softmax_scale, causal=causal,
+        window_size=window_size, softcap=softcap, slopes=None,
+        hopper=HopperArguments(
+            cu_seqlens_q, max_seqlen_q, cu_seqlens_k_new, rotary_seqlens, extras.chunk
+        ),
+    )  # fmt: skip
+    out, lse = hopper.attend_cache(step, extras)
     if cu_seqlens_q is not None:
-        read_only.append("cu_seqlens_q")
-    if getattr(k_cache, "dtype", None) is hopper.FP8:
-        read_only.append("an fp8 cache")
-    if any(x is not None for x in (k, v, rotary_cos, rotary_sin)):
-        # Without new keys, these two are unused there as here.
-        unknown = {"cu_seqlens_k_new": cu_seqlens_k_new, "rotary_seqlens": rotary_seqlens}
-        if refused := read_only + [name for name, x in unknown.items() if x is not None]:
-            raise NotImplementedError(
-                f"{refused[0]} cannot be combined with k, v or rotary tables; rotate and write the "
-                "new keys first, and count them in cache_seqlens"
-            )
-    if read_only:
-        out, lse = hopper.attend_cache(
-            q, k_cache, v_cache, cu_seqlens_q, max_seqlen_q, extras, **shared
-        )
-    else:
-        out, lse = kvcache.flash_attn_with_kvcache(
-            q, k_cache, v_cache, k, v, rotary_cos, rotary_sin,
-            rotary_interleaved=rotary_interleaved, return_softmax_lse=True, **shared,
-        )  # fmt: skip
+        out, lse = out[0], lse[0]
     if not return_softmax_lse:
         return out
     return out, lse.masked_fill(lse == torch.inf, -torch.inf), lse.new_empty(0), lse.new_empty(0)

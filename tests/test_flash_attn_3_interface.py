@@ -1,18 +1,22 @@
 """FlashAttention-3's functions, against the signatures and the reference that flash-attn ships."""
 
 import inspect
+import random
 
 import pytest
 import torch
 from torch import func
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from flash_attn_func import flash_attn_3_interface as fa3
 from flash_attn_func import flash_attn_with_kvcache
 
+from .support.cases import offsets_of
 from .support.compare import curvatures, gradients, outputs
 from .support.hopper import hopper_module
-from .support.rotation import tables
-from .support.tools import qkv, randn
+from .support.rotation import rotated, tables
+from .support.tools import Calls, qkv, randn
 
 FP8 = torch.float8_e4m3fn
 OPTIONS = [
@@ -163,16 +167,196 @@ def test_kvcache_appends_like_flash_attn_2s():
         q, *expected_caches, k, v, *rotary, lengths, causal=True, return_softmax_lse=True
     )
     torch.testing.assert_close((out, lse, caches), (*expected, expected_caches))
-    for name, value in {
-        "qv": q,
-        "attention_chunk": 2,
-        "cu_seqlens_q": lengths,
-        "cu_seqlens_k_new": lengths,
-        "rotary_seqlens": lengths,
-    }.items():
-        with pytest.raises(NotImplementedError, match=name):
-            fa3.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=0, **{name: value})
-    assert torch.equal(caches, expected_caches)
+
+
+def cache_step(seed):
+    """The arguments of a random step, its result by the definition, and the caches after it."""
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    page, caches = draw.choice([None, 1, 4, 6]), randn(2, 5, 12, 2, 4)
+    options = {**draw.choice(OPTIONS), "cache_seqlens": torch.randint(2, 9, (3,))}
+    rows, pads, starts = torch.randperm(5)[:3], torch.randint(3, (3,)), torch.randint(8, (3,))
+    for name, value in (
+        ("cache_batch_idx", rows), ("cache_leftpad", pads), ("rotary_seqlens", starts)
+    ):  # fmt: skip
+        if draw.random() < 0.5:
+            options[name] = value
+    rows, pads = options.get("cache_batch_idx", range(3)), options.get("cache_leftpad", [0] * 3)
+    starts = options.get("rotary_seqlens", options["cache_seqlens"])
+    queries, new = (
+        draw.choice([[count] * 3, [4, 0, count]]) for count in draw.choices([1, 3], k=2)
+    )
+    q, qv = (randn(sum(queries), 4, 4).split(queries) for _ in range(2))
+    k, v = (randn(sum(new), 2, 4).split(new) for _ in range(2))
+    appends, has_qv, (cos, sin) = (
+        draw.random() < 0.7,
+        draw.random() < 0.4,
+        tables(12, 2, q[0].dtype),
+    )
+    scores = {name: x for name, x in options.items() if any(name in known for known in OPTIONS)}
+
+    def turned(x, start, advances=True):
+        positions = start + torch.arange(len(x)) * advances
+        return rotated(x[None], cos, sin, positions, True) if appends else x[None]
+
+    after, outs = caches.clone(), []
+    for b, (row, end) in enumerate(zip(rows, options["cache_seqlens"].tolist(), strict=True)):
+        caches[:, row, end:] = after[:, row, end:] = torch.nan
+        if appends:
+            after[:, row, end : end + new[b]] = torch.stack([turned(k[b], starts[b])[0], v[b]])
+            end += new[b]
+        own_q, own_qv = turned(q[b], starts[b], bool(scores)), qv[b][None] if has_qv else None
+        keys = after[:, row, None, pads[b] : end]
+        outs.append(definition(own_q, *keys, own_qv, **scores)[0] if queries[b] else q[b])
+
+    join_q, join_new = (torch.cat if 0 in counts else torch.stack for counts in (queries, new))
+    options |= {"q": join_q(q), "qv": join_q(qv) if has_qv else None}
+    if 0 in queries:
+        options |= {"cu_seqlens_q": offsets_of(queries), "max_seqlen_q": 4}
+    if appends:
+        options |= {"k": join_new(k), "v": join_new(v), "rotary_cos": cos, "rotary_sin": sin}
+        options["cu_seqlens_k_new"] = offsets_of(new) if 0 in new else None
+    if page:
+        order = torch.randperm(60 // page)
+        caches, after = (x.view(2, -1, page, 2, 4)[:, order.argsort()] for x in (caches, after))
+        options["page_table"] = order.view(5, -1)[: 5 if "cache_batch_idx" in options else 3]
+    if draw.random() < 0.3:  # keys and values alternate page by page
+        caches = caches.transpose(0, 1).contiguous().transpose(0, 1)
+    return options | {"k_cache": caches[0], "v_cache": caches[1]}, join_q(outs), after
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 30) for start in (0, 30, 60)], ids=str)
+def test_kvcache_with_any_mix_of_options(seeds):
+    for seed in seeds:
+        call, expected, after = cache_step(seed)
+        torch.testing.assert_close(
+            (fa3.flash_attn_with_kvcache(**call), call["k_cache"], call["v_cache"]),
+            (expected, *after),
+            equal_nan=True,
+        )
+
+
+@pytest.mark.parametrize("seed", [0, 3, 4, 5])
+def test_kvcache_in_one_graph_with_gradients(seed):
+    call, expected, _ = cache_step(seed)
+
+    def step(q, k_cache, v_cache):
+        return fa3.flash_attn_with_kvcache(q, k_cache.clone(), v_cache.clone(), **call)
+
+    leaves = [call.pop(name).clone().requires_grad_() for name in ("q", "k_cache", "v_cache")]
+    torch.compiler.reset()
+    out = torch.compile(step, backend="aot_eager", fullgraph=True)(*leaves)
+    torch.testing.assert_close(out, expected)
+    directions = [randn(*x.shape) for x in leaves]
+    found = torch.autograd.grad(out.sum(), leaves)
+    up, down = (
+        step(*(x + size * u for x, u in zip(leaves, directions, strict=True))).sum()
+        for size in (1e-6, -1e-6)
+    )
+    slope = sum((gradient * u).sum() for gradient, u in zip(found, directions, strict=True))
+    torch.testing.assert_close(slope, (up - down) / 2e-6, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("batch", [0, 2])
+def test_chunks_without_keys_or_sequences(batch):
+    q, k, v = qkv(3, 4, batch=batch)
+    for options in ({}, {"qv": q}, {"page_table": torch.arange(batch)[:, None], "qv": q}):
+        out = fa3.flash_attn_with_kvcache(q, k, v, cache_seqlens=0, attention_chunk=2, **options)
+        assert torch.equal(out, torch.zeros_like(q))
+    x, offsets = randn(5, 2, 4), offsets_of([0] * batch)
+    assert not fa3.flash_attn_varlen_func(x, x, x, offsets, offsets, 5, 5, attention_chunk=2).any()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"page_table": [[0], [2]]}, "page_table must be at least 0 and below 2, got 2"),
+        ({"page_table": [[0]]}, r"page_table must have shape \(2, pages\)"),
+        ({"page_table": [[0]], "cache_batch_idx": [0, 1]}, "cache_batch_idx .* got 1"),
+        ({"rotary_seqlens": [0, 7]}, "rotary_seqlens on, as a row of rotary_cos, .* got 8"),
+        ({"qv": randn(2, 2, 4, 3)}, "qv must be"),
+        ({"v_descale": torch.ones(2, 2)}, "v_descale needs"),
+        ({"q": randn(4, 4, 4), "cu_seqlens_q": [0, 1, 4], "max_seqlen_q": 2}, "max_seqlen_q"),
+        ({"cu_seqlens_k_new": [0, 1, 3]}, "the last of cu_seqlens_k_new"),
+        ({"cu_seqlens_k_new": [0, 4]}, "cu_seqlens_k_new must have 2 sequences, got 1"),
+        ({"cu_seqlens_k_new": [0, 0, 4]}, "cache_seqlens plus the new tokens .* got 9"),
+    ],
+)
+def test_kvcache_names_a_bad_argument_before_it_writes(changes, message):
+    (q, k, v), caches, (cos, sin) = qkv(2), randn(2, 2, 8, 2, 4), tables(8, 2, torch.float64)
+    if "cu_seqlens_k_new" in changes:
+        k, v = k.flatten(0, 1), v.flatten(0, 1)
+    call = {"q": q, "k": k, "v": v, "rotary_cos": cos, "rotary_sin": sin, "cache_seqlens": 5}
+    with Written() as written, pytest.raises(ValueError, match=message):
+        fa3.flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **call | changes)
+    assert written.in_place == 0
+
+
+def test_kvcache_appends_to_shared_fp8_pages_with_each_sequences_factors():
+    (q, k, v), caches = (x.to(FP8) for x in qkv(1)), randn(2, 9, 4, 2, 4).to(FP8)
+    factors = {f"{name}_descale": 0.5 + torch.rand(2, 2) for name in "qkv"}
+    k[0, 0, 0], table = 448, torch.tensor([[3, 1], [3, 5]])
+    half_turn = torch.full((8, 2), 0.75).to(FP8)
+    factors["k_descale"][0, 0] = 0.01
+    out = fa3.flash_attn_with_kvcache(
+        q, *caches, k, v, None, half_turn, half_turn, 4, page_table=table, **factors
+    )
+    keys = caches.float()[:, table].flatten(2, 3)[:, :, :5]
+    assert keys[0, 0, 4, 0].tolist() == [0, 448, 0, 448]
+    assert torch.equal(keys[1, :, 4:], v.float())
+    q = rotated(q.float(), *[half_turn.float()] * 2, torch.tensor([4]), True).to(FP8)
+    expected = definition(q.float(), *keys, **factors).bfloat16()
+    torch.testing.assert_close(out, expected, atol=2e-2, rtol=2e-2)
+
+
+class Written(TorchDispatchMode):
+    """Counts the bytes that operators write, and the operators that write in place."""
+
+    bytes = in_place = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results = func(*args, **(kwargs or {}))
+        self.in_place += func._schema.is_mutable
+        if not func.is_view and not func._schema.is_mutable:
+            self.bytes += sum(x.nbytes for x in tree_leaves(results) if torch.is_tensor(x))
+        return results
+
+
+@pytest.mark.parametrize("blocks", [256, 65536])
+@pytest.mark.parametrize("option", ["packed", "chunks", "odd chunks", "qv", "fp8"])
+def test_kvcache_is_not_copied_for_each_sequence(option, blocks):
+    """Meta tensors have no values, so a call that reads one fails here and would wait on a GPU."""
+    with torch.device("meta"):
+        dtype = FP8 if option == "fp8" else torch.bfloat16
+        q = torch.empty(32, 8, 128, dtype=dtype)
+        caches = torch.empty(2, blocks, 256, 8, 128, dtype=dtype)
+        table, offsets = torch.empty(32, 64, dtype=torch.int32), torch.arange(33)
+    options = {
+        "chunks": {"attention_chunk": 1024},
+        "odd chunks": {"attention_chunk": 1023},
+        "qv": {"qv": q},
+    }.get(option, {})
+    with Written() as written:
+        fa3.flash_attn_with_kvcache(
+            q, *caches, cache_seqlens=offsets[1:], page_table=table, cu_seqlens_q=offsets,
+            max_seqlen_q=1, **options,
+        )  # fmt: skip
+    fewest = caches[:, : table.numel()].nbytes
+    copies = {"qv": 1, "fp8": 2}.get(option, 0)  # bfloat16 has twice the bytes of fp8
+    gathers = copies > 0 and blocks > table.numel()
+    assert written.bytes <= (copies + gathers + 0.05) * fewest
+
+
+def test_chunks_cost_linear_work_under_a_loose_max_seqlen():
+    def cost(sequences):
+        x, offsets = randn(8 * sequences, 1, 4), offsets_of([8] * sequences)
+        with Calls() as calls, Written() as written:
+            fa3.flash_attn_varlen_func(x, x, x, offsets, offsets, len(x), len(x), attention_chunk=4)
+        (launch,) = (call for call in calls.arguments.values() if "cu_seqlens_q" in call)
+        grid = launch["cu_seqlens_q"].numel() * launch["max_seqlen_q"] * launch["max_seqlen_k"]
+        return torch.tensor([written.bytes, grid])
+
+    assert (cost(200) <= 11 * cost(20)).all()
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends.paging import token_places
-from .._interface.arguments import DENSE_AXES, PACKED_AXES
-from .._interface.scalars import as_int, describe
-from .._interface.tensors import as_broadcast, as_floats, check_rank
+from .._interface.arguments import DENSE_AXES, PACKED_AXES, as_max_seqlen
+from .._interface.scalars import LONGEST, as_int, describe
+from .._interface.tensors import FP8, as_broadcast, as_floats, check_rank
+from .._problem import is_autocasting
 from .._torch_internals.onnx_export import count_reached
-from .._torch_internals.tracers import is_readable
 from .flash import flash_attn_func, flash_attn_varlen_func
-from .kvcache.arguments import checked_step
-from .repacking import as_offsets, chunk_offsets, keys_in_use, offsets_of, used_first
+from .kvcache import run_step
+from .kvcache.appending import append_and_attend
+from .kvcache.arguments import Step
+from .kvcache.attention import attend_to_cache, with_fewest_slots
+from .repacking import (
+    as_offsets,
+    at_most,
+    checked_lengths,
+    chunk_of,
+    cut_into_chunks,
+    keys_in_use,
+    offsets_of,
+    used_first,
+)
 
-FP8 = torch.float8_e4m3fn
+_DESCALES = "q_descale", "k_descale", "v_descale"
 
 
-class Extras(NamedTuple):
+@dataclass
+class Extras:
     """The options that change the result, and that FlashAttention-2 lacks."""
 
     qv: Tensor | None
@@ -33,11 +46,12 @@ class Extras(NamedTuple):
     def chunk(self) -> int:
         """0 for none."""
         chunk = self.attention_chunk
-        return 0 if chunk is None else max(as_int("attention_chunk", chunk), 0)
+        return 0 if chunk is None else min(max(as_int("attention_chunk", chunk), 0), LONGEST)
 
-    def given(self) -> list[str]:
-        tensors = [name for name in self._fields[:-1] if getattr(self, name) is not None]
-        return [*tensors, "attention_chunk"] if self.chunk else tensors
+    @property
+    def any_given(self) -> bool:
+        tensors = self.qv, self.q_descale, self.k_descale, self.v_descale
+        return self.chunk > 0 or any(tensor is not None for tensor in tensors)
 
 
 def attend_dense(q: Tensor, k: Tensor, v: Tensor, extras: Extras, **options: Any) -> Any:
@@ -49,7 +63,7 @@ def attend_dense(q: Tensor, k: Tensor, v: Tensor, extras: Extras, **options: Any
         length_q, length_k = q.shape[1], k.shape[1]
         # A query before the first key gets a negative id, and so sees none.
         positions = torch.arange(length_k - length_q, length_k, device=q.device)
-        options["q_segment_ids"] = positions // chunk
+        options["q_segment_ids"] = chunk_of(positions, chunk)
         options["kv_segment_ids"] = torch.arange(length_k, device=q.device) // chunk
     return flash_attn_func(q, k, v, **options)
 
@@ -72,7 +86,7 @@ def attend_varlen(
         return _attend_packed(q, k, v, cu_q, cu_k, longest_q, longest_k, extras, **options)
     tokens, cu_q, longest_q = _end_to_end("q", q)
     if extras.qv is not None:
-        extras = extras._replace(qv=_checked_qv(extras.qv, q, v).flatten(0, 1))
+        extras = replace(extras, qv=_checked_qv(extras.qv, q, v).flatten(0, 1))
     result = _attend_packed(tokens, k, v, cu_q, cu_k, longest_q, longest_k, extras, **options)
     if isinstance(result, Tensor):
         return result.unflatten(0, q.shape[:2])
@@ -98,13 +112,12 @@ def _attend_packed(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
-    leftpad_k: Tensor | None = None,
     **options: Any,
 ) -> Any:
     """The other options are those of `flash_attn_varlen_func`."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_rank(name, tensor, PACKED_AXES)
-    if extras.given() or q.dtype is FP8:
+    if extras.any_given or q.dtype is FP8:
         cu_q = as_offsets("cu_seqlens_q", cu_q, q.device)
         cu_k = as_offsets("cu_seqlens_k", cu_k, q.device)
         if cu_q.shape != cu_k.shape:
@@ -117,13 +130,16 @@ def _attend_packed(
     if seqused_q is not None:
         order, cu_q = used_first("q", q, cu_q, seqused_q)
         q = q[order]
-    if seqused_k is not None or leftpad_k is not None:
-        k, v, cu_k = keys_in_use(k, v, cu_k, seqused_k, leftpad_k)
+    if seqused_k is not None:
+        k, v, cu_k = keys_in_use(k, v, cu_k, seqused_k)
     if chunk := extras.chunk:
-        unknown = isinstance(longest_k, Tensor) and not is_readable(longest_k)
-        bound = k.shape[0] if unknown else min(as_int("max_seqlen_k", longest_k), k.shape[0])
-        cu_q, cu_k = chunk_offsets(cu_q, cu_k, bound, chunk)
-        longest_k = min(bound, chunk)
+        queries, keys = q.shape[0], k.shape[0]
+        lengths_q = checked_lengths("cu_seqlens_q", cu_q, queries)
+        lengths_k = checked_lengths("cu_seqlens_k", cu_k, keys)
+        chunks = cut_into_chunks(lengths_q, lengths_k, chunk, queries + keys, every_key=True)
+        cu_q, cu_k = chunks.query_offsets, offsets_of(chunks.key_counts)
+        longest_q = at_most(as_max_seqlen("max_seqlen_q", longest_q, queries), chunk)
+        longest_k = at_most(as_max_seqlen("max_seqlen_k", longest_k, keys), chunk)
     result = flash_attn_varlen_func(q, k, v, cu_q, cu_k, longest_q, longest_k, **options)
     if order is None:
         return result
@@ -133,56 +149,34 @@ def _attend_packed(
     return result[0][places], result[1][:, places]
 
 
-def attend_cache(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    cu_q: Tensor | None,
-    longest_q: int | None,
-    extras: Extras,
-    *,
-    cache_seqlens: int | Tensor | None,
-    cache_batch_idx: Tensor | None,
-    cache_leftpad: Tensor | None,
-    block_table: Tensor | None,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:
-    """(out, lse) over a cache that is only read. Its slots in use are gathered end to end."""
-    check_rank("q", q, DENSE_AXES if cu_q is None else PACKED_AXES)
-    batch = q.shape[0] if cu_q is None else as_offsets("cu_seqlens_q", cu_q, q.device).shape[0] - 1
+def attend_cache(step: Step, extras: Extras) -> tuple[Tensor, Tensor]:
+    """(out, lse) of a step. No kernel takes fp8 or qv, so those cost one copy of the cache."""
+    q = step.q if step.packed_q is None else step.q[0]
+    qv = _checked_extras(q, step.k_cache, step.v_cache, extras)
+    if qv is not None:
+        return append_and_attend(step, lambda q, step: _attend_with_qv(q, step, qv))
+    if q.dtype is not FP8:
+        return run_step(step)
+    offsets = None if step.packed_q is None else offsets_of(step.packed_q.lengths)
+    of_q, of_k, of_v = (
+        _factors(name, extras, q, step.k_cache.shape[2], offsets) for name in _DESCALES
+    )
 
-    def sizes_only(name: str, x: Tensor) -> Tensor:  # the checks of a step know no fp8
-        check_rank(name, x, DENSE_AXES)
-        return x.new_empty((), dtype=torch.bfloat16).expand(x.shape) if x.dtype is FP8 else x
+    def attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        # Sequences that share a page differ in their factors, so the cache cannot take those.
+        step = with_fewest_slots(step)
+        step = replace(step, k_cache=step.k_cache.bfloat16(), v_cache=step.v_cache.bfloat16())
+        out, lse = attend_to_cache(_scaled(q, of_q, of_k), step)
+        return _scaled(out, of_v), lse
 
-    step = checked_step(
-        sizes_only("q", q.new_empty(batch, 0, *q.shape[-2:])),
-        sizes_only("k_cache", k_cache), sizes_only("v_cache", v_cache), None, None,
-        cos=None, sin=None, interleaved=False, slopes=None, cache_seqlens=cache_seqlens,
-        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table,
-        softmax_scale=None, causal=False, window_size=None, softcap=0.0,
-    )  # fmt: skip
-    table = step.block_table
-    if table is None:  # each row of the cache is one page
-        rows = torch.arange(batch, device=q.device) if step.cache_rows is None else step.cache_rows
-        table = rows[:, None]
-    cu_k = offsets_of(step.lengths_as_tensor())
-    readable = cu_k.is_cpu and is_readable(cu_k)
-    tokens = int(cu_k[-1]) if readable else batch * step.capacity
-    places = token_places(table, cu_k, k_cache.shape[1], tokens)
+    return append_and_attend(step, attend)
 
-    def in_use(cache: Tensor) -> Tensor:
-        if cache.dtype is not FP8:
-            return cache[places]
-        # torch 2.6 cannot index fp8 on the CPU, and torch.jit.trace cannot view it as bytes.
-        if torch.jit.is_tracing():
-            return cache.bfloat16()[places].to(FP8)
-        return cache.view(torch.uint8)[places].view(FP8)
 
-    return attend_varlen(
-        q, in_use(k_cache), in_use(v_cache), cu_q, cu_k, longest_q, step.capacity, extras,
-        leftpad_k=step.leftpad, return_lse=True, **options,
-    )  # fmt: skip
+def _attend_with_qv(q: Tensor, step: Step, qv: Tensor) -> tuple[Tensor, Tensor]:
+    step = with_fewest_slots(step)
+    keys = torch.cat([step.k_cache, step.v_cache], -1)
+    qv = qv if step.packed_q is None else qv[None]
+    return attend_to_cache(torch.cat([q, qv], -1), replace(step, k_cache=keys))
 
 
 def _plain_operands(
@@ -194,21 +188,14 @@ def _plain_operands(
     cu_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Operands that give the same scores and values without fp8 and qv."""
-    qv = None if extras.qv is None else _checked_qv(extras.qv, q, v)
+    qv = _checked_extras(q, k, v, extras)
     if q.dtype is k.dtype is v.dtype is FP8:
-        if qv is not None:
-            raise NotImplementedError(f"qv cannot be combined with fp8, got {describe(qv)}")
         kv_heads = k.shape[-2]
         return (
-            _descaled("q_descale", q, extras.q_descale, kv_heads, cu_q),
-            _descaled("k_descale", k, extras.k_descale, kv_heads, cu_k),
-            _descaled("v_descale", v, extras.v_descale, kv_heads, cu_k),
+            _scaled(q, _factors("q_descale", extras, q, kv_heads, cu_q)),
+            _scaled(k, _factors("k_descale", extras, k, kv_heads, cu_k)),
+            _scaled(v, _factors("v_descale", extras, v, kv_heads, cu_k)),
         )
-    for name in extras.given():
-        if name.endswith("_descale"):  # the kernel would ignore it, and its reference apply it
-            raise ValueError(
-                f"{name} needs q, k and v in {FP8}, got {q.dtype}, {k.dtype} and {v.dtype}"
-            )
     if qv is None:
         return q, k, v
     if k.shape[:-1] != v.shape[:-1]:
@@ -219,19 +206,39 @@ def _plain_operands(
     return torch.cat([q, qv], -1), torch.cat([k, v], -1), v
 
 
-def _checked_qv(qv: object, q: Tensor, v: Tensor) -> Tensor:
-    shape = (*q.shape[:-1], v.shape[-1])
-    if not isinstance(qv, Tensor) or (qv.shape, qv.dtype) != (shape, q.dtype):
-        raise ValueError(f"qv must be a {q.dtype} tensor of shape {shape}, got {describe(qv)}")
+def _checked_extras(q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> Tensor | None:
+    """Refuse what does not suit the dtype, and return qv."""
+    qv = None if extras.qv is None else _checked_qv(extras.qv, q, v)
+    if q.dtype is k.dtype is v.dtype is FP8:
+        if qv is not None:
+            raise NotImplementedError(f"qv cannot be combined with fp8, got {describe(qv)}")
+        return None
+    for name in _DESCALES:
+        if getattr(extras, name) is not None:  # the kernel would ignore it, and its reference not
+            raise ValueError(
+                f"{name} needs q, k and v in {FP8}, got {q.dtype}, {k.dtype} and {v.dtype}"
+            )
     return qv
 
 
-def _descaled(
-    name: str, x: Tensor, descale: Tensor | None, kv_heads: int, offsets: Tensor | None
-) -> Tensor:
-    """fp8 values times their (batch, kv_heads) factors, in the bfloat16 of the kernel's output."""
+def _checked_qv(qv: object, q: Tensor, v: Tensor) -> Tensor:
+    shape = (*q.shape[:-1], v.shape[-1])
+    if isinstance(qv, Tensor) and qv.dtype != q.dtype and is_autocasting(q.device.type):
+        qv = qv.to(q.dtype) if qv.is_floating_point() else qv
+    if not isinstance(qv, Tensor) or (qv.shape, qv.dtype) != (shape, q.dtype):
+        raise ValueError(f"qv must be a {q.dtype} tensor of shape {shape}, got {describe(qv)}")
+    if qv.device != q.device:
+        raise ValueError(f"qv must be on q's device, {q.device}, got {qv.device}")
+    return qv
+
+
+def _factors(
+    name: str, extras: Extras, x: Tensor, kv_heads: int, offsets: Tensor | None
+) -> Tensor | None:
+    """The (batch, kv_heads) factors of that name, spread to broadcast against x."""
+    descale = getattr(extras, name)
     if descale is None:
-        return x.bfloat16()
+        return None
     if kv_heads == 0 or x.shape[-2] % kv_heads:
         raise ValueError(
             f"the heads of k must divide the heads of q, got {kv_heads} and {x.shape[-2]}"
@@ -241,7 +248,12 @@ def _descaled(
     factors = as_broadcast(name, factors, {"batch": batch, "kv_heads": kv_heads}, exact_last=False)
     factors = factors.repeat_interleave(x.shape[-2] // kv_heads, 1).unsqueeze(-1)
     if offsets is None:
-        return (x.float() * factors.unsqueeze(1)).bfloat16()
-    tokens = torch.arange(x.shape[0], device=x.device)
-    sequence = count_reached(offsets[1:-1], tokens)
-    return (x.float() * factors[sequence]).bfloat16()
+        return factors.unsqueeze(1)
+    return factors[count_reached(offsets[1:-1], torch.arange(x.shape[0], device=x.device))]
+
+
+def _scaled(x: Tensor, *factors: Tensor | None) -> Tensor:
+    """The product, rounded once to the bfloat16 of the kernel's output."""
+    for factor in factors:
+        x = x if factor is None else x.float() * factor
+    return x.bfloat16()

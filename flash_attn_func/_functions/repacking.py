@@ -5,7 +5,7 @@ Nothing here reads a value, so it needs no sync and works under every transform.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,15 @@ from .._torch_internals.onnx_export import count_reached, lengths_of
 class Repacked(NamedTuple):
     order: Tensor  # of the tokens: those in use, then the rest, which belong to no sequence
     offsets: Tensor  # the cu_seqlens of the tokens in that order
+
+
+class Chunks(NamedTuple):
+    """Sequences cut at each multiple of a chunk's size. The last chunks may be empty."""
+
+    sequences: Tensor  # (chunks,), the sequence of each
+    key_starts: Tensor  # (chunks,), within that sequence
+    key_counts: Tensor  # (chunks,)
+    query_offsets: Tensor  # (chunks + 1,), their cu_seqlens
 
 
 def as_offsets(name: str, value: object, device: torch.device) -> Tensor:
@@ -39,6 +48,24 @@ def per_sequence(name: str, value: object, batch: int, device: torch.device) -> 
 
 def offsets_of(lengths: Tensor) -> Tensor:
     return F.pad(lengths.cumsum(0), (1, 0))
+
+
+def at_most(size: Any, bound: int) -> Any:
+    """Under torch.jit.trace a size is a tensor, and `min` would keep the example's choice."""
+    if isinstance(size, Tensor):
+        return size.clamp(max=bound)
+    return torch.sym_min(size, bound) if isinstance(size, torch.SymInt) else min(size, bound)
+
+
+def token_positions(name: str, offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each token's sequence and its position there. Tokens past the last offset count as one more
+    sequence."""
+    ends = torch.cat([offsets[1:], offsets.new_full((1,), tokens)])
+    lengths = checked_indices(ends - offsets, tokens + 1, f"each length in {name}")
+    first = checked_indices(offsets[:1], 1, f"the first offset in {name}")
+    token = torch.arange(tokens, device=offsets.device) + first
+    sequence = count_reached(ends, token)
+    return sequence, token - (ends - lengths)[sequence]
 
 
 def used_first(
@@ -77,20 +104,36 @@ def keys_in_use(
     return k[order], v[order], offsets
 
 
-def chunk_offsets(cu_q: Tensor, cu_k: Tensor, longest_k: int, chunk: int) -> tuple[Tensor, Tensor]:
-    """Offsets that make a sequence of each `chunk` keys and the queries at their positions.
+def checked_lengths(name: str, offsets: Tensor, tokens: int) -> Tensor:
+    first = checked_indices(offsets[:1], 1, f"the first offset in {name}")
+    offsets = checked_indices(offsets, tokens + 1, name)
+    return checked_indices(lengths_of(offsets), LONGEST, f"each length in {name}") + first
+
+
+def chunk_of(positions: Tensor, chunk: int) -> Tensor:
+    """Not `//`, which the TorchScript exporter to ONNX rounds towards 0."""
+    return positions.div(chunk, rounding_mode="floor")
+
+
+def cut_into_chunks(
+    lengths_q: Tensor, lengths_k: Tensor, chunk: int, tokens: int, *, every_key: bool
+) -> Chunks:
+    """The chunks that hold queries, or with `every_key` also the others. `tokens` is at least the
+    total of the queries, plus in that case the total of the keys.
 
     The last query stands at the last key, in each chunk as in the whole, so windows keep their
-    meaning. Queries before the first key form one more sequence, which has no keys.
+    meaning. Queries before the first key fall in chunks that have no keys.
     """
-    lengths_k = checked_indices(lengths_of(cu_k), longest_k + 1, "each length in cu_seqlens_k")
-    lengths_q = checked_indices(lengths_of(cu_q), LONGEST, "each length in cu_seqlens_q")
-    lengths_k, lengths_q = lengths_k[:, None], lengths_q[:, None]
-    firsts = torch.arange(0, longest_k + chunk, chunk, device=cu_k.device)
-    key_starts = torch.minimum(firsts, lengths_k)
-    query_starts = (key_starts + lengths_q - lengths_k).clamp(min=0)
-
-    def absolute(starts: Tensor, offsets: Tensor) -> Tensor:
-        return torch.cat([offsets[:1], (offsets[:-1, None] + starts).flatten()])
-
-    return absolute(query_starts, cu_q), absolute(key_starts, cu_k)
+    batch = lengths_q.shape[0]
+    first_query = lengths_k - lengths_q
+    first = chunk_of(first_query.clamp(max=0) if every_key else first_query, chunk)
+    offsets = offsets_of((lengths_k + chunk - 1) // chunk - first)
+    # Only a sequence's first and last chunk can be short, which bounds the count by the sizes.
+    count = 2 * batch + at_most(batch, 1) * (tokens // chunk)
+    index = torch.arange(count, device=first.device) + offsets[:1]
+    sequences = count_reached(offsets[1:-1], index)
+    start = (index + (first - offsets[:-1])[sequences]) * chunk
+    stop = torch.minimum(start + chunk, lengths_k[sequences])
+    key_starts = start.clamp(min=0)
+    query_counts = (stop - torch.maximum(start, first_query[sequences])).clamp(min=0)
+    return Chunks(sequences, key_starts, (stop - key_starts).clamp(min=0), offsets_of(query_counts))

@@ -107,8 +107,8 @@ def packed_request(
             "cu_seqlens_q and cu_seqlens_k must have one length, "
             f"got {cu_q.shape[1]} and {cu_k.shape[1]}"
         )
-    longest_q = _as_max_seqlen("max_seqlen_q", max_seqlen_q, q.shape[0])
-    longest_k = _as_max_seqlen("max_seqlen_k", max_seqlen_k, math.prod(k.shape[:-2]))
+    longest_q = as_max_seqlen("max_seqlen_q", max_seqlen_q, q.shape[0])
+    longest_k = as_max_seqlen("max_seqlen_k", max_seqlen_k, math.prod(k.shape[:-2]))
     layout = Layout(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k)
     if block_table is None:
         k, v = k.unsqueeze(0), v.unsqueeze(0)
@@ -259,7 +259,7 @@ def _as_offsets(name: str, value: object, device: torch.device) -> Tensor:
     return savable(as_int32(offsets)).unsqueeze(0)
 
 
-def _as_max_seqlen(name: str, value: object, tokens: int) -> int:
+def as_max_seqlen(name: str, value: object, tokens: int) -> int:
     if isinstance(value, Tensor) and not is_readable(value):
         # Any upper bound serves. torch.jit.trace would keep this call's token count.
         return LONGEST if torch.jit.is_tracing() else tokens

@@ -105,6 +105,6 @@ def _window_side(value: object, lowest: int) -> int:
     if side < lowest:
         raise ValueError(
             f"each side of window_size must be at least -1, or 0 beside None, got {side}. Write -1 "
-            "for a side without a bound, and move the diagonal with q_offset"
+            "for a side without a bound. To move the diagonal, use flash_attn_func's q_offset"
         )
     return side

@@ -13,6 +13,8 @@ from .._torch_internals import has_values, may_carry_derivative
 from .._torch_internals.tracers import is_tracing
 from .scalars import LONGEST, describe
 
+FP8 = torch.float8_e4m3fn
+
 
 def check_rank(name: str, value: object, axes: tuple[str, ...]) -> None:
     if not isinstance(value, Tensor) or value.is_nested or value.layout is not torch.strided:

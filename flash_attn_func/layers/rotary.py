@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._functions.fused_qkv import split_qkv
+from .._functions.repacking import as_offsets, token_positions
 from .._functions.rotation import check_tables, is_mapped_or_differentiated, rotate, unless_constant
 from .._interface.arguments import DENSE_AXES, PACKED_AXES
 from .._interface.scalars import LONGEST, as_bool, as_float, as_int, as_size, describe
@@ -16,7 +17,7 @@ from .._interface.tensors import as_broadcast, as_integers, check_rank, unpack
 from .._ops.value_checks import checked_indices
 from .._problem import accumulation_dtype, present
 from .._torch_internals import has_values, outside_transforms, transforms_active
-from .._torch_internals.onnx_export import count_reached, is_exporting_to_onnx
+from .._torch_internals.onnx_export import is_exporting_to_onnx
 
 __all__ = [
     "RotaryEmbedding",
@@ -375,18 +376,12 @@ def _packed_positions(
     x: Tensor, cu_seqlens: Tensor, offsets: int | Tensor
 ) -> tuple[Tensor, Tensor]:
     """Each token's position, and whether it is in a sequence at all."""
-    bounds, tokens = as_integers("cu_seqlens", cu_seqlens, x.device), x.shape[0]
-    if bounds.dim() != 1 or bounds.shape[0] == 0:
-        raise ValueError(f"cu_seqlens must have shape (batch + 1,), got {tuple(bounds.shape)}")
-    # The tokens past the last offset count as one more sequence.
-    ends = torch.cat([bounds[1:], bounds.new_full((1,), tokens)])
-    lengths = checked_indices(ends - bounds, tokens + 1, "each length in cu_seqlens")
-    first = checked_indices(bounds[:1], 1, "the first offset in cu_seqlens")
-    token = torch.arange(tokens, device=x.device) + first
-    sequence = count_reached(ends, token)
-    in_sequence = token < bounds[-1]
-    starts = torch.cat([_per_sequence(offsets, bounds.shape[0] - 1, x), first])
-    return (token + (starts - ends + lengths)[sequence]) * in_sequence, in_sequence[:, None, None]
+    bounds = as_offsets("cu_seqlens", cu_seqlens, x.device)
+    batch = bounds.shape[0] - 1
+    sequence, position = token_positions("cu_seqlens", bounds, x.shape[0])
+    in_sequence = sequence < batch
+    starts = torch.cat([_per_sequence(offsets, batch, x), bounds[:1]])
+    return (position + starts[sequence]) * in_sequence, in_sequence[:, None, None]
 
 
 def _overwritten(x: Tensor, values: Tensor) -> Tensor:

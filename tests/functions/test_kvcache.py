@@ -218,7 +218,7 @@ COS, SIN = tables(8, 8, torch.float16)
         ({"cache_leftpad": [0, -1]}, "cache_leftpad must be at least 0"),
         ({"block_table": [[0], [1]], "cache_seqlens": [7, 0]}, "to fit the cache"),
         ({"block_table": [[0, 2], [1, 1]], "cache_seqlens": [7, 0]}, "block_table .* got 2"),
-        ({"block_table": [[0], [1]], "cache_batch_idx": [0, 1]}, "cannot be combined"),
+        ({"block_table": [[0], [1]], "cache_batch_idx": [0, 2]}, "cache_batch_idx .* got 2"),
         ({"rotary_cos": COS[:7], "rotary_sin": SIN[:7]}, "to fit rotary_cos"),
         ({"rotary_cos": COS}, "rotary_sin must be a dense tensor"),
         ({"rotary_cos": COS, "rotary_sin": SIN, "k": None, "v": None}, "need new keys"),

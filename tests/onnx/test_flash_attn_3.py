@@ -44,6 +44,7 @@ def _cached(x, **options):
 
 CALLS = {
     "seqused": lambda x: _varlen(x, seqused_q=x.used, seqused_k=x.used // 2, causal=True),
+    "dense chunks": lambda x: fa3.flash_attn_func(x.cache, x.q, x.q.cos(), attention_chunk=3),
     "packed chunks": lambda x: _varlen(x, attention_chunk=3),
     "chunks of a cache": lambda x: _cached(x, attention_chunk=3, causal=True),
     "qv and left padding": lambda x: _cached(x, qv=x.q.cos(), cache_leftpad=x.used // 2),

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from ..._interface.scalars import as_bool, as_int
-from ..._ops.cache_writes import written_slots
-from ..._torch_internals.tracers import is_compiling_only, is_tracing
+from ..._torch_internals.tracers import is_tracing
 from ..overloads import FlashAttnWithKvcache, typed_as
-from ..rotation import rotate
 from . import kernel
+from .appending import append_and_attend
 from .arguments import Step, checked_step
-from .attention import attend_to_cache
 from .probe import is_proved
 
 
@@ -50,12 +48,12 @@ def flash_attn_with_kvcache(
 
     flash-attn's own kernel runs if it is installed and can serve the call, but not if an input
     requires grad, under a `torch.func` transform or under `torch.compile`. Otherwise torch
-    operations write the new keys and our attention reads the cache, gathering a copy if it is paged
-    or indexed. If that attention raises, the write is undone, except in a compiled or traced graph.
+    operations write the new keys, and our attention reads the cache in place where the back end
+    can. If that attention raises, the write is undone, except in a compiled or traced graph.
 
     Unlike flash-attn's, it takes any page size and any even rotary dim, and pages together with
-    `cache_leftpad`. Under a window as wide as the cache it still rotates each query by its own
-    position, where flash-attn gives them all one.
+    `cache_leftpad` or `cache_batch_idx`. Under a window as wide as the cache it still rotates each
+    query by its own position, where flash-attn gives them all one.
 
     Args:
         q: (batch, seqlen_q, heads, headdim).
@@ -68,7 +66,7 @@ def flash_attn_with_kvcache(
             rotated likewise under `causal` or a window, and otherwise all by `cache_seqlens`.
         rotary_sin: As rotary_cos.
         cache_seqlens: An int or (batch,), the slots in use before this call. Defaults to all.
-        cache_batch_idx: (batch,), the cache row of each sequence.
+        cache_batch_idx: (batch,), each sequence's row of the cache, or of `block_table`.
         cache_leftpad: (batch,), the first slot of each sequence.
         block_table: (batch, pages), the blocks that hold each sequence.
         softmax_scale: As in `flash_attn_func`, like causal, window_size, softcap and alibi_slopes.
@@ -92,67 +90,13 @@ def flash_attn_with_kvcache(
         block_table=block_table, softmax_scale=softmax_scale, causal=causal,
         window_size=window_size, softcap=softcap, slopes=alibi_slopes,
     )  # fmt: skip
-    fused = partial(kernel.run, num_splits=num_splits)
-    if not is_tracing() and kernel.serves(step) and is_proved(step, fused, _append_and_attend):
-        out, lse = fused(step)
-        return (out, lse) if return_softmax_lse else out
-    out, lse = _append_and_attend(step)
+    out, lse = run_step(step, num_splits)
     return (out, lse.masked_fill(lse == -torch.inf, torch.inf)) if return_softmax_lse else out
 
 
-def _append_and_attend(step: Step) -> tuple[Tensor, Tensor]:
-    if step.k is None or step.v is None:
-        return attend_to_cache(step.q, step)
-    q, k = _rotated(step, step.k)
-    if is_tracing():  # a graph holds no handler
-        slots = _positions(step, step.new_tokens)
-        places = _places(step, slots if is_compiling_only() else written_slots(slots))
-        # `cache[places] = new` would drop the leading axes that have size 1 in the example.
-        step.k_cache.index_put_(places, k)
-        step.v_cache.index_put_(places, step.v)
-        return attend_to_cache(q, step)
-
-    index: tuple[Tensor, Tensor] | tuple[slice, slice]
-    if type(step.lengths) is int and step.block_table is step.cache_rows is None:
-        index = slice(step.q.shape[0]), slice(step.lengths, step.lengths + step.new_tokens)
-    else:
-        index = _places(step, _positions(step, step.new_tokens))
-    overwritten = []
-    try:
-        for name, cache, new in (("k_cache", step.k_cache, k), ("v_cache", step.v_cache, step.v)):
-            if cache.is_inference() and not torch.is_inference_mode_enabled():
-                # torch would refuse too, but only after writing.
-                raise RuntimeError(f"{name} is an inference tensor: call under inference_mode()")
-            old = cache[index].clone() if isinstance(index[0], slice) else cache[index]
-            cache[index] = new
-            overwritten.append((cache, old))
-        return attend_to_cache(q, step)
-    except BaseException:
-        for cache, old in reversed(overwritten):
-            cache[index] = old  # recorded like the write, so that derivatives are restored too
-        raise
-
-
-def _places(step: Step, slots: Tensor) -> tuple[Tensor, Tensor]:
-    sequences = torch.arange(step.q.shape[0], device=step.q.device)[:, None]
-    return step.cache_index(sequences, slots)
-
-
-def _positions(step: Step, count: int) -> Tensor:
-    """(batch, count), from each sequence's first free slot on."""
-    first = step.lengths_as_tensor().unsqueeze(1)
-    if not is_tracing() and count == 1:
-        return first
-    return first + torch.arange(count, device=step.q.device)
-
-
-def _rotated(step: Step, k: Tensor) -> tuple[Tensor, Tensor]:
-    q, cos, sin = step.q, step.cos, step.sin
-    if cos is None or sin is None:
-        return q, k
-    slots = _positions(step, step.new_tokens)
-    places = _positions(step, q.shape[1] if step.queries_advance else 1)
-    return (
-        rotate(q, cos[places], sin[places], step.interleaved),
-        rotate(k, cos[slots], sin[slots], step.interleaved),
-    )
+def run_step(step: Step, num_splits: int = 0) -> tuple[Tensor, Tensor]:
+    """out and lse, which for a row with no key is an infinity of either sign."""
+    fused = partial(kernel.run, num_splits=num_splits)
+    if not is_tracing() and kernel.serves(step) and is_proved(step, fused, append_and_attend):
+        return fused(step)
+    return append_and_attend(step)

@@ -2,32 +2,64 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..._backends import selection
 from ..._backends.vendor.devices import HALF_TYPES
-from ..._interface.tensors import is_recorded
-from ..._problem import UNBOUNDED, Inputs, Layout, Options, Problem, present
+from ..._interface.tensors import FP8, is_recorded
+from ..._problem import UNBOUNDED, Inputs, Layout, Options, Problem
 from ..._settings import this_thread
 from ..._torch_internals import has_values
-from ..._torch_internals.tracers import is_readable, is_tracing
+from ..._torch_internals.onnx_export import lengths_of
+from ..._torch_internals.tracers import is_compiling_only, is_readable, is_tracing
 from ..flash import flash_attn_func, flash_attn_varlen_func
+from ..repacking import at_most, cut_into_chunks, offsets_of
 from .arguments import Step
 
 
 def attend_to_cache(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-    """out and lse, once the new tokens are in the cache."""
-    ends = step.lengths + step.new_tokens
-    longest = step.capacity if isinstance(ends, Tensor) else ends
-    if isinstance(ends, Tensor) and is_readable(ends) and ends.is_cpu and ends.numel() > 0:
-        longest = int(ends.max())
-    if step.block_table is step.cache_rows is None and not _is_better_paged(q, step):
-        return _attend_to_rows(q, step, longest)
-    return _attend_to_pages(q, step, longest)
+    """out and lse, once the new tokens are in the cache. Packed queries stay one batch row."""
+    in_rows = step.block_table is step.cache_rows is None and step.packed_q is None
+    if in_rows and not step.chunk and not _is_better_paged(q, step):
+        return _attend_to_rows(q, step, _longest(step))
+    return _attend_to_pages(q, step, _longest(step))
+
+
+def with_fewest_slots(step: Step) -> Step:
+    """For a caller that has to copy the cache: only the sequences' own pages, if those are fewer.
+    Sequences may share pages, so they can also be many more."""
+    longest, table = _longest(step), step.block_table
+    k, v, own = step.k_cache, step.v_cache, step.cache_rows
+    if table is not None:
+        own = table = table[:, : (longest + k.shape[1] - 1) // k.shape[1]]
+    else:
+        rows = step.batch if own is None else k.shape[0]
+        k, v = k[:rows, :longest], v[:rows, :longest]
+    step = replace(step, k_cache=k, v_cache=v, block_table=table, capacity=longest)
+    if own is None or (is_tracing() and not is_compiling_only()):  # a saved graph serves any size
+        return step
+    # torch cannot add up the gradients of an index in fp8.
+    if (k.dtype is FP8 and (k.requires_grad or v.requires_grad)) or own.numel() >= k.shape[0]:
+        return step
+    if table is not None:
+        table = torch.arange(table.numel(), device=k.device).view(table.shape)
+    k, v = (cache.index_select(0, own.flatten()) for cache in (k, v))
+    return replace(step, k_cache=k, v_cache=v, block_table=table, cache_rows=None)
+
+
+def _longest(step: Step) -> int:
+    """A bound on the slots in use, found without waiting for a device."""
+    ends = step.lengths + step.added
+    if not isinstance(ends, Tensor):
+        return ends
+    if is_readable(ends) and ends.is_cpu and ends.numel() > 0:
+        return int(ends.max())
+    return step.capacity
 
 
 def _is_better_paged(q: Tensor, step: Step) -> bool:
@@ -63,8 +95,8 @@ def _attend_to_rows(q: Tensor, step: Step, longest: int) -> tuple[Tensor, Tensor
     """Sequence b is in row b. Segment ids hide the slots that it does not use."""
     batch, length_q = q.shape[:2]
     options = _score_options(step)
-    if isinstance(step.lengths + step.new_tokens, Tensor) or step.leftpad is not None:
-        ends = step.lengths_as_tensor() + step.new_tokens
+    if isinstance(step.lengths + step.added, Tensor) or step.leftpad is not None:
+        ends = step.lengths_as_tensor() + step.added
         slots = torch.arange(longest, device=q.device)
         in_use = slots < ends[:, None]
         if step.leftpad is not None:
@@ -88,33 +120,54 @@ def _sees_all_in_use(step: Step) -> bool:
 
 
 def _attend_to_pages(q: Tensor, step: Step, longest: int) -> tuple[Tensor, Tensor]:
-    batch, length_q = q.shape[:2]
-    sequences = torch.arange(batch, device=q.device)[:, None]
-    lengths = step.lengths_as_tensor() + step.new_tokens
-    if step.leftpad is not None:
-        lengths = lengths - step.leftpad
-        k, v, table = _without_leftpad(step, sequences, longest)
+    rows, length_q = q.shape[:2]
+    sequences = torch.arange(step.batch, device=q.device)
+    lengths_k, starts = step.lengths_as_tensor() + step.added, step.leftpad
+    if starts is not None:
+        lengths_k = lengths_k - starts
+    if step.packed_q is None:
+        cu_q, longest_q = torch.arange(rows + 1, device=q.device) * length_q, length_q
     else:
-        rows = sequences if step.cache_rows is None else step.cache_rows[:, None]  # a page each
+        cu_q, longest_q = offsets_of(step.packed_q.lengths), step.packed_q.longest
+    if step.chunk:
+        sequences, firsts, lengths_k, cu_q = cut_into_chunks(
+            lengths_of(cu_q), lengths_k, step.chunk, rows * length_q, every_key=False
+        )
+        starts = firsts if starts is None else firsts + starts[sequences]
+        longest, longest_q = at_most(longest, step.chunk), at_most(longest_q, step.chunk)
+    if starts is not None:
+        k, v, table = _pages_from(starts, step, sequences, longest)
+    else:
         k, v = step.k_cache, step.v_cache
-        table = rows if step.block_table is None else step.block_table
-    cu_q = torch.arange(batch + 1, device=q.device) * length_q
+        own_rows = sequences if step.cache_rows is None else step.cache_rows  # a page each
+        table = own_rows[:, None] if step.block_table is None else step.block_table
     out, lse = flash_attn_varlen_func(
-        q.flatten(0, 1), k, v, cu_q, F.pad(lengths.cumsum(0), (1, 0)), length_q, longest,
+        q.flatten(0, 1), k, v, cu_q, offsets_of(lengths_k), longest_q, longest,
         block_table=table, return_lse=True, **_score_options(step),
     )  # fmt: skip
-    lse = lse.reshape(lse.shape[0], batch, length_q).transpose(0, 1).contiguous()
-    return out.reshape(batch, length_q, *out.shape[1:]), lse
+    lse = lse.reshape(lse.shape[0], rows, length_q).transpose(0, 1).contiguous()
+    return out.reshape(rows, length_q, *out.shape[1:]), lse
 
 
-def _without_leftpad(step: Step, sequences: Tensor, longest: int) -> tuple[Tensor, Tensor, Tensor]:
-    """k, v and a table. A sequence starts with a page, so each slot becomes one."""
-    slots = present(step.leftpad)[:, None] + torch.arange(longest, device=sequences.device)
-    blocks, slots = step.cache_index(sequences, slots.clamp(max=longest - 1))
-    k, v, page_size = step.k_cache, step.v_cache, step.k_cache.shape[1]
-    if any(cache.stride(0) != page_size * cache.stride(1) for cache in (k, v)):
-        return k[blocks, slots], v[blocks, slots], sequences  # flattening would copy all rows
-    return k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None], blocks * page_size + slots
+def _pages_from(
+    starts: Tensor, step: Step, sequences: Tensor, longest: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """k, v and a table for keys that begin at these slots. A sequence starts with a page, so the
+    pages are cut into smaller ones, of one slot if need be."""
+    size, page_size = 1, step.k_cache.shape[1]
+    if step.leftpad is None and not is_tracing():
+        size = math.gcd(page_size, step.chunk)
+    caches = step.k_cache, step.v_cache
+    if size != page_size and any(x.stride(0) != page_size * x.stride(1) for x in caches):
+        step = with_fewest_slots(step)  # cutting such pages copies them
+        size, page_size = 1, step.k_cache.shape[1]
+    slots = starts[:, None] + torch.arange(0, longest, size, device=starts.device)
+    blocks, slots = step.cache_index(sequences[:, None], slots.clamp(max=step.capacity - 1))
+    k, v = step.k_cache, step.v_cache
+    if size == 1:
+        return k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None], blocks * page_size + slots
+    k, v = (cache.unflatten(1, (page_size // size, size)).flatten(0, 1) for cache in (k, v))
+    return k, v, (blocks * page_size + slots) // size
 
 
 def _score_options(step: Step) -> dict[str, Any]:

@@ -26,6 +26,8 @@ def serves(step: Step) -> bool:
     """flash-attn's kernel is invisible to autograd and to tracers."""
     if torch.compiler.is_compiling() or transforms_active() or forward_mode_active():
         return False
+    if step.chunk or step.packed_q is not None or step.packed_new is not None:
+        return False
     q, k_cache, v_cache = step.q, step.k_cache, step.v_cache
     forced = this_thread.settings.backend
     automatic = registry.AUTOMATIC.get(q.device.type, ())
@@ -71,6 +73,7 @@ def _rotates(step: Step, cos: Tensor, sin: Tensor) -> bool:
         and cos.shape[1] % 8 == 0
         and cos.shape[0] >= step.capacity
         and narrow == step.queries_advance
+        and step.rotary_starts is None
     )
 
 
