@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._interface.mods import MaskMod
+from .._torch_internals.sizes import is_known
 
 _NO_BLOCKS = 1 << 30  # the block size of torch's mask that hides nothing, and fits any length
 
@@ -27,7 +28,7 @@ def as_mask_mod(block_mask: Any, query: Tensor, key: Tensor) -> MaskMod:
     if block_mask.full_kv_num_blocks is not None:
         full = _listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, columns)
     for axis, name in enumerate(("batch", "heads")):
-        if partial.shape[axis] != 1 and partial.shape[axis] < query.shape[axis]:
+        if partial.shape[axis] != 1 and is_known(partial.shape[axis] < query.shape[axis]):
             raise ValueError(
                 f"block_mask must have 1 or {query.shape[axis]} for its {name}, "
                 f"got {partial.shape[axis]}"
@@ -46,6 +47,7 @@ def as_mask_mod(block_mask: Any, query: Tensor, key: Tensor) -> MaskMod:
 def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
     """(batch, heads, block rows, columns): whether a block is among the first `counts` indices."""
     is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts.unsqueeze(-1)
+    is_listed = is_listed & (indices >= 0)  # PagedAttention lists -1 for a page that is not there
     places = torch.where(is_listed, indices, columns).long().clamp(max=columns)
     blank = is_listed.new_zeros((*indices.shape[:-1], columns + 1))
     listed = blank.scatter(-1, places, is_listed)[..., :columns]

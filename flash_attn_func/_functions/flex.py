@@ -10,9 +10,11 @@ from torch import Tensor
 from .._interface.arguments import dense_request
 from .._interface.attend import attend
 from .._interface.mods import MaskMod, ScoreMod
-from .._interface.scalars import as_bool
+from .._interface.scalars import as_bool, describe
 from .._interface.scale import as_scale
-from .._interface.tensors import check_rank
+from .._interface.tensors import attention_dtype, check_rank
+from .._problem import accumulation_dtype
+from .._torch_internals.sizes import is_assured, is_known
 from .block_mask import as_mask_mod
 from .leaf import leaf
 from .sdpa_conventions import as_fused_result
@@ -42,7 +44,8 @@ def flex_attention(
 
     Args:
         query: (batch, heads, length_q, dim).
-        key: (batch or 1, kv_heads, length_k, dim).
+        key: (batch or 1, kv_heads, length_k, dim). It and value may have other dtypes than query,
+            such as fp8. They are then converted, and the result has query's dtype.
         value: (batch or 1, kv_heads, length_k, dim_v).
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)` returns a pair's new score.
         block_mask: A pair is visible in a full block, or in a partial one where the mask's
@@ -70,7 +73,12 @@ def flex_attention(
     if return_lse and return_aux is not None:
         raise ValueError(f"return_lse=True cannot be combined with return_aux, got {return_aux}")
     mask_mod = None if block_mask is None else as_mask_mod(block_mask, query, key)
+    result_dtype = None
+    if not query.dtype is key.dtype is value.dtype or query.dtype.itemsize == 1:
+        result_dtype = attention_dtype(query)
+        query, key, value = _in_one_dtype(query, key, value)
     out, lse = heads_first_flex(query, key, value, scale, enable_gqa, score_mod, mask_mod)
+    out = out if result_dtype is None else out.to(result_dtype)
     if return_aux is None:
         return (out, lse) if return_lse else out
 
@@ -85,6 +93,18 @@ def flex_attention(
 flex_attention.__module__ = "flash_attn_func"
 
 
+def _in_one_dtype(*tensors: Tensor) -> list[Tensor]:
+    """The narrowest that loses nothing of what torch computes with, which is float32 or q's."""
+    for name, tensor in zip(("query", "key", "value"), tensors, strict=True):
+        if not tensor.is_floating_point():
+            raise TypeError(f"{name} must be floating point, got {describe(tensor)}")
+    # Either half type holds every value of fp8.
+    wide = [x.dtype for x in tensors if x.dtype.itemsize > 1] or [torch.bfloat16]
+    is_one_half_type = all(dtype is wide[0] and dtype.itemsize == 2 for dtype in wide)
+    dtype = wide[0] if is_one_half_type else accumulation_dtype(tensors[0].dtype)
+    return [tensor.to(dtype) for tensor in tensors]
+
+
 @leaf
 def heads_first_flex(
     query: Tensor,
@@ -95,7 +115,7 @@ def heads_first_flex(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if query.shape[1] != key.shape[1] and not as_bool("enable_gqa", enable_gqa):
+    if not as_bool("enable_gqa", enable_gqa) and not is_assured(query.shape[1] == key.shape[1]):
         raise ValueError(
             f"query and key must have the same heads unless enable_gqa=True, got {query.shape[1]} "
             f"and {key.shape[1]}"
@@ -104,7 +124,9 @@ def heads_first_flex(
         scale = as_scale("scale", scale, query.dtype)
     batch = query.shape[0]
     key, value = (
-        x.expand(batch, -1, -1, -1) if x.shape[0] != batch and x.shape[0] == 1 else x
+        x.expand(batch, -1, -1, -1)
+        if not is_known(x.shape[0] == batch) and is_known(x.shape[0] == 1)
+        else x
         for x in (key, value)
     )
     request = dense_request(

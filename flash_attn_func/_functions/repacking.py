@@ -16,6 +16,7 @@ from .._interface.scalars import LONGEST
 from .._interface.tensors import as_broadcast, as_integers, check_rank
 from .._ops.value_checks import checked_indices
 from .._torch_internals.onnx_export import count_reached, lengths_of
+from .._torch_internals.sizes import is_known
 
 
 class Repacked(NamedTuple):
@@ -34,7 +35,7 @@ class Chunks(NamedTuple):
 
 def as_offsets(name: str, value: object, device: torch.device) -> Tensor:
     offsets = as_integers(name, value, device)
-    if offsets.dim() != 1 or offsets.shape[0] == 0:
+    if offsets.dim() != 1 or is_known(offsets.shape[0] == 0):
         raise ValueError(f"{name} must have shape (batch + 1,), got {tuple(offsets.shape)}")
     return offsets
 

@@ -14,9 +14,10 @@ from .._interface.arguments import MASK_DTYPES, heads_first_request
 from .._interface.attend import attend
 from .._interface.scalars import as_bool, as_float, describe
 from .._interface.scale import as_scale
-from .._interface.tensors import as_broadcast, savable, unexpanded
+from .._interface.tensors import as_broadcast, broadcasts, savable, unexpanded
 from .._ops.value_checks import checked_indices
 from .._torch_internals.interception import torch_sdpa
+from .._torch_internals.sizes import are_known_equal, is_assured, is_known
 from .fx import record_if_proxied
 from .leaf import leaf
 from .sdpa_conventions import (
@@ -166,9 +167,9 @@ def heads_first_attention(
     if mask is not None:
         _check_mask(mask, (*leading, *lengths), query.device)
 
-    if query.shape[-1] == 0:  # every score is 0
+    if is_known(query.shape[-1] == 0):  # every score is 0
         query, key = (torch.nn.functional.pad(_still_empty(x), (0, 1)) for x in (query, key))
-    if value.shape[-1] == 0 or 0 in leading:
+    if any(is_known(size == 0) for size in (value.shape[-1], *leading)):
         nothing = sum(x[..., :0].sum() for x in (query, key, value))  # stays on the graph
         return _still_empty(query.new_zeros((*leading, lengths[0], value.shape[-1]))) + nothing
 
@@ -240,26 +241,33 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
         shapes = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in named.items())
         return ValueError(f"{requirement}, got {shapes}")
 
-    if q[-1] != k[-1]:
+    if not is_assured(q[-1] == k[-1]):
         raise error("query and key must have one last dimension")
-    if k[-2] != v[-2]:
+    if not is_assured(k[-2] == v[-2]):
         raise error("key and value must have one length")
-    if len(q) == len(k) == len(v) and q[:-2] == k[:-2] == v[:-2] and not torch.jit.is_tracing():
+    if (
+        are_known_equal(q[:-2], k[:-2])
+        and are_known_equal(q[:-2], v[:-2])
+        and not torch.jit.is_tracing()
+    ):
         return tuple(q[:-2])
     rank = max(tensor.dim() for tensor in named.values())
     shapes = [[1] * (rank - x.dim()) + list(x.shape[:-2]) for x in named.values()]
     if enable_gqa and rank > 2:
         heads = shapes[0][-1]
         for shape in shapes[1:]:
-            if shape[-1] != heads and (shape[-1] == 0 or heads % shape[-1] != 0):
+            if not is_known(shape[-1] == heads) and not (
+                is_assured(shape[-1] != 0) and is_assured(heads % shape[-1] == 0)
+            ):
                 raise error("the heads of key and value must divide the heads of query")
             shape[-1] = heads
     leading = []
     for axis in zip(*shapes, strict=True):
         full = axis[0]
-        if any(size != full for size in axis):  # comparing with 1 can pin an exported size
-            full = next(size for size in axis if size != 1)
-        if any(size != full and size != 1 for size in axis):
+        # Comparing with 1 can pin an exported size.
+        if not all(is_known(size == full) for size in axis):
+            full = next(size for size in axis if not is_known(size == 1))
+        if not all(broadcasts(size, full) for size in axis):
             hint = "" if enable_gqa else " (grouped heads need enable_gqa=True)"
             raise error(f"the leading axes must broadcast{hint}")
         leading.append(_traced_broadcast(axis) if torch.jit.is_tracing() else full)
@@ -295,7 +303,7 @@ def _attend_folded(
     kv_heads = key.shape[-3]
     if torch.jit.is_tracing() and (kv_heads == value.shape[-3] or 1 in (kv_heads, value.shape[-3])):
         kv_heads = _traced_broadcast([kv_heads, value.shape[-3]])
-    elif kv_heads != value.shape[-3]:
+    elif not is_assured(kv_heads == value.shape[-3]):
         kv_heads = math.lcm(int(kv_heads), int(value.shape[-3]))
         key, value = (x.repeat_interleave(kv_heads // x.shape[-3], -3) for x in (key, value))
     axes = list(range(len(batch)))
@@ -306,13 +314,13 @@ def _attend_folded(
     elif mask is not None and len(batch) > 1:
         # Row b reads mask[b // (B // Bm)], so the axes that the mask spans go first.
         mask = unexpanded(mask)  # which flattening would copy
-        spanned = [axis for axis in axes if mask.shape[axis] != 1]
+        spanned = [axis for axis in axes if not is_known(mask.shape[axis] == 1)]
         order = spanned + [axis for axis in axes if axis not in spanned]
         mask = mask.flatten(0, -4)
 
     def folded(tensor: Tensor, heads: int) -> Tensor:
         shape = (*batch, heads, *tensor.shape[-2:])
-        if torch.jit.is_tracing() or tensor.shape != shape:
+        if torch.jit.is_tracing() or not are_known_equal(tensor.shape, shape):
             tensor = tensor.expand(shape)
         return tensor if len(batch) == 1 else tensor.movedim(order, axes).flatten(0, -4)
 

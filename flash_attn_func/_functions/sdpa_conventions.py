@@ -9,6 +9,9 @@ float mask    kept, unless autocast copies it    not kept
 
 from __future__ import annotations
 
+from functools import cmp_to_key
+from operator import ge
+
 import torch
 from torch import Tensor
 
@@ -16,6 +19,7 @@ from .._interface.tensors import attention_dtype, is_recorded, unexpanded
 from .._ops.copying import opaque_copy
 from .._problem import compact
 from .._torch_internals import may_carry_derivative
+from .._torch_internals.sizes import are_known_equal, is_known
 from .._torch_internals.tracers import is_compiling_only, is_tracing
 
 _TORCH_FUSES_GQA_ON_CPU = torch.__version__ >= "2.9"
@@ -27,17 +31,19 @@ def torch_would_fuse(
 ) -> bool:
     """torch's rule on the CPU. Elsewhere, the conditions that all of its kernels share."""
     q, k, v = query.shape, key.shape, value.shape
-    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+    if not (
+        len(q) == len(k) == len(v) == 4 and are_known_equal((q[0], k[0], k[1]), (k[0], v[0], v[1]))
+    ):
         return False
-    gqa = gqa or (k[1] == 1 and _TORCH_FUSES_BROADCAST_HEADS)
-    if q[1] != k[1] and not (gqa and (_TORCH_FUSES_GQA_ON_CPU or not query.is_cpu)):
+    gqa = gqa or (_TORCH_FUSES_BROADCAST_HEADS and is_known(k[1] == 1))
+    if not is_known(q[1] == k[1]) and not (gqa and (_TORCH_FUSES_GQA_ON_CPU or not query.is_cpu)):
         return False
-    if not query.stride(3) == key.stride(3) == value.stride(3) == 1:
+    if not are_known_equal((query.stride(3), key.stride(3), value.stride(3)), (1, 1, 1)):
         return False
     if not query.is_cpu:
         return query.dtype is not torch.float64
     plain_mask = mask is None or (mask.dim() in (2, 4) and not mask.requires_grad)
-    return plain_mask and not dropout_p and q[3] == v[3] and k[2] != 0
+    return plain_mask and not dropout_p and is_known(q[3] == v[3]) and not is_known(k[2] == 0)
 
 
 def torch_would_fuse_as_one_row(
@@ -72,14 +78,19 @@ def as_unfused_result(out: Tensor) -> Tensor:
 def as_fused_result(out: Tensor, query: Tensor) -> Tensor:
     """`out` is (batch, heads, length, dim), and dense with its two middle axes in either order."""
     batch, heads, length, _ = query.stride()
-    if batch >= length >= heads > 0 and out.stride(2) >= out.stride(1):
+    if _descend(batch, length, heads, 1) and _descend(out.stride(2), out.stride(1)):
         return out
-    if batch >= heads >= length > 0:
+    if _descend(batch, heads, length, 1):
         return out.contiguous()
     return laid_out_like(query, out)
 
 
+def _descend(*strides: int) -> bool:
+    return all(map(is_known, map(ge, strides, strides[1:])))
+
+
 def laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     strides = torch.empty_like(query).stride()
-    order = [*sorted(range(3), key=lambda axis: -strides[axis]), 3]
+    outer_first = cmp_to_key(lambda a, b: -1 if is_known(strides[a] > strides[b]) else 0)
+    order = [*sorted(range(3), key=outer_first), 3]
     return out.permute(order).contiguous().movedim((0, 1, 2, 3), order)

@@ -20,6 +20,7 @@ from .._problem import (
     named,
 )
 from .._settings import this_thread
+from .._torch_internals.sizes import are_assured_equal, is_assured
 from .._torch_internals.tracers import is_readable
 from .band import within_range, without_idle_sides
 from .mods import recording_of, with_program
@@ -67,7 +68,7 @@ def dense_request(q: Tensor, k: Tensor, v: Tensor, **options: object) -> Request
     """The options are those of `flash_attn_func`."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_rank(name, tensor, DENSE_AXES)
-    if q.shape[0] != k.shape[0]:
+    if not is_assured(q.shape[0] == k.shape[0]):
         raise ValueError(f"q and k must have one batch size, got {_shapes(q=q, k=k)}")
     return _request(*_checked_qkv(q, k, v), _DENSE, 0, 0, **options)
 
@@ -102,7 +103,7 @@ def packed_request(
     cu_q = _as_offsets("cu_seqlens_q", cu_seqlens_q, q.device)
     same = cu_seqlens_k is cu_seqlens_q
     cu_k = cu_q if same else _as_offsets("cu_seqlens_k", cu_seqlens_k, q.device)
-    if cu_q.shape[1] != cu_k.shape[1]:
+    if not is_assured(cu_q.shape[1] == cu_k.shape[1]):
         raise ValueError(
             "cu_seqlens_q and cu_seqlens_k must have one length, "
             f"got {cu_q.shape[1]} and {cu_k.shape[1]}"
@@ -239,22 +240,21 @@ def _checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
     """Check what dense and packed input share."""
     q, k, v = _with_one_dtype(q, k, v)
     *_, heads, dim = q.shape
-    *k_lengths, kv_heads, k_dim = k.shape
-    *v_lengths, v_heads, v_dim = v.shape
-    if k_lengths != v_lengths or kv_heads != v_heads:
+    *_, kv_heads, k_dim = k.shape
+    if not are_assured_equal(k.shape[:-1], v.shape[:-1]):
         raise ValueError(f"k and v may differ only in head dim, got {_shapes(k=k, v=v)}")
-    if dim != k_dim or dim == 0 or v_dim == 0:
+    if not (is_assured(dim == k_dim) and is_assured(dim != 0) and is_assured(v.shape[-1] != 0)):
         raise ValueError(
             f"q and k must have one head dim, and none may be 0, got {_shapes(q=q, k=k, v=v)}"
         )
-    if kv_heads == 0 or heads % kv_heads != 0:
+    if not (is_assured(kv_heads != 0) and is_assured(heads % kv_heads == 0)):
         raise ValueError(f"the heads of k must divide the heads of q, got {kv_heads} and {heads}")
     return q, k, v
 
 
 def _as_offsets(name: str, value: object, device: torch.device) -> Tensor:
     offsets = as_integers(name, value, device, dtype=None)
-    if offsets.dim() != 1 or offsets.shape[0] == 0:
+    if offsets.dim() != 1 or not is_assured(offsets.shape[0] != 0):
         raise ValueError(f"{name} must have shape (batch + 1,), got {tuple(offsets.shape)}")
     return savable(as_int32(offsets)).unsqueeze(0)
 
@@ -288,7 +288,7 @@ def _as_mask(mask: object, q: Tensor, k: Tensor) -> Tensor:
 def _with_segments(layout: Layout, q_ids: object, kv_ids: object, q: Tensor, k: Tensor) -> Layout:
     if q_ids is None:
         raise ValueError("kv_segment_ids needs q_segment_ids too, got None")
-    if kv_ids is None and q.shape[1] != k.shape[1]:
+    if kv_ids is None and not is_assured(q.shape[1] == k.shape[1]):
         raise ValueError(
             f"kv_segment_ids is needed for {q.shape[1]} queries and {k.shape[1]} keys, got None"
         )

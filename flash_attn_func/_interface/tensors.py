@@ -10,6 +10,7 @@ from torch import Tensor
 from .._autograd import unstack
 from .._problem import is_autocasting
 from .._torch_internals import has_values, may_carry_derivative
+from .._torch_internals.sizes import is_assured, is_known
 from .._torch_internals.tracers import is_tracing
 from .scalars import LONGEST, describe
 
@@ -79,7 +80,7 @@ def as_integers(
     name: str, value: object, device: torch.device, dtype: torch.dtype | None = torch.int64
 ) -> Tensor:
     tensor = _as_tensor(name, value, device)
-    if tensor.numel() == 0 and not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) and tensor.numel() == 0:
         tensor = tensor.long()
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:
         raise TypeError(f"{name} must hold integers, got {describe(tensor)}")
@@ -91,15 +92,20 @@ def as_int32(indices: Tensor) -> Tensor:
     return indices if indices.dtype is torch.int32 else indices.long().clamp(-1, LONGEST).int()
 
 
+def broadcasts(size: int, full: int) -> bool:
+    """A size that depends on data is taken to be the full one, which the graph then asserts."""
+    return is_known(size == full) or is_known(size == 1) or is_assured(size == full)
+
+
 def as_broadcast(
     name: str, tensor: Tensor, axes: dict[str, int], exact_last: bool = True
 ) -> Tensor:
     """Expand to the named sizes. With `exact_last`, the last axis must be given in full."""
     shape, sizes = tuple(tensor.shape), tuple(axes.values())
     fits = len(shape) <= len(sizes) and all(
-        given == size or given == 1 for given, size in zip(shape[::-1], sizes[::-1], strict=False)
+        broadcasts(given, size) for given, size in zip(shape[::-1], sizes[::-1], strict=False)
     )
-    if not fits or (exact_last and shape[-1:] != sizes[-1:]):
+    if not fits or (exact_last and not (shape and is_assured(shape[-1] == sizes[-1]))):
         raise ValueError(f"{name} must fit ({', '.join(axes)}) = {sizes}, got shape {shape}")
     return tensor.expand(sizes)
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from torch import SymBool
+from collections.abc import Sequence
+from operator import eq
+
+from torch import SymBool, sym_not
 from torch.compiler import is_dynamo_compiling
 
 
@@ -14,13 +17,24 @@ def is_known(condition: bool) -> bool:
 
     if hasattr(symbolic_shapes, "guard_or_false"):
         return symbolic_shapes.guard_or_false(condition)
-    return symbolic_shapes.guard_size_oblivious(condition)  # torch 2.6
+    try:  # torch 2.6
+        return symbolic_shapes.guard_size_oblivious(condition)
+    except symbolic_shapes.GuardOnDataDependentSymNode:
+        return False
 
 
 def is_assured(condition: bool) -> bool:
-    """True if it depends on data, and the graph then asserts it. Not for code that Dynamo reads."""
+    """True if it depends on data, and the graph then asserts it."""
     if type(condition) is not SymBool:
         return bool(condition)
     from torch.fx.experimental.symbolic_shapes import expect_true
 
-    return expect_true(condition)
+    return not is_known(sym_not(condition)) and expect_true(condition)
+
+
+def are_assured_equal(first: Sequence[int], second: Sequence[int]) -> bool:
+    return len(first) == len(second) and all(map(is_assured, map(eq, first, second)))
+
+
+def are_known_equal(first: Sequence[int], second: Sequence[int]) -> bool:
+    return len(first) == len(second) and all(map(is_known, map(eq, first, second)))

@@ -171,3 +171,49 @@ def test_bad_arguments(changes, error, message):
     good = dict(zip(("query", "key", "value"), heads_first(), strict=True))
     with pytest.raises(error, match=message):
         fa.flex_attention(**good | {"block_mask": blocks(MASKS["causal"]())} | changes)
+
+
+@pytest.mark.parametrize("mask_mod", [None, lambda b, h, i, j: i >= j], ids=["full", "causal"])
+def test_an_idle_slot_of_paged_attention_gives_zeros(mask_mod):
+    from torch.nn.attention.experimental._paged_attention import PagedAttention
+
+    q, k, v = randn(3, 2, 2, 32, 8)
+    pages, pools = PagedAttention(4, 16, 2, device="cpu"), randn(2, 1, 2, 64, 8)
+    pages.reserve(torch.tensor([1]), torch.tensor([32]))
+    slots = (pages.page_table[1, :2, None] * 16 + torch.arange(16)).flatten()
+    pools[:, :, :, slots] = torch.stack([k[1:], v[1:]])
+    logical = create_block_mask(mask_mod or torch_flex.noop_mask, 2, 1, 32, 32, "cpu", 16)
+    out = fa.flex_attention(q, *pools, block_mask=pages.convert_logical_block_mask(logical))
+    assert not out[0].any()
+    assert_close(out[1:], reference(q[1:], k[1:], v[1:], mask_mod=mask_mod))
+
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        (torch.float32, E4M3, E5M2),
+        (torch.float64, torch.float32, torch.bfloat16),
+        (torch.bfloat16, E4M3, E4M3),
+        (torch.bfloat16, torch.float16, torch.float32),
+        (E4M3, E4M3, E4M3),
+    ],
+    ids=str,
+)
+def test_keys_and_values_of_other_dtypes(dtypes):
+    tensors = [x.to(dtype) for x, dtype in zip(randn(3, 2, 2, 9, 8), dtypes, strict=True)]
+
+    def results(attend, tensors):
+        leaves = [x.clone().requires_grad_() for x in tensors]
+        out = attend(*leaves)
+        _, tangent = torch.func.jvp(attend, tuple(tensors), tuple(tensors))
+        return out, tangent, *torch.autograd.grad(out.double().sum(), leaves)
+
+    working = torch.bfloat16 if dtypes[0] is E4M3 else dtypes[0]
+    actual = results(fa.flex_attention, tensors)
+    assert [x.dtype for x in actual] == [dtypes[0], dtypes[0], *dtypes]
+    for found, exact in zip(actual, results(reference, [x.double() for x in tensors]), strict=True):
+        rounding = max(torch.finfo(found.dtype).eps, 8 * torch.finfo(working).eps)
+        assert_close(found.double(), exact, rtol=0, atol=rounding * float(exact.abs().max()))
