@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -86,12 +86,14 @@ def attend_varlen(
         return _attend_packed(q, k, v, cu_q, cu_k, longest_q, longest_k, extras, **options)
     tokens, cu_q, longest_q = _end_to_end("q", q)
     if extras.qv is not None:
-        extras = replace(extras, qv=_checked_qv(extras.qv, q, v).flatten(0, 1))
+        extras.qv = _checked_qv(extras.qv, q, v).flatten(0, 1)
     result = _attend_packed(tokens, k, v, cu_q, cu_k, longest_q, longest_k, extras, **options)
+    # Not `unflatten`, whose sizes the TorchScript exporter to ONNX takes for constants.
+    shape = *q.shape[:3], v.shape[-1]
     if isinstance(result, Tensor):
-        return result.unflatten(0, q.shape[:2])
+        return result.reshape(shape)
     out, lse = result
-    return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
+    return out.reshape(shape), lse.reshape(shape[2], *shape[:2]).transpose(0, 1).contiguous()
 
 
 def _end_to_end(name: str, padded: Tensor) -> tuple[Tensor, Tensor, int]:
@@ -165,7 +167,7 @@ def attend_cache(step: Step, extras: Extras) -> tuple[Tensor, Tensor]:
     def attend(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         # Sequences that share a page differ in their factors, so the cache cannot take those.
         step = with_fewest_slots(step)
-        step = replace(step, k_cache=step.k_cache.bfloat16(), v_cache=step.v_cache.bfloat16())
+        step = step.changed(k_cache=step.k_cache.bfloat16(), v_cache=step.v_cache.bfloat16())
         out, lse = attend_to_cache(_scaled(q, of_q, of_k), step)
         return _scaled(out, of_v), lse
 
@@ -176,7 +178,7 @@ def _attend_with_qv(q: Tensor, step: Step, qv: Tensor) -> tuple[Tensor, Tensor]:
     step = with_fewest_slots(step)
     keys = torch.cat([step.k_cache, step.v_cache], -1)
     qv = qv if step.packed_q is None else qv[None]
-    return attend_to_cache(torch.cat([q, qv], -1), replace(step, k_cache=keys))
+    return attend_to_cache(torch.cat([q, qv], -1), step.changed(k_cache=keys))
 
 
 def _plain_operands(

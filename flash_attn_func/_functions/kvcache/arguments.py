@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
@@ -97,6 +97,10 @@ class Step:
         """Whether the check of `lengths` also keeps every rotary position within the tables."""
         return self.rotary_starts is None and self.packed_q is None and self.packed_new is None
 
+    def changed(self, **changes: Any) -> Step:
+        """`dataclasses.replace`, which Dynamo 2.6 cannot trace."""
+        return Step(**{**{name: getattr(self, name) for name in _FIELDS}, **changes})
+
     def cache_index(self, sequences: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Where these slots of these sequences lie along a cache's first two axes."""
         if self.block_table is not None:
@@ -110,6 +114,9 @@ class Step:
             # Under torch.jit.trace, a size is a 0-d tensor on the CPU.
             return lengths if lengths.dim() else lengths.to(self.q.device).expand(self.batch)
         return torch.full((self.batch,), self.lengths, dtype=dtype, device=self.q.device)
+
+
+_FIELDS = tuple(field.name for field in fields(Step))
 
 
 def checked_step(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,7 +39,7 @@ def with_fewest_slots(step: Step) -> Step:
     else:
         rows = step.batch if own is None else k.shape[0]
         k, v = k[:rows, :longest], v[:rows, :longest]
-    step = replace(step, k_cache=k, v_cache=v, block_table=table, capacity=longest)
+    step = step.changed(k_cache=k, v_cache=v, block_table=table, capacity=longest)
     if own is None or (is_tracing() and not is_compiling_only()):  # a saved graph serves any size
         return step
     # torch cannot add up the gradients of an index in fp8.
@@ -49,7 +48,7 @@ def with_fewest_slots(step: Step) -> Step:
     if table is not None:
         table = torch.arange(table.numel(), device=k.device).view(table.shape)
     k, v = (cache.index_select(0, own.flatten()) for cache in (k, v))
-    return replace(step, k_cache=k, v_cache=v, block_table=table, cache_rows=None)
+    return step.changed(k_cache=k, v_cache=v, block_table=table, cache_rows=None)
 
 
 def _longest(step: Step) -> int:
