@@ -12,7 +12,7 @@ from .._interface.arguments import DENSE_AXES, PACKED_AXES, as_max_seqlen
 from .._interface.scalars import LONGEST, as_int, describe
 from .._interface.tensors import FP8, as_broadcast, as_floats, check_rank
 from .._problem import is_autocasting
-from .._torch_internals.onnx_export import count_reached
+from .._torch_internals.onnx_export import count_reached, with_live_sizes
 from .flash import flash_attn_func, flash_attn_varlen_func
 from .kvcache import run_step
 from .kvcache.appending import append_and_attend
@@ -56,6 +56,7 @@ class Extras:
 
 def attend_dense(q: Tensor, k: Tensor, v: Tensor, extras: Extras, **options: Any) -> Any:
     """The options are those of `flash_attn_func`."""
+    q, k, v = with_live_sizes(q), with_live_sizes(k), with_live_sizes(v)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_rank(name, tensor, DENSE_AXES)
     q, k, v = _plain_operands(q, k, v, extras)
@@ -80,6 +81,7 @@ def attend_varlen(
     **options: Any,
 ) -> Any:
     """A side without offsets is a padded batch. The options are those of `_attend_packed`."""
+    q, k, v = with_live_sizes(q), with_live_sizes(k), with_live_sizes(v)
     if cu_k is None:
         (k, cu_k, longest_k), v = _end_to_end("k", k), _end_to_end("v", v)[0]
     if cu_q is not None:

@@ -17,6 +17,7 @@ from .._ops import uncompiled
 from .._settings import OurMode, run_on, run_outside, this_thread
 from .._torch_internals.dynamo import never_a_frame_of_its_own
 from .._torch_internals.interception import function_modes
+from .._torch_internals.onnx_export import with_live_sizes
 from . import dynamo_leaves
 from .fx import record_if_proxied
 from .subclasses import as_plain, overriding, subclassed
@@ -79,6 +80,9 @@ def leaf(function: Function) -> Function:
         return unwrap(args, kwargs)
 
     def unwrap(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.jit.is_tracing():
+            args = tuple(map(with_live_sizes, args))
+            kwargs = {name: with_live_sizes(value) for name, value in kwargs.items()}
         values = (*args, *kwargs.values())
         if not subclassed(values):
             return function(*args, **kwargs)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._interface.scalars import describe
 from .._interface.tensors import check_rank
+from .._ops.value_checks import checked_indices
 from .._problem import accumulation_dtype
 from .._torch_internals import is_vmapped, may_carry_derivative
 from .leaf import leaf
@@ -44,6 +45,25 @@ def is_mapped_or_differentiated(tensor: Tensor) -> bool:
 
 
 @leaf
-def unless_constant(buffer: Tensor, default: Tensor) -> Tensor:
-    """The buffer if a transform varies it, else the default. A leaf, because Dynamo cannot tell."""
-    return buffer.to(default.device) if is_mapped_or_differentiated(buffer) else default
+def unless_constant(buffer: Tensor, default: Tensor, unset_name: str | None = None) -> Tensor:
+    """The buffer if a transform varies it, else the default. A leaf, because Dynamo cannot tell.
+
+    `unset_name` names a buffer that was made on the meta device, and should be empty memory.
+    """
+    if is_mapped_or_differentiated(buffer):
+        return buffer.to(default.device)
+    if unset_name is None or buffer.is_meta or buffer.dtype is not torch.float32:
+        return default
+    if buffer.shape != default.shape:
+        return default
+    # Both buffers are positive and strictly monotonic, which empty memory hardly ever is.
+    buffer = buffer.to(default.device)
+    steps = (buffer[1:] - buffer[:-1]) * (default[1:] - default[:-1])
+    differs = (buffer - default).abs() > 1e-5 * default
+    is_filled = (buffer > 0).all() & (steps > 0).all() & differs.any()
+    rule = (
+        f"RotaryEmbedding's {unset_name} was made on the meta device and then filled in place. To "
+        f"use those values, assign them: module.{unset_name} = module.{unset_name}. Until then, "
+        "the count of such buffers"
+    )
+    return default + checked_indices(is_filled.long(), 1, rule)

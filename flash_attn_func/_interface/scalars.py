@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import warnings
 from typing import Any
 
 import torch
@@ -30,8 +29,11 @@ def _item(name: str, value: Any) -> Any:
         if may_carry_derivative(value):
             raise TypeError(f"{name} has no derivative: pass a number, not {describe(value)}")
         if torch.jit.is_tracing():  # other tracers refuse to read it, or keep it symbolic
-            message = f"{name} becomes a constant of the trace, whatever its value in later calls"
-            warnings.warn(message, torch.jit.TracerWarning, stacklevel=2)
+            raise TypeError(
+                f"{name} must be a Python number under torch.jit.trace, which would keep this "
+                f"value for all later calls, got {describe(value)}. A size is a tensor there too; "
+                "if it never changes, pass int(size)"
+            )
         return value.item()
     return value.item() if getattr(value, "size", None) == 1 else value
 

@@ -54,13 +54,9 @@ def _dense(problem: Problem) -> Tokens:
     return Tokens(queries[:, None], keys, offset, together, None)
 
 
-def _counted(tensor: Tensor) -> tuple[Tensor, Tensor | int]:
+def _counted(tensor: Tensor) -> tuple[Tensor, int]:
     """The indices of its tokens, and their number."""
-    if not torch.jit.is_tracing():
-        return torch.arange(tensor.shape[1], device=tensor.device), tensor.shape[1]
-    # After an `unflatten`, the TorchScript exporter takes every size for a constant.
-    ones = (tensor[:1, :, :1, :1] > 0).long().sum((0, 2, 3)) * 0 + 1
-    return ones.cumsum(0) - 1, ones.sum(0, keepdim=True)
+    return torch.arange(tensor.shape[1], device=tensor.device), tensor.shape[1]
 
 
 def _packed(problem: Problem) -> Tokens:

@@ -1,16 +1,24 @@
 """Sees whether `torch.onnx.export` is running in this thread, without importing it, and stands in
-for two operations that it lacks."""
+for operations that it lacks or gets wrong."""
 
 from __future__ import annotations
 
 import sys
 import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from .lookup import private
+
+Value = TypeVar("Value")
+
 _DYNAMO_EXPORTER = "torch.onnx._internal.exporter._core"
 _ITS_FLAGS = "torch.onnx._internal.exporter._flags"
+_tracing_state = private("torch._C._get_tracing_state", "constant sizes in an ONNX export")
 
 
 def is_exporting_to_onnx() -> bool:
@@ -22,6 +30,23 @@ def is_exporting_to_onnx() -> bool:
     # In older releases, such as 2.6, only the TorchScript exporter sets that flag.
     is_unflagged = _DYNAMO_EXPORTER in sys.modules and _ITS_FLAGS not in sys.modules
     return is_unflagged and _is_called_from(_DYNAMO_EXPORTER)
+
+
+def with_live_sizes(value: Value) -> Value:
+    """After an `unflatten`, the TorchScript exporter takes every size for a constant. A slice that
+    keeps everything, up to an end which that exporter cannot work out, makes it ask again."""
+    if not (torch.jit.is_tracing() and isinstance(value, Tensor) and _may_have_frozen_sizes()):
+        return value
+    end = value.new_full((1,), 2**31 - 1, dtype=torch.int64).sum()
+    return cast(Value, value[(slice(end),) * value.dim()]) if value.dim() else value
+
+
+def _may_have_frozen_sizes() -> bool:
+    """No other export should lose its constant sizes, which some operators need."""
+    given = (frame.f_locals.get("dynamic_axes") or {} for frame in _frames_of("torch.onnx"))
+    if not any(any(axes.values()) for axes in given):
+        return False
+    return not _tracing_state or _tracing_state().graph().findNode("aten::unflatten") is not None
 
 
 def count_reached(edges: Tensor, values: Tensor) -> Tensor:
@@ -37,7 +62,10 @@ def lengths_of(offsets: Tensor) -> Tensor:
 
 
 def _is_called_from(prefix: str) -> bool:
-    return any(
-        str(frame.f_globals.get("__name__")).startswith(prefix)
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    return any(_frames_of(prefix))
+
+
+def _frames_of(prefix: str) -> Iterator[FrameType]:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if str(frame.f_globals.get("__name__")).startswith(prefix):
+            yield frame

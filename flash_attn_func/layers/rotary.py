@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from typing import Any
 
@@ -16,8 +17,8 @@ from .._interface.scalars import LONGEST, as_bool, as_float, as_int, as_size, de
 from .._interface.tensors import as_broadcast, as_integers, check_rank, unpack
 from .._ops.value_checks import checked_indices
 from .._problem import accumulation_dtype, present
-from .._torch_internals import has_values, outside_transforms, transforms_active
-from .._torch_internals.onnx_export import is_exporting_to_onnx
+from .._torch_internals import outside_transforms, transforms_active
+from .._torch_internals.onnx_export import is_exporting_to_onnx, with_live_sizes
 
 __all__ = [
     "RotaryEmbedding",
@@ -52,7 +53,8 @@ def apply_rotary_emb(
         sin: As cos.
         interleaved: Pair feature 2i with 2i + 1, rather than i with i + rotary_dim / 2.
         inplace: Overwrite x. Autograd forbids that for a leaf or an output of `chunk`, `split` or
-            `unbind`. The call then warns and returns a new tensor, so always use its result.
+            `unbind`. The call then warns and returns a new tensor. If that is dropped and such an
+            output is used in its place, the backward pass raises.
         seqlen_offsets: The position of each sequence's first token: an int, or (batch,).
         cu_seqlens: (batch + 1,) offsets. Tokens past the last one are left as they are.
         max_seqlen: Not needed.
@@ -94,7 +96,7 @@ def apply_rotary_emb_qkv_(
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
     q = _rotated(q, cos, sin, interleaved, seqlen_offsets)
     k = _rotated(k, cos_k, sin_k, interleaved, seqlen_offsets)
-    return _overwritten(qkv, torch.cat([q, k, v], 2).reshape(qkv.shape))
+    return _overwritten(qkv, torch.cat([q, k, v], 2).reshape(with_live_sizes(qkv).shape))
 
 
 def apply_rotary_emb_kv_(
@@ -118,8 +120,8 @@ class RotaryEmbedding(nn.Module):
     """Rotates q and k in place, and keeps its tables of cos and sin between calls.
 
     Subclasses of flash-attn's use the private names here too. The buffers `inv_freq` and `scale`
-    may be replaced, learned or mapped. Otherwise each is computed afresh after a cast to a half
-    type, or if it was made on the meta device and no checkpoint holds it.
+    may be replaced, learned or mapped. As in flash-attn, a constant one that was cast to a half
+    type is computed afresh. So is one that was made on the meta device, until it is assigned.
 
     Args:
         dim: How many features of each head to rotate.
@@ -206,7 +208,9 @@ class RotaryEmbedding(nn.Module):
         else:
             if not _is_size(seqlen_offset):
                 seqlen_offset = as_int("seqlen_offset", seqlen_offset)
-            longest = qkv.shape[1] if kv is None else _larger(qkv.shape[1], kv.shape[1])
+            longest = with_live_sizes(qkv).shape[1]
+            if kv is not None:
+                longest = _larger(longest, with_live_sizes(kv).shape[1])
             positions = longest + _larger(seqlen_offset, 0)
         self._update_cos_sin_cache(positions, device=qkv.device, dtype=qkv.dtype)
         cos_k, sin_k = cos, sin = present(self._cos_cached), present(self._sin_cached)
@@ -264,14 +268,8 @@ class RotaryEmbedding(nn.Module):
         is_garbage = name in self._made_on_meta
         if _varies(buffer) or (buffer.dtype.itemsize >= 4 and not is_garbage):
             return buffer.to(afresh.device)
-        if torch.compiler.is_compiling():
-            return unless_constant(buffer, afresh)
-        if is_garbage and _holds_other_values(buffer, afresh):
-            warnings.warn(
-                f"RotaryEmbedding computes {name} afresh, as it was made on the meta device. To "
-                f"use the values that it now holds, assign them: module.{name} = module.{name}",
-                stacklevel=2,
-            )
+        if is_garbage or torch.compiler.is_compiling():
+            return unless_constant(buffer, afresh, name if is_garbage else None)
         return afresh
 
     def _build_tables(self, seqlen: int, device: torch.device, dtype: torch.dtype) -> None:
@@ -319,17 +317,6 @@ def _varies(source: Tensor | None) -> bool:
     return not torch.compiler.is_compiling() and is_mapped_or_differentiated(source)
 
 
-def _holds_other_values(buffer: Tensor, afresh: Tensor) -> bool:
-    """Both buffers are positive and strictly monotonic, which empty memory hardly ever is."""
-    if buffer.dtype is not torch.float32:
-        return False
-    if not (has_values(buffer) and has_values(afresh)) or buffer.shape != afresh.shape:
-        return False
-    buffer = buffer.to(afresh.device)
-    is_orderly = (buffer > 0).all() and (buffer.diff() * afresh.diff() > 0).all()
-    return bool(is_orderly) and not torch.allclose(buffer, afresh)
-
-
 def _rotated(
     x: Tensor,
     cos: Tensor,
@@ -340,7 +327,7 @@ def _rotated(
     will_overwrite: bool = True,
 ) -> Tensor:
     check_tables(("cos", "sin"), cos, sin, x)
-    interleaved = as_bool("interleaved", interleaved)
+    x, interleaved = with_live_sizes(x), as_bool("interleaved", interleaved)
     if will_overwrite and torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
         x = x.clone()  # their gradients need it
     if cu_seqlens is not None:
@@ -396,4 +383,21 @@ def _overwritten(x: Tensor, values: Tensor) -> Tensor:
             f"{refusal}",
             stacklevel=3,
         )
+        if x.grad_fn is not None and values.requires_grad:
+            _refuse_use_without(x, values)
         return values
+
+
+def _refuse_use_without(x: Tensor, rotated: Tensor) -> None:
+    """A gradient that reaches x but not its rotation shows that the caller counted on the write."""
+    reached = threading.Event()
+
+    def check(gradient: Tensor | None) -> None:
+        if gradient is not None and not reached.is_set():
+            raise RuntimeError(
+                "the rotary embedding could not overwrite its input, which the model then used "
+                "unrotated: use the tensor that it returns, or pass it a clone to overwrite"
+            )
+
+    rotated.register_hook(lambda _: reached.set())
+    x.register_hook(check)

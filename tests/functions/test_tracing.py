@@ -269,12 +269,12 @@ def test_a_trace_holds_no_call_of_flash_attns_cache_kernel(tracer):
 
 
 @pytest.mark.parametrize("name", ["softcap", "dropout_p", "causal", "window_size"])
-def test_a_tensor_that_becomes_a_constant_is_named(name):
+def test_a_tensor_that_would_become_a_constant_is_refused(name):
     def attend(x, value):
         option = (value, 0) if name == "window_size" else value
         return fa.flash_attn_func(x, x, x, **{name: option})
 
-    with pytest.warns(torch.jit.TracerWarning, match=f"{name} becomes a constant"):
+    with pytest.raises(TypeError, match=f"{name} must be a Python number under"):
         torch.jit.trace(attend, (randn(2, 5, 2, 4), T(0)))
 
 

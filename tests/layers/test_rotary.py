@@ -109,6 +109,20 @@ def test_in_place_where_autograd_forbids_it(view):
     assert actual.requires_grad
 
 
+@pytest.mark.filterwarnings("ignore:the rotary embedding cannot overwrite")
+def test_training_on_an_input_that_could_not_be_overwritten_raises():
+    def loss(x, keeps_result):
+        q, k = (x * 1).chunk(2, 2)
+        rotated = apply_rotary_emb(q, COS, SIN, inplace=True)
+        return ((rotated if keeps_result else q) * k).sum()
+
+    x = randn(2, 5, 2, 8)
+    by_formula = func.grad(lambda x: (expected(x[:, :, :1], 0) * x[:, :, 1:]).sum())
+    torch.testing.assert_close(func.grad(loss)(x, True), by_formula(x))
+    with pytest.raises(RuntimeError, match="used unrotated"):
+        loss(x.requires_grad_(), False).backward()
+
+
 def test_packed_qkv_and_kv():
     q, k, v = randn(2, 5, 4, 8), randn(2, 5, 4, 8), randn(2, 5, 4, 8)
     turned_q, turned_k = expected(q, 2), expected(k, 2, False, SIN, COS)

@@ -164,14 +164,17 @@ def test_a_learned_module_can_be_copied_and_averaged():
     torch.testing.assert_close(average(qkv.clone()), expected)
 
 
-def test_frequencies_set_after_the_meta_device_are_used_or_reported():
+def test_frequencies_set_after_the_meta_device_are_used_or_refused():
     default, qkv = RotaryEmbedding(8, scale_base=4), torch.randn(1, 5, 3, 1, 8)
     with torch.device("meta"):
         module = RotaryEmbedding(8, scale_base=4)
     module.to_empty(device="cpu").scale.fill_(torch.nan)
     module.inv_freq.copy_(default.inv_freq / 4)
-    with pytest.warns(UserWarning, match="computes inv_freq afresh"):
-        module(qkv.clone())
+    for call in (module, torch.compile(module, backend="aot_eager", fullgraph=True)):
+        with pytest.raises(
+            ValueError, match="inv_freq was made on the meta device and then filled"
+        ):
+            call(qkv.clone())
     module.inv_freq = module.inv_freq
     expected = by_formula(qkv, default.inv_freq / 4, default.scale)
     torch.testing.assert_close(module(qkv.clone()), expected)

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 
 import flash_attn_func as fa
+from flash_attn_func import flash_attn_3_interface as fa3
 from flash_attn_func.bert_padding import pad_input, unpad_input
 from flash_attn_func.layers.rotary import RotaryEmbedding, apply_rotary_emb
 
@@ -47,6 +48,33 @@ def test_lengths_stay_dynamic_after_unflatten():
     run = exported("torchscript", model, {"x": torch.randn(2, 5, 6)}, {"x": SEQUENCES})
     for x in (torch.randn(3, 9, 6), torch.randn(1, 1, 6)):
         assert_close(run({"x": x}), [model({"x": x})])
+
+
+def test_no_size_is_frozen_by_an_unflatten_before_the_call():
+    """A frozen size would broadcast against a size of 1, and give a wrong result in silence."""
+
+    def calls(tensors):
+        x = tensors["x"].unflatten(-1, (2, 4))
+        heads_first = [x.transpose(1, 2)] * 3
+        return [
+            fa.flash_attn_func(x, x, x, alibi_slopes=torch.ones(2)),
+            fa.scaled_dot_product_attention(*heads_first, x[:, None, None, :, 0, 0]),
+            fa.flash_attn_with_kvcache(
+                x, x, x, causal=True, cache_leftpad=(x[:, 0, 0, 0] > 0).int()
+            ),
+            fa3.flash_attn_varlen_func(x, x, x, None, None, None, None, attention_chunk=2),
+            RotaryEmbedding(4)(torch.stack([x, x, x], 2)),
+        ]
+
+    run = exported("torchscript", calls, {"x": torch.randn(2, 4, 8)}, {"x": SEQUENCES})
+    for x in (torch.randn(1, 5, 8), torch.randn(3, 1, 8)):
+        assert_close(run({"x": x}), calls({"x": x}))
+
+
+def test_an_export_without_dynamic_axes_keeps_its_sizes_constant():
+    model = Holding(Attention(), lambda layer, tensors: layer(tensors["x"]).unfold(1, 2, 2))
+    tensors = {"x": torch.randn(2, 4, 6)}
+    assert_close(exported("torchscript", model, tensors)(tensors), [model(tensors)])
 
 
 class WithSinks(nn.Module):

@@ -16,6 +16,7 @@ from ..._interface.scale import as_scale, as_softcap, underflows
 from ..._interface.tensors import FP8, as_broadcast, as_floats, as_integers, check_rank
 from ..._ops.value_checks import checked_indices
 from ..._problem import UNBOUNDED, accumulation_dtype, is_autocasting
+from ..._torch_internals.onnx_export import with_live_sizes
 from ..._torch_internals.sizes import is_known
 from ..._torch_internals.tracers import is_tracing
 from ..repacking import as_offsets, checked_lengths
@@ -140,6 +141,7 @@ def checked_step(
     slopes: Tensor | None,
     hopper: HopperArguments | None = None,
 ) -> Step:
+    q, k_cache, v_cache = with_live_sizes(q), with_live_sizes(k_cache), with_live_sizes(v_cache)
     packed_q = packed_new = None
     if hopper is not None and hopper.cu_seqlens_q is not None:
         q = _one_row("q", q)
