@@ -12,10 +12,10 @@ import flash_attn_func as fa
 from .saved_programs.programs import FOLDER, PROGRAMS, inputs
 
 
-def loaded(name):
+def loaded(name, release):
     """torch's own file format changed in 2.8, so each side of that has its files."""
     torch_release = "2.13.0" if torch.__version__ >= "2.8" else "2.6.0"
-    return torch.export.load(FOLDER / f"{name}-0.1.0-torch-{torch_release}.pt2").module()
+    return torch.export.load(FOLDER / f"{name}-{release}-torch-{torch_release}.pt2").module()
 
 
 def derivatives(function, tensors):
@@ -30,11 +30,13 @@ def derivatives(function, tensors):
     return value, torch.autograd.grad(value, leaves), curvature
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_a_program_of_the_first_release(name):
-    program, tensors = loaded(name), inputs()
-    plain = partial(PROGRAMS[name], fa.reference)
-    if name == "dropout":
+@pytest.mark.parametrize(
+    ("release", "function"), [(release, f) for release, saved in PROGRAMS.items() for f in saved]
+)
+def test_a_saved_program(release, function):
+    program, tensors = loaded(function.__name__, release), inputs()
+    plain = partial(function, fa.reference)
+    if function.__name__ == "dropout":
         torch.manual_seed(0)
         plain = partial(plain, dropout_mask=~program(*tensors)[1].signbit())
     assert_close(derivatives(program, tensors), derivatives(plain, tensors))

@@ -72,8 +72,23 @@ def mapped(attention, x, bias):
     return func.vmap(func.grad(loss))(torch.stack([x, x.cos(), x.sin()]))
 
 
+def scored(attention, x, bias):
+    """Score and mask functions, with captured floats, integers and numbers."""
+    groups = (torch.arange(5) // 3).int()
+
+    def score_mod(score, b, h, i, j):
+        return (score * 0.7).tanh() + bias[i, j] * (b + 2**h) + (i - j).clamp(-2, 1).float() / 4
+
+    def mask_mod(b, h, i, j):
+        return (groups[i] == groups[j]) | (j < 1)
+
+    return attention.flash_attn_qkvpacked_func(x, score_mod=score_mod, mask_mod=mask_mod)
+
+
+# By the release that saved them.
 PROGRAMS = {
-    function.__name__: function for function in (dense, paged, dropout, derivatives, mapped)
+    "0.1.0": (dense, paged, dropout, derivatives, mapped),
+    "0.2.0": (scored, derivatives, mapped),
 }
 
 
@@ -90,7 +105,7 @@ class _Module(torch.nn.Module):
         return self.function(x, bias)
 
 
-def _save(name, function):
+def _save(function):
     def call(x, bias):
         return function(fa, x, bias)
 
@@ -108,9 +123,10 @@ def _save(name, function):
         for key in ("stack_trace", "nn_module_stack", "torch_fn", "from_node"):
             node.meta.pop(key, None)
     torch_release = torch.__version__.partition("+")[0]
-    torch.export.save(program, FOLDER / f"{name}-{fa.__version__}-torch-{torch_release}.pt2")
+    name = f"{function.__name__}-{fa.__version__}-torch-{torch_release}.pt2"
+    torch.export.save(program, FOLDER / name)
 
 
 if __name__ == "__main__":
-    for item in PROGRAMS.items():
-        _save(*item)
+    for saved in PROGRAMS[fa.__version__]:
+        _save(saved)
