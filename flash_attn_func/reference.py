@@ -24,6 +24,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
 ]
+_SCALINGS = torch.mul, torch.div, Tensor.mul, Tensor.div, Tensor.__floordiv__
 
 
 def flash_attn_func(
@@ -107,11 +108,15 @@ def flash_attn_func(
     return out, lse, dmask.detach() if dropout_p else q.new_empty(0)
 
 
-class _IndexingByScalars(TorchFunctionMode):
-    """Python's `table[i]` may read a scalar tensor as a number, which vmap refuses."""
+class _AsOutsideVmap(TorchFunctionMode):
+    """Python's `table[i]` may read a scalar tensor as a number, which vmap refuses. And vmap would
+    round a number to a half type before it scales one."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__:
+        if func in _SCALINGS and len(args) == 2 and isinstance(args[1], (int, float)):
+            if args[0].dtype in (torch.float16, torch.bfloat16):
+                return func(args[0].float(), args[1], **(kwargs or {})).to(args[0].dtype)
+        elif func is Tensor.__getitem__:
             table, key = args
             indices = key if isinstance(key, tuple) else (key,)
             if all(isinstance(index, (Tensor, int)) for index in indices):
@@ -126,7 +131,7 @@ def _on_each_pair(function: Callable[..., Tensor], scores: Tensor) -> Tensor:
         return scores
 
     def on_scalars(*arguments: Tensor) -> Tensor:
-        with _IndexingByScalars():
+        with _AsOutsideVmap():
             result = function(*(x.clone() for x in arguments))
         return result if isinstance(result, Tensor) else torch.tensor(result, device=scores.device)
 

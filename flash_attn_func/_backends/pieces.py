@@ -20,6 +20,7 @@ from .._problem import (
     Results,
     accumulation_dtype,
     compact,
+    may_share_rows,
     present,
 )
 from .visibility import EVERYTHING, cut
@@ -48,9 +49,10 @@ def run_in_pieces(problem: Problem, run_dense: Callable[[Problem], Results]) -> 
     results = problem.blank_results()
     if not problem.cotangents:  # with lse stored token by token, pieces write it as they do out
         results["lse"] = results["lse"].mT.contiguous().mT
-    summed = {name: t.dtype for name, t in results.items() if ROLES.get(name) == "scores"}
-    for name in summed:  # a broadcast mask sums many pieces
-        results[name] = results[name].to(accumulation_dtype(problem.q.dtype))
+    summed = {name: t.dtype for name, t in results.items() if may_share_rows(name)}
+    for name, dtype in summed.items():  # a broadcast mask or a captured tensor sums many pieces
+        wide = torch.promote_types(dtype, accumulation_dtype(problem.q.dtype))
+        results[name] = results[name].to(wide)
     flat = _tokens_first(problem)
     for group in _groups(problem, pieces):
         group.store(results, run_dense(group.select(flat)))

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .._problem import Problem, accumulation_dtype, captured_name, named, present
+from .._problem import Problem, captured_name, named, present
 from .._program import OPERATIONS, Node, needed, stage_of
+from .._program.program import dtypes_of_kinds, numbers_for
 from .scatter import add_rows, flat_index
 
 _ONE = (1, 1, 1, 1)
@@ -21,11 +22,7 @@ class ProgramOnTiles:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.stage = problem, stage_of(problem)
         self.device = problem.q.device
-        self.dtypes = {
-            "bool": torch.bool,
-            "int": torch.int64,
-            "float": accumulation_dtype(problem.q.dtype),
-        }
+        self.dtypes = dtypes_of_kinds(problem.q.dtype)
         self.inputs = [named(term) for term in problem.inputs]
         self.numbers = {
             node: torch.full(_ONE, number, dtype=self.dtypes[node.kind], device=self.device)
@@ -39,18 +36,18 @@ class ProgramOnTiles:
         return tile.values([self.stage.visible])[self.stage.visible]
 
     def _number(self, node: Node) -> float | None:
-        options, constants = self.problem.options, node.constants
+        constants = node.constants
         if node.op == "literal":
             return constants[0]
         if node.op == "size":
             return self.inputs[0][captured_name(int(constants[0]))].shape[1 + int(constants[1])]
         if node.op != "argument":
             return None
+        number = numbers_for(node.kind, self.problem)[int(constants[0])]
         if node.kind == "int":
-            return options.program_integers[int(constants[0])]
+            return number
         # torch.full refuses a number that its dtype would round to infinity.
-        exact = torch.tensor(options.program_floats[int(constants[0])], dtype=torch.float64)
-        return exact.to(self.dtypes["float"]).item()
+        return torch.tensor(number, dtype=torch.float64).to(self.dtypes[node.kind]).item()
 
 
 class Evaluation:

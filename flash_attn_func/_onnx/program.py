@@ -12,6 +12,7 @@ from torch import Tensor
 from .._problem import Problem, captured_name, named, present
 from .._program import OPERATIONS, Node, needed, stage_of
 from .._program.graph import Kind
+from .._program.program import dtypes_of_kinds, numbers_for
 from .tokens import Tokens, of_each_query
 
 
@@ -23,7 +24,7 @@ class Modified(NamedTuple):
 
 def modified(problem: Problem, tokens: Tokens, scores: Tensor) -> Modified:
     stage = stage_of(problem)
-    dtypes = {"bool": torch.bool, "int": torch.int64, "float": scores.dtype}
+    dtypes = dtypes_of_kinds(scores.dtype)
     values: list[Tensor] = []
     for node in stage.nodes:
         operands = [values[place] for place in node.operands]
@@ -60,7 +61,7 @@ def _load(table: Tensor, indices: list[Tensor]) -> Tensor:
 
 
 def _leaf(node: Node, problem: Problem, tokens: Tokens, dtype: torch.dtype) -> Tensor:
-    options, device = problem.options, problem.q.device
+    device = problem.q.device
     if node.op == "batch":
         return of_each_query(present(problem.layout.sequence_ids).unsqueeze(2), tokens.sequences)
     if node.op == "head":
@@ -71,8 +72,7 @@ def _leaf(node: Node, problem: Problem, tokens: Tokens, dtype: torch.dtype) -> T
         return _number(_captured(problem, node).shape[int(node.constants[1])], dtype, device)
     if node.op == "literal":
         return _number(node.constants[0], dtype, device)
-    numbers = options.program_integers if node.kind == "int" else options.program_floats
-    return _number(numbers[int(node.constants[0])], dtype, device)
+    return _number(numbers_for(node.kind, problem)[int(node.constants[0])], dtype, device)
 
 
 def _number(value: float | Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -120,6 +120,15 @@ def _shift_right(a: Tensor, count: Tensor) -> Tensor:
     )
 
 
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """onnxruntime takes it in floating point."""
+    power, square = torch.ones_like(base), base
+    for bit in range(63):
+        is_set = torch.remainder(_floor_divide(exponent, torch.full_like(exponent, 2**bit)), 2) > 0
+        power, square = torch.where(is_set, power * square, power), square * square
+    return power * ((exponent >= 0) | (base.abs() == 1)).long()
+
+
 def _expm1(x: Tensor) -> Tensor:
     """By an identity that, unlike exp(x) - 1, keeps the digits of a small x."""
     return (x / 2).tanh() * (x.exp() + 1)
@@ -141,6 +150,7 @@ _RESPELLED: dict[str, Callable[..., Tensor]] = {
     "log10": lambda x: x.log() / math.log(10),
     "times": lambda a, b: torch.where((a == 0) | (b == 0), 0.0, a * b),
     "floor_divide": _floor_divide,
+    "integer_power": _integer_power,
     "shift_left": _shift_left,
     "shift_right": _shift_right,
     "not": lambda x: -x - 1,

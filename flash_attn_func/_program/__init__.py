@@ -1,12 +1,25 @@
 """`score_mod` and `mask_mod` as data: small pointwise programs, and their derivatives."""
 
-from .graph import Graph, Kind, Node, Operand, Value, apply, needed, pruned, where
+from .graph import (
+    FLOATING,
+    Graph,
+    Kind,
+    Node,
+    Operand,
+    Value,
+    apply,
+    depending_on,
+    needed,
+    pruned,
+    where,
+)
 from .operations import OPERATIONS
 from .program import Program, check_operands, read_program
 from .stage import FAULT, Jet, LoadGradient, Stage, stage_of
 
 __all__ = [
     "FAULT",
+    "FLOATING",
     "OPERATIONS",
     "Graph",
     "Jet",
@@ -19,6 +32,7 @@ __all__ = [
     "Value",
     "apply",
     "check_operands",
+    "depending_on",
     "needed",
     "pruned",
     "read_program",

@@ -18,7 +18,7 @@ from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
 
-from .graph import Graph, Kind, Node, Value, apply, needed, where
+from .graph import FLOATING, Graph, Kind, Node, Value, apply, needed, where
 
 # Operands within these neither wrap, nor overflow to infinity.
 _SUMMAND, _FACTOR = 2**61, 2**31
@@ -53,7 +53,7 @@ def bound(conditions: Sequence[Value]) -> list[Truth]:
 def _exact(x: Value) -> Truth | _Interval:
     if x.kind == "bool":
         return Truth(x, x)
-    return _Interval(x, x, apply("equal", x, x) if x.kind == "float" else x.graph.literal(True))
+    return _Interval(x, x, apply("equal", x, x) if x.is_floating else x.graph.literal(True))
 
 
 def _bounded(graph: Graph, node: Node, operands: list[Any]) -> Truth | _Interval:
@@ -68,14 +68,14 @@ def _bounded(graph: Graph, node: Node, operands: list[Any]) -> Truth | _Interval
     rules = _CONDITIONS if node.kind == "bool" else _NUMBERS
     if node.op in rules:
         return rules[node.op](*operands)
-    zero = graph.literal(0.0 if node.kind == "float" else 0)
+    zero = graph.literal(0, node.kind)
     return _Interval(zero, zero, graph.literal(False))
 
 
 def _load(graph: Graph, node: Node, indices: list[_Interval]) -> Truth | _Interval:
     corners = tuple(end.place for index in indices for end in (index.low, index.high))
     box = (graph.add(Node("box", node.kind, corners, node.constants)).place,)
-    kind: Kind = "float" if node.kind == "float" else "int"
+    kind: Kind = node.kind if node.kind in FLOATING else "int"
     low, high = (graph.add(Node(op, kind, box)) for op in ("box_low", "box_high"))
     is_known = graph.add(Node("box_is_known", "bool", box)) & _known(*indices)
     if node.kind == "bool":
@@ -174,7 +174,10 @@ def _either(condition: Truth, a: Truth, b: Truth) -> Truth:
     return _or(_and(condition, a), _and(_not(condition), b))
 
 
-_MONOTONIC = ("to_float", "round_to_float32", "floor", "round", "detach")
+_MONOTONIC = (
+    *("to_float", "to_double", "floor", "round", "detach"),
+    *("round_to_float32", "round_to_float16", "round_to_bfloat16"),
+)
 # Rounding is monotonic, so these hold for floats too. Any other operation has no known bounds.
 _NUMBERS: dict[str, Callable[..., _Interval]] = {
     "add": lambda a, b: _increasing("add", a, b, _within(_SUMMAND, a, b)),

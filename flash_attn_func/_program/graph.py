@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-# An int has 64 bits. A float has the accumulation dtype.
-Kind = Literal["bool", "int", "float"]
+# An int has 64 bits. A float has the accumulation dtype, and a double is float64 whatever that is.
+Kind = Literal["bool", "int", "float", "double"]
 Number = bool | int | float
-KINDS: dict[type, Kind] = {bool: "bool", int: "int", float: "float"}
+FLOATING: tuple[Kind, ...] = "float", "double"
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
-_CONVERSIONS: dict[str, Kind] = {"to_float": "float", "to_int": "int"}
+_KINDS: dict[type, Kind] = {bool: "bool", int: "int", float: "float"}
+_CONVERSIONS: dict[str, Kind] = {"to_float": "float", "to_double": "double", "to_int": "int"}
 
 
 class Node(NamedTuple):
@@ -22,9 +23,9 @@ class Node(NamedTuple):
     argument                   (position,)      from the call's floats or integers, by its kind
     literal                    (value,)         that number, which is finite
     size                       (tensor, axis)   of a captured tensor, not counting its batch axes
-    load                       (tensor, term)   the element at the operands. A negative index wraps.
-                                                One out of range gives any value, and reads nothing
-                                                outside the tensor.
+    load                       (tensor, term)   the element at the operands, converted to its kind.
+                                                A negative index wraps. One out of range gives any
+                                                value, and reads nothing outside the tensor.
     """
 
     op: str
@@ -47,8 +48,11 @@ class Graph:
     def leaf(self, op: str, kind: Kind, *constants: Number) -> Value:
         return self.add(Node(op, kind, (), constants))
 
-    def literal(self, number: Number) -> Value:
-        return self.leaf("literal", KINDS[type(number)], number)
+    def literal(self, number: Number, beside: Kind | None = None) -> Value:
+        """Beside a floating kind, any number takes that kind."""
+        if beside is not None and beside in FLOATING:
+            return self.leaf("literal", beside, float(number))
+        return self.leaf("literal", _KINDS[type(number)], number)
 
     def operands(self, node: Node) -> list[Value]:
         return [Value(self, place) for place in node.operands]
@@ -67,6 +71,10 @@ class Value:
     @property
     def kind(self) -> Kind:
         return self.node.kind
+
+    @property
+    def is_floating(self) -> bool:
+        return self.kind in FLOATING
 
     def is_literal(self, number: Number) -> bool:
         return self.node.op == "literal" and self.node.constants == (number,)
@@ -125,10 +133,8 @@ def result_kind(op: str, operand_kinds: Sequence[Kind]) -> Kind:
 
 def apply(op: str, *operands: Operand) -> Value:
     given = [x for x in operands if isinstance(x, Value)]
-    graph, is_float = given[0].graph, any(x.kind == "float" for x in given)
-    values = [
-        x if isinstance(x, Value) else graph.literal(float(x) if is_float else x) for x in operands
-    ]
+    graph, kind = given[0].graph, given[-1].kind
+    values = [x if isinstance(x, Value) else graph.literal(x, kind) for x in operands]
     simpler = _simplified(op, values)
     if simpler is not None:
         return simpler
@@ -153,6 +159,8 @@ def _simplified(op: str, values: Sequence[Value]) -> Value | None:
         return -last
     if op == "not" and first.kind == "bool" and first.node.op == "literal":
         return first.graph.literal(first.is_literal(False))
+    if op in ("to_float", "to_double") and first.is_floating and first.node.op == "literal":
+        return first.graph.literal(first.node.constants[0], _CONVERSIONS[op])
     is_product = op in ("multiply", "times") or (op == "and" and first.kind == "bool")
     for one, other in ((first, last), (last, first)):
         if (op in ("add", "or") and one.is_literal(0)) or (is_product and one.is_literal(1)):
@@ -160,6 +168,15 @@ def _simplified(op: str, values: Sequence[Value]) -> Value | None:
         if is_product and one.is_literal(0):
             return one
     return None
+
+
+def depending_on(nodes: Sequence[Node], op: str) -> set[int]:
+    """The places of the nodes with this op, and of all that depend on one."""
+    found: set[int] = set()
+    for place, node in enumerate(nodes):
+        if node.op == op or found.intersection(node.operands):
+            found.add(place)
+    return found
 
 
 def needed(nodes: Sequence[Node], results: Iterable[int]) -> list[int]:

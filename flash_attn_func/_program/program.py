@@ -15,13 +15,31 @@ from typing import NamedTuple, cast
 import torch
 
 from .._problem import Problem, accumulation_dtype, captured_name, named
-from .graph import KINDS, Kind, Node, Number, needed, result_kind
+from .graph import FLOATING, Kind, Node, Number, needed, result_kind
 from .operations import OPERATIONS
 
 POSITIONS = ("batch", "head", "query", "key")
 MOST_NODES, MOST_TENSORS, MOST_AXES = 1024, 32, 6
-# A captured tensor has one of these dtypes, or the accumulation dtype.
-STORED_KINDS: dict[torch.dtype, Kind] = {torch.bool: "bool", torch.int32: "int", torch.int64: "int"}
+_INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+# What a load of each kind can read in place.
+STORED_DTYPES: dict[Kind, tuple[torch.dtype, ...]] = {
+    "bool": (torch.bool,),
+    "int": _INTEGERS,
+    "float": _FLOATS,
+    "double": _FLOATS,
+}
+_NUMBER_TYPES: dict[str, type] = {"bool": bool, "int": int, "float": float, "double": float}
+
+
+def dtypes_of_kinds(q_dtype: torch.dtype) -> dict[Kind, torch.dtype]:
+    real = accumulation_dtype(q_dtype)
+    return {"bool": torch.bool, "int": torch.int64, "float": real, "double": torch.float64}
+
+
+def numbers_for(kind: Kind, problem: Problem) -> tuple[float, ...]:
+    """Those among which an "argument" node of this kind has its position."""
+    return problem.options.program_integers if kind == "int" else problem.options.program_floats
 
 
 class Program(NamedTuple):
@@ -62,10 +80,10 @@ def read_program(text: str) -> Program:
 def _read_node(line: str, earlier: list[Node]) -> Node:
     head, _, tail = line.partition("/")
     op, kind, *places = head.split()
-    number_type = {name: type_ for type_, name in KINDS.items()}[cast(Kind, kind)]
+    number_type = _NUMBER_TYPES[kind]
     constants: tuple[Number, ...]
     if op == "literal":
-        constants = (float(tail) if kind == "float" else number_type(int(tail)),)
+        constants = (float(tail) if kind in FLOATING else number_type(int(tail)),)
     else:
         constants = tuple(map(int, tail.split()))
     node = Node(op, cast(Kind, kind), tuple(map(int, places)), constants)
@@ -91,7 +109,8 @@ def _is_well_formed(node: Node, earlier: list[Node]) -> bool:
     if operands:
         return False
     if op == "literal":
-        return math.isfinite(constants[0]) if kind == "float" else -(2**63) <= constants[0] < 2**63
+        (number,) = constants
+        return math.isfinite(number) if kind in FLOATING else -(2**63) <= number < 2**63
     if op == "argument":
         return kind != "bool" and len(constants) == 1 and constants[0] >= 0
     return node == Node("score", "float", (), (0,)) or (op in POSITIONS and node == Node(op, "int"))
@@ -110,19 +129,18 @@ def _check_results(program: Program) -> None:
 
 def check_operands(problem: Problem, program: Program) -> None:
     """A saved program reaches the kernels without the interface, and they trust these facts."""
-    options, axes = problem.options, len(problem.batch_shape)
-    counts = {"float": len(options.program_floats), "int": len(options.program_integers)}
-    kinds = STORED_KINDS | {accumulation_dtype(problem.q.dtype): "float"}
-    tensors = named(problem.inputs[0])
+    tensors, axes = named(problem.inputs[0]), len(problem.batch_shape)
 
     def is_served(node: Node) -> bool:
         if node.op == "load":
             tensor = tensors.get(captured_name(int(node.constants[0])))
             if tensor is None or 0 in tensor.shape[axes:]:
                 return False
-            return (kinds.get(tensor.dtype), tensor.dim()) == (node.kind, axes + len(node.operands))
+            return tensor.dtype in STORED_DTYPES[node.kind] and tensor.dim() == axes + len(
+                node.operands
+            )
         if node.op == "argument":
-            return node.constants[0] < counts[node.kind]
+            return node.constants[0] < len(numbers_for(node.kind, problem))
         return node.op != "batch" or problem.layout.sequence_ids is not None
 
     for node in program.nodes:

@@ -18,7 +18,7 @@ from operator import or_
 from typing import NamedTuple
 
 from .._problem import Problem, captured_position, named
-from .graph import Graph, Node, Value, apply, needed, pruned, where
+from .graph import FLOATING, Graph, Node, Value, apply, depending_on, needed, pruned, where
 from .operations import OPERATIONS
 from .program import read_program
 
@@ -125,10 +125,10 @@ def _tangents(values: Sequence[Value], of_source: Callable[[Node], Value]) -> li
     tangents: dict[int, Value] = {}
     for place in needed(graph.nodes, [value.place for value in values]):
         node = graph.nodes[place]
-        tangents[place] = graph.literal(0.0)
-        if node.kind == "float" and node.op in ("score", "load"):
+        tangents[place] = graph.literal(0.0, node.kind)
+        if node.kind in FLOATING and node.op in ("score", "load"):
             tangents[place] = of_source(node)
-        elif node.kind == "float" and node.op in OPERATIONS:
+        elif node.kind in FLOATING and node.op in OPERATIONS:
             rule, given = OPERATIONS[node.op].tangent, [tangents[x] for x in node.operands]
             if rule is not None and not all(tangent.is_literal(0) for tangent in given):
                 tangents[place] = rule(Value(graph, place), *graph.operands(node), *given)
@@ -136,7 +136,7 @@ def _tangents(values: Sequence[Value], of_source: Callable[[Node], Value]) -> li
 
 
 def _partial(value: Value, source: Node) -> Value:
-    return _tangents([value], lambda node: value.graph.literal(float(node == source)))[0]
+    return _tangents([value], lambda node: value.graph.literal(node == source, node.kind))[0]
 
 
 def _jets(
@@ -150,7 +150,7 @@ def _jets(
             *tensor, term = source.constants
             constants = (*tensor, term + bit)
             if source.op == "load" and constants not in moving:
-                return graph.literal(0.0)
+                return graph.literal(0.0, source.kind)
             return graph.add(source._replace(constants=constants))
 
         by_term += [_tangents(term, next_term) for term in by_term]
@@ -163,10 +163,8 @@ def _doubts(graph: Graph) -> list[Value]:
     Nothing that depends on the score clears a doubt, so that as a rule a kernel can ask beforehand.
     """
     doubts: list[Value] = []
-    scored: set[int] = set()
-    for place, node in enumerate(list(graph.nodes)):
-        if node.op == "score" or scored.intersection(node.operands):
-            scored.add(place)
+    scored = depending_on(graph.nodes, "score")
+    for node in list(graph.nodes):
         operands = graph.operands(node)
         doubt = reduce(or_, [doubts[x] for x in node.operands], graph.literal(False))
         if node.op == "load":
@@ -189,12 +187,20 @@ def _settles(node: Node, operand: Value, scored: set[int]) -> Value:
     """Whether this operand alone decides the node's value."""
     if node.op in ("and", "or") and node.kind == "bool" and operand.place not in scored:
         return operand if node.op == "or" else ~operand
-    if (node.op, node.kind, operand.node.op) == ("add", "float", "where"):
+    if node.op == "add" and operand.is_floating and _unconverted(operand).node.op == "where":
         return _is_minus_infinity(operand, scored)
     return operand.graph.literal(False)
 
 
+def _unconverted(value: Value) -> Value:
+    if value.node.op.startswith(("to_", "round_to_")):
+        (operand,) = value.graph.operands(value.node)
+        return _unconverted(operand) if operand.is_floating else value
+    return value
+
+
 def _is_minus_infinity(value: Value, scored: set[int]) -> Value:
+    value = _unconverted(value)
     if value.place not in scored:
         return (value < 0) & apply("equal", value * 0.5, value)
     if value.node.op != "where" or value.node.operands[0] in scored:

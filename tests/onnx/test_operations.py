@@ -10,9 +10,16 @@ from flash_attn_func._program.graph import result_kind
 
 from .exporting import EXPORTERS, exported
 
-CASES = [(op, kinds) for op, operation in OPERATIONS.items() for kinds in operation.signatures]
+# onnxruntime refuses to load a graph with one of these.
+NOT_IN_RUNTIME = [(op, ("double",)) for op in ("atan", "erf")]
+CASES = [
+    (op, kinds)
+    for op, operation in OPERATIONS.items()
+    for kinds in operation.signatures
+    if (op, kinds) not in NOT_IN_RUNTIME
+]
 ONLY_WITH_DYNAMO = [(op, ("int", "int")) for op in ("and", "or", "xor")]
-DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
+DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32, "double": torch.float64}
 FLOATS = [
     -torch.inf,
     -200,
@@ -53,7 +60,7 @@ INTEGERS = [
 
 def operands():
     """Every pair of the values, and a third operand for `where`."""
-    values = {"bool": [False, True] * 8, "int": INTEGERS, "float": FLOATS}
+    values = {"bool": [False, True] * 8, "int": INTEGERS, "float": FLOATS, "double": FLOATS}
     tensors = {}
     for kind, dtype in DTYPES.items():
         line = torch.tensor(values[kind], dtype=dtype)
@@ -78,7 +85,7 @@ def test_every_operation(exporter):
     results = exported(exporter, every_operation, tensors)(tensors)
     for (op, kinds), found in zip(cases, results, strict=True):
         expected = applied(OPERATIONS[op].meaning, op, kinds, tensors)
-        if (op, kinds) == ("to_int", ("float",)):  # no int holds an infinity
+        if op == "to_int" and kinds != ("bool",):  # no int holds an infinity
             found, expected = (x[tensors["float0"].isfinite()] for x in (found, expected))
         try:
             assert_close(found, expected, equal_nan=True)

@@ -12,7 +12,7 @@ from flash_attn_func._interface.mods.translation import translate
 from flash_attn_func._program import OPERATIONS, Graph, Node, Value, apply, needed, read_program
 from flash_attn_func._program.bounds import bound
 
-DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
+DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32, "double": torch.float64}
 
 
 def _box(tensor, corners):
@@ -54,12 +54,15 @@ NUMBERS = {
     "int": [0, 1, -1, 2, 3, 7, -5, 16, 63, 2**31, 2**32 - 1, 2**61, 2**63 - 1, -(2**63)],
     "float": [0.0, 0.1, -1.5, 2.0, 7.0, 1e-30, 1e30, math.inf, -math.inf, math.nan],
 }
+NUMBERS["double"] = [*NUMBERS["float"], 1.7e9 + 5, 1e300]
 # An elementary function has no bounds, so one stands for all.
 SIGNATURES = [
     (op, kinds)
     for op, operation in OPERATIONS.items()
     for kinds in operation.signatures
-    if kinds != ("float",) or operation.tangent is None or op in ("negate", "abs", "sqrt", "sin")
+    if kinds not in (("float",), ("double",))
+    or operation.tangent is None
+    or op.startswith(("negate", "abs", "sqrt", "sin", "to_", "round_to_"))
 ]
 
 
@@ -68,7 +71,7 @@ def random_conditions(draw):
     graph = Graph()
     query, key = graph.leaf("query", "int"), graph.leaf("key", "int")
     varying = {"int": [query, key, query - key], "bool": [query >= key]}
-    varying["float"] = [apply("to_float", x) for x in varying["int"]]
+    varying |= {k: [apply(f"to_{k}", x) for x in varying["int"]] for k in ("float", "double")}
     for tensor, kind in enumerate(DTYPES):
         index = draw.choice(varying["int"][:3])
         varying[kind].append(graph.add(Node("load", kind, (index.place,), (tensor, 0))))
@@ -89,7 +92,7 @@ def random_conditions(draw):
 def test_bounds_hold_at_every_pair():
     draw, settled = random.Random(0), 0
     floats = torch.arange(40.0).index_fill(0, torch.tensor(13), math.nan)
-    tensors = torch.arange(40) % 20 < 10, torch.arange(40) // 6 - 3, floats
+    tensors = torch.arange(40) % 20 < 10, torch.arange(40) // 6 - 3, floats, floats.double() + 1.7e9
     for _ in range(250):
         conditions = random_conditions(draw)
         truths = [end for truth in bound(conditions) for end in truth]

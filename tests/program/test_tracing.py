@@ -1,6 +1,9 @@
 """Programs under torch.compile, export, checkpoints and the FLOP counter."""
 
 import io
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -13,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import flash_attn_func as fa
+from flash_attn_func._interface.mods import record
 
 from ..support.compare import curvatures, gradients
 from ..support.tools import qkv, randn
@@ -79,11 +83,16 @@ def test_one_graph_serves_every_length_and_table():
             assert_close(compiled(*tensors), loss(fa.reference)(*tensors))
 
 
-def test_a_compiled_call_follows_a_number_that_changes():
-    tensors = inputs()
-    compiled = torch.compile(lambda gain: biased(fa, *tensors, gain), backend="aot_eager")
-    for gain in (0.5, 2.0, -1.0):
-        assert_close(compiled(gain), biased(fa.reference, *tensors, gain))
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_number_that_changes_at_every_step_is_compiled_for_twice(backend):
+    def step(module, gain):
+        return lambda *tensors: (biased(module, *tensors, gain),)
+
+    compiled, tensors = torch.compile(biased, backend=backend, fullgraph=True), inputs()
+    for n, gain in enumerate((0.5, 2.0, -1.0, 1 + 2**-40, 0.3)):
+        with torch._dynamo.config.patch(error_on_recompile=n >= 2):
+            found = gradients(lambda *x, gain=gain: (compiled(fa, *x, gain),), tensors)
+        assert_close(found, gradients(step(fa.reference, gain), tensors), rtol=1e-13, atol=1e-13)
 
 
 @pytest.mark.parametrize(
@@ -118,16 +127,47 @@ def test_a_compiled_helper_hides_no_function(function, compiled):
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_a_compiled_helper(fullgraph):
-    def plain(score, gain):
-        return (gain * score).tanh()
+def test_a_compiled_helper_is_refused_and_stays_compiled(fullgraph):
+    graphs = []
 
-    def attend(module, helper, gain):
-        return module.flash_attn_func(*tensors, score_mod=lambda score, *_: helper(score, gain))
+    def counting(graph, _):
+        graphs.append(graph)
+        return graph
 
-    tensors, helper = qkv(), torch.compile(plain, backend="eager", fullgraph=fullgraph)
-    for gain in (0.5, 2.0, -1.0):
-        assert_close(attend(fa, helper, gain), attend(fa.reference, plain, gain))
+    helper = torch.compile(lambda x: (2 * x).tanh(), backend=counting, fullgraph=fullgraph)
+    for _ in range(2):
+        with pytest.raises(Exception, match="a separately compiled function"):
+            fa.flash_attn_func(*qkv(), score_mod=lambda score, *_: helper(score))
+        helper(torch.ones(()))
+    assert len(graphs) == 1
+
+
+def test_a_compiled_helper_that_only_applies_a_function_hides_nothing():
+    helper = torch.compile(lambda score: ReversedAlias.apply(score), backend="eager")
+    with pytest.raises(Exception, match=r"autograd\.Function"):
+        fa.flash_attn_func(*qkv(), score_mod=lambda score, *_: 2 * helper(score))
+
+
+def test_another_thread_compiles_and_forks_while_a_function_is_recorded():
+    def add(x):
+        return x + torch.compiler.is_compiling()
+
+    def meanwhile():
+        results.append(torch.compile(add, backend="eager", fullgraph=True)(torch.zeros(())))
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            record(None, lambda b, h, i, j: i >= j, torch.zeros(1))
+            os._exit(0)
+        results.append(os.waitpid(child, 0)[1])
+
+    def mask_mod(b, h, i, j):
+        with ThreadPoolExecutor(1) as other:
+            other.submit(meanwhile).result()
+        return i >= j
+
+    results = []
+    fa.flash_attn_func(*qkv(), mask_mod=mask_mod)
+    assert results == [1, 0]
 
 
 @torch.compiler.allow_in_graph

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..._problem import Problem, Results, features
+from ..._problem import Problem, Results, captured_position, features
 from ..._program import stage_of
 from ..folding import run_folded
 from ..protocol import Backend, Declined
@@ -67,7 +67,9 @@ def _variant(problem: Problem) -> Variant:
 
 
 def _program(problem: Problem) -> Variant:
-    return _variant(problem)._replace(program=source_of(stage_of(problem)))
+    captured = problem.inputs[0].captured or {}
+    dtypes = tuple([(captured_position(name), x.dtype) for name, x in captured.items()])
+    return _variant(problem)._replace(program=source_of(stage_of(problem), dtypes))
 
 
 BACKEND = Backend(

@@ -27,6 +27,7 @@ _DTYPES = {
     torch.float64: 4,
     torch.int32: 5,
     torch.int64: 6,
+    **dict.fromkeys((torch.uint8, torch.int8, torch.int16), 7),
 }
 MOST_TERMS = 4
 _DONE, _OUT_OF_MEMORY, _BAD_OPERANDS, _POOL_FAILED, _PROGRAM_FAULT = range(5)

@@ -5,7 +5,9 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from ..._program import OPERATIONS, Node, Stage
+import torch
+
+from ..._program import FLOATING, OPERATIONS, Node, Stage
 from .routines import Effect, Routine, Routines
 
 _SOURCE = """\
@@ -34,11 +36,20 @@ _SIGNATURES = {
     ),
     "bound": f"Verdicts {{}}({_AT}, [[maybe_unused]] const Rectangles& rectangles)",
 }
-_SCALARS = {"bool": "Index", "int": "Index", "float": "Real"}
-_NUMBERS = {"int": "integers", "float": "floats"}
+_SCALARS = {"bool": "Index", "int": "Index", "float": "Real", "double": "double"}
+_STORED = {
+    torch.bool: "uint8_t",
+    torch.uint8: "uint8_t",
+    **{getattr(torch, f"int{bits}"): f"int{bits}_t" for bits in (8, 16, 32, 64)},
+    torch.float16: "Float16",
+    torch.bfloat16: "Bfloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
 
 # {0}, {1} and {2} are a node's constants.
 _TENSOR = "at.tensors[{0}][{1}]"
+_BOX = _TENSOR + ", {{{operands}}}"
 _EXPRESSIONS = {
     **{op: f"op::{op}({{operands}})" for op in OPERATIONS},
     **{op: f"op::bit_{op}({{operands}})" for op in ("and", "or", "xor", "not")},
@@ -52,8 +63,8 @@ _EXPRESSIONS = {
     "weight": "pairs.weight()",
     "size": "at.tensors[{0}][0].size({1})",
     "offset": _TENSOR + ".offset({2}, {operands})",
-    "element": _TENSOR + ".{kind}s({operands})",
-    "box": "at.scanner->{kind}s(" + _TENSOR + ", {{{operands}}}, at.scan_limit)",
+    "element": _TENSOR + ".elements<{scalar}, Stored{0}>({operands})",
+    "box": "at.scanner->extremes<{scalar}, Stored{0}>(" + _BOX + ", at.scan_limit)",
 }
 _STATEMENTS = {
     "return": "return {values};",
@@ -68,7 +79,8 @@ _STATEMENTS = {
 
 
 @lru_cache(maxsize=256)
-def source_of(stage: Stage) -> str:
+def source_of(stage: Stage, dtypes: tuple[tuple[int, torch.dtype], ...]) -> str:
+    """`dtypes` has the position and the dtype of each captured tensor."""
     routines = Routines(stage)
     tensors = [int(node.constants[0]) for node in stage.nodes if node.op in ("load", "size")]
     constants = {
@@ -80,6 +92,7 @@ def source_of(stage: Stage) -> str:
         "bool KEEPS_SCORES": routines.reads("score", "pull_back"),
     }
     members = [f"  static constexpr {name} = {int(value)};" for name, value in constants.items()]
+    members += [f"  using Stored{tensor} = {_STORED[dtype]};" for tensor, dtype in dtypes]
     for name, routine in routines.by_name.items():
         signature = _SIGNATURES.get(name, f"void {{}}({_AT})").format(name)
         members.append(f"\n  static ALWAYS_INLINE {signature} {{")
@@ -112,17 +125,18 @@ def _expression(routines: Routines, node: Node) -> str:
         return f"all({scalar}({_literal(node)}))"
     constants = [int(constant) for constant in node.constants]
     if node.op == "argument":
-        return f"all({scalar}(at.{_NUMBERS[node.kind]}[{constants[0]}]))"
+        return f"all({scalar}(at.{'integers' if node.kind == 'int' else 'floats'}[{constants[0]}]))"
     if node.op == "sum":
         return f"at.sum({_table(routines, constants[0])})"
     if node.op == "to_int" and routines.graph.nodes[node.operands[0]].kind == "bool":
         return f"op::bool_to_int({operands})"
-    return _EXPRESSIONS[node.op].format(*constants, operands=operands, kind=node.kind)
+    expression = _EXPRESSIONS[node.op].format(*constants, operands=operands, scalar=scalar)
+    return f"{expression} != 0" if (node.op, node.kind) == ("element", "bool") else expression
 
 
 def _literal(node: Node) -> str:
     (number,) = node.constants
-    if node.kind == "float":
+    if node.kind in FLOATING:
         return float(number).hex()
     return str(-int(number)) if node.kind == "bool" else f"{int(number) % 2**64:#x}u"
 

@@ -84,7 +84,9 @@ class Workspace:
         results, no_key = self.results, self.visibility.no_key
         if "mask" in results:
             results["mask"] = results["mask"].to(present(self.problem.mask).dtype)
-        results |= {name: results[name].to(self.dtype) for name in results.keys() - ROLES.keys()}
+        for name, captured in (self.problem.inputs[0].captured or {}).items():
+            if name in results:
+                results[name] = results[name].to(captured.dtype)
         if not self.problem.cotangents and no_key is not None:
             results["out"].masked_fill_(no_key.mT[..., None], 0.0)
             results["lse"].masked_fill_(no_key, -torch.inf if self.problem.kind == "forward" else 0)

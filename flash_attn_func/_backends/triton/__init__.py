@@ -10,6 +10,7 @@ from ..protocol import Backend
 from ..tiled.dmask import dropout_mask
 from . import pages, target
 from .configs import largest_dim
+from .spellings import is_spelled
 
 _MOST_TOKENS = 2**29  # sums of a few token indices are 32-bit
 
@@ -26,6 +27,9 @@ def _declines(problem: Problem) -> str | None:
     table = problem.layout.block_table
     if max(q.shape[1], k.shape[1] * (1 if table is None else table.shape[2])) > _MOST_TOKENS:
         return f"it takes up to {_MOST_TOKENS} tokens in a batch row"
+    for node in () if problem.options.program is None else stage_of(problem).nodes:
+        if not is_spelled(node.op, node.kind):
+            return f"a score or mask function takes {node.op} in float64"
     is_repeatable = problem.options.deterministic or torch.are_deterministic_algorithms_enabled()
     if is_repeatable and problem.options.program is not None and stage_of(problem).gradients:
         return "it sums a captured tensor's gradient with atomics, which is not deterministic"

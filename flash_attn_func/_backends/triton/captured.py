@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from ctypes import c_float, c_int32
+from ctypes import c_double, c_float, c_int32, c_int64
 from typing import Literal
 
 import torch
-from torch import Tensor
 
 from ..._problem import Problem, Results, captured_name, captured_position, named
 from ..._program import Kind, Stage, needed
@@ -48,6 +47,7 @@ def program_arguments(problem: Problem) -> Arguments:
     # As bits, since the interpreter would leave a float a Python number.
     for position, number in enumerate(options.program_floats):
         arguments[number_name("float", position)] = c_int32.from_buffer(c_float(number)).value
+        arguments[number_name("double", position)] = c_int64.from_buffer(c_double(number)).value
     for role, term in zip(TERMS, problem.inputs, strict=False):
         arguments |= tensor_arguments(named(term), role, len(problem.q))
     return arguments
@@ -59,22 +59,14 @@ def tensor_arguments(tensors: Results, role: Role, batch: int) -> Arguments:
     for name, given in tensors.items():
         if (position := captured_position(name)) is None:
             continue
-        tensor = arguments[tensor_name(position, role)] = (
-            given if role == "gradient" else _readable(given)
-        )
+        tensor = given.view(torch.uint8) if given.dtype is torch.bool else given
+        arguments[tensor_name(position, role)] = tensor
         arguments[sharing_name(position)] = batch // len(tensor)
         for axis, stride in enumerate(tensor.stride()):
             arguments[stride_name(position, role, axis)] = stride
         for axis, size in enumerate(tensor.shape[1:]):
             arguments[size_name(position, axis)] = size
     return arguments
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    """A tangent may come in another dtype than its primal."""
-    if tensor.dtype is torch.bool:
-        return tensor.view(torch.uint8)
-    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def with_gradients(stage: Stage) -> set[str]:

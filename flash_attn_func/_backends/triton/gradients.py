@@ -80,7 +80,8 @@ class _Pullback:
 
     def run(self) -> Results:
         results, problem = self._by_query() | self._by_key(), self._sweeps.problem
-        results |= {name: total.float() for name, total in self._captured.items()}
+        given = problem.inputs[0].captured or {}
+        results |= {name: total.to(given[name].dtype) for name, total in self._captured.items()}
         for name, gradient in self._gradients.items():
             results[name] = without_padding(gradient, getattr(problem, name).shape[3])
         return results

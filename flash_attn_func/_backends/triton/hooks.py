@@ -7,12 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ..._program import OPERATIONS, Jet, Node, Stage, needed
+from ..._program import OPERATIONS, Jet, Node, Stage, depending_on, needed
 from . import captured
 from .spellings import spelling
 
-_DTYPES = {"int": "tl.int64", "float": "tl.float32"}
-_AS_STORED = {"bool": "{} != 0", "int": "{}.to(tl.int64)", "float": "{}"}
+_DTYPES = {"int": "tl.int64", "float": "tl.float32", "double": "tl.float64"}
+_FROM_BITS = {
+    "int": "{}",
+    "float": "({}).to(tl.int32).to(tl.float32, bitcast=True)",
+    "double": "({}).to(tl.float64, bitcast=True)",
+}
 _SCORE_TERMS = "z", "t_z"
 
 
@@ -21,6 +25,7 @@ class Body:
 
     def __init__(self, stage: Stage, tile: str) -> None:
         self.stage, self._names = stage, dict[int, str]()
+        self._scored = depending_on(stage.nodes, "score")
         self.arguments: dict[str, str] = {}  # the kernel's that it reads, and their annotations
         self.lines = [
             "zero = tl.full((1, 1), 0, tl.int64)",
@@ -60,9 +65,11 @@ class Body:
     def _expression(self, node: Node) -> str:
         op, kind, operands, constants = node
         if op in OPERATIONS:
-            return spelling(op, self.stage.nodes[operands[0]].kind).format(
-                *map(self.value, operands)
-            )
+            # Fused with a sum, a product would round unlike torch's, and not alike in every pass.
+            if op == "multiply" and kind != "int" and self._scored.isdisjoint(operands):
+                op = "rounded_product"
+            text = spelling(op, self.stage.nodes[operands[0]].kind)
+            return text.format(*map(self.value, operands))
         if op == "literal" and kind == "bool":  # Triton 3.2's interpreter cannot fill with False
             return "zero == 0" if constants[0] else "zero != 0"
         if op == "literal":
@@ -70,15 +77,15 @@ class Body:
         numbers = [int(constant) for constant in constants]
         if op == "load":
             pointer, offsets = self.element(node, captured.TERMS[numbers[1]])
-            return _AS_STORED[kind].format(f"tl.load({pointer} + ({offsets}))")
+            stored = f"tl.load({pointer} + ({offsets}))"
+            return f"{stored} != 0" if kind == "bool" else f"{stored}.to({_DTYPES[kind]})"
         if op == "score":
             return _SCORE_TERMS[numbers[0]]
         if op == "size":
             return f"zero + {self._integer(captured.size_name(*numbers))}"
         if op == "argument":
-            number = f"zero + {self._integer(captured.number_name(kind, numbers[0]))}"
-            from_bits = f"({number}).to(tl.int32).to(tl.float32, bitcast=True)"
-            return from_bits if kind == "float" else number
+            name = self._integer(captured.number_name(kind, numbers[0]))
+            return _FROM_BITS[kind].format(f"zero + {name}")
         if op == "batch":
             ids = self._argument(captured.SEQUENCE_IDS, "tl.tensor")
             return f"zero + tl.load({ids} + sequence)"

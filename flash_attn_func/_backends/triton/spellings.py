@@ -17,8 +17,11 @@ _INFIX = {
     "not_equal": "!=",
 }
 _IN_TRITON = "abs", "exp", "exp2", "log", "log2", "sin", "cos", "erf", "floor"
-_OWN_UNARY = "expm1", "log10", "log1p", "atan", "tanh", "to_int"
-_OWN_BINARY = "times", "power", "fmod", "floor_divide", "remainder", "shift_left", "shift_right"
+_OWN_UNARY = "expm1", "log10", "log1p", "atan", "tanh", "to_int", "round_to_bfloat16"
+_OWN_BINARY = (
+    *("times", "power", "fmod", "rounded_product"),
+    *("floor_divide", "remainder", "shift_left", "shift_right", "integer_power"),
+)
 
 _SPELLINGS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _INFIX.items()},
@@ -34,12 +37,28 @@ _SPELLINGS = {
     "round": "pointwise.round_to_even({0})",
     "detach": "{0}",
     "round_to_float32": "{0}",
+    "round_to_float16": "{0}.to(tl.float16).to(tl.float32)",
     "not": "{0} ^ -1",
     "where": "tl.where({0}, {1}, {2})",
     "to_float": "{0}.to(tl.float32)",
+    "to_double": "{0}.to(tl.float64)",
 }
-_ON_BOOLS = {"not": "{0} == 0", "to_int": "{0}.to(tl.int64)"}
+_BY_KIND: dict[Kind, dict[str, str]] = {
+    "bool": {"not": "{0} == 0", "to_int": "{0}.to(tl.int64)"},
+    "double": {
+        "divide": "{0} / {1}",
+        "sqrt": "tl.sqrt({0})",
+        "expm1": "pointwise.expm1_of_double({0})",
+        "tanh": "pointwise.tanh_of_double({0})",
+    },
+}
+# Ours get their last digits by working in a wider type.
+_ONLY_IN_FLOAT32 = "power", "fmod", "atan"
 
 
 def spelling(op: str, first_operand: Kind) -> str:
-    return _ON_BOOLS[op] if first_operand == "bool" and op in _ON_BOOLS else _SPELLINGS[op]
+    return _BY_KIND.get(first_operand, {}).get(op) or _SPELLINGS[op]
+
+
+def is_spelled(op: str, kind: Kind) -> bool:
+    return kind != "double" or op not in _ONLY_IN_FLOAT32

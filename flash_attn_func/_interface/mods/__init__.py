@@ -1,7 +1,8 @@
 """From the callables `score_mod` and `mask_mod` to a problem's program."""
 
 from .attach import with_program
-from .recorder import MaskMod, Recording, ScoreMod, record, recording_of, traced_recording
+from .recorder import MaskMod, ScoreMod, record, recording_of, traced_recording
+from .recording import Recording
 
 __all__ = [
     "MaskMod",

@@ -6,26 +6,31 @@ import torch
 from torch import Tensor
 
 from ..._problem import Problem, accumulation_dtype, captured_name
-from ..._program.program import MOST_AXES, MOST_TENSORS, STORED_KINDS
+from ..._program.program import MOST_AXES, MOST_TENSORS, STORED_DTYPES
 from ..._torch_internals import is_ordinary_type
 from ..._torch_internals.subclasses import overrides_nothing
-from ..tensors import savable
-from .recorder import Recording
+from ..tensors import savable, unexpanded
+from .recording import Recording
 from .translation import translate
+
+_STORED = frozenset().union(*STORED_DTYPES.values())
 
 
 def with_program(problem: Problem, recording: Recording) -> Problem:
     q, dtype = problem.q, accumulation_dtype(problem.q.dtype)
-    if len(recording.tensors) > MOST_TENSORS:
-        raise ValueError(
-            f"score_mod and mask_mod may capture {MOST_TENSORS} tensors, "
-            f"got {len(recording.tensors)}"
-        )
+    if len(recording.tensors) >= MOST_TENSORS:  # symbolic floats may add one
+        recording = recording.with_like_tensors_stacked()
+    recording = recording.with_symbolic_floats_captured(q.device)
     translation = translate(recording.steps, recording.results, dtype, torch.get_default_dtype())
+    if len(translation.tensors) > MOST_TENSORS:
+        raise ValueError(
+            f"score_mod and mask_mod may capture {MOST_TENSORS} tensors that differ in shape or "
+            f"dtype, got {len(translation.tensors)}"
+        )
     if translation.text is None:
         return problem
     captured = {
-        captured_name(position): _as_operand(recording.tensors[source], q, dtype)
+        captured_name(position): _as_operand(recording.tensors[source], q)
         for position, source in enumerate(translation.tensors)
     }
     problem = problem.with_inputs(captured=captured or None).with_options(
@@ -47,7 +52,7 @@ def _as_int64(number: int) -> int:
     return number
 
 
-def _as_operand(tensor: Tensor, q: Tensor, float_dtype: torch.dtype) -> Tensor:
+def _as_operand(tensor: Tensor, q: Tensor) -> Tensor:
     if tensor.is_meta and not q.is_meta:
         raise ValueError(
             "score_mod or mask_mod uses a tensor on the meta device, as it does if it passes an "
@@ -63,7 +68,9 @@ def _as_operand(tensor: Tensor, q: Tensor, float_dtype: torch.dtype) -> Tensor:
         raise ValueError(
             f"a captured tensor may have {MOST_AXES} axes, got shape {tuple(tensor.shape)}"
         )
-    dtype = float_dtype if tensor.is_floating_point() else tensor.dtype
-    if not tensor.is_floating_point() and dtype not in STORED_KINDS:
-        dtype = torch.int32 if dtype.itemsize < 4 else torch.int64
-    return savable(tensor.to(q.device, dtype)).unsqueeze(0)
+    dtype = tensor.dtype
+    if dtype not in _STORED:
+        dtype = torch.float32 if dtype.is_floating_point else torch.int64
+    if dtype is not tensor.dtype or tensor.device != q.device:
+        tensor = unexpanded(tensor).to(q.device, dtype).expand(tensor.shape)
+    return savable(tensor).unsqueeze(0)

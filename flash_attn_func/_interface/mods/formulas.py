@@ -13,10 +13,11 @@ from ..._program import Value, apply, where
 
 Formula = Callable[..., Value]
 _SOFTPLUS_IS_LINEAR = 40.0  # from here on, to within float64's precision
+_SQUARE_HIDES_ONE = 2.0**28  # likewise
 
 
 def _constant(like: Value, number: int) -> Value:
-    return like.graph.literal(float(number) if like.kind == "float" else number)
+    return like.graph.literal(number, like.kind)
 
 
 def _unary(op: str) -> Formula:
@@ -32,7 +33,7 @@ def _reflected(formula: Formula) -> Formula:
 
 
 def _rounding(formula: Formula) -> Formula:
-    return lambda input: formula(input) if input.kind == "float" else input
+    return lambda input: formula(input) if input.is_floating else input
 
 
 exp, expm1, log, log1p, sqrt = map(_unary, ("exp", "expm1", "log", "log1p", "sqrt"))
@@ -65,7 +66,7 @@ def _remainder(input: Value, other: Value) -> Value:
 
 
 def _fmod(input: Value, other: Value) -> Value:
-    if input.kind == "float":
+    if input.is_floating:
         return apply("fmod", input, other)
     rest = _remainder(input, other)
     return where(_signs_differ(rest, input), rest - other, rest)
@@ -74,7 +75,10 @@ def _fmod(input: Value, other: Value) -> Value:
 def _floor_divide(input: Value, other: Value) -> Value:
     if input.kind == "int":
         return apply("floor_divide", input, other)
-    return apply("round", (input - _remainder(input, other)) / other)
+    rest = apply("fmod", input, other)
+    towards_zero = apply("round", (input - rest) / other)
+    quotient = where(_signs_differ(rest, other), towards_zero - 1, towards_zero)
+    return where(equal(other, 0), apply("detach", input / other), quotient)
 
 
 def _div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Value:
@@ -84,7 +88,7 @@ def _div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Val
         return _floor_divide(input, other)
     if rounding_mode != "trunc":
         raise ValueError(f"rounding_mode must be None, 'floor' or 'trunc', got {rounding_mode!r}")
-    if input.kind == "float":
+    if input.is_floating:
         return _trunc(input / other)
     return _floor_divide(input - _fmod(input, other), other)
 
@@ -95,25 +99,26 @@ def _pow(input: Value, exponent: Value | int) -> Value:
             return _constant(input, 1)
         half = _pow(input, exponent // 2)
         return half * half * input if exponent % 2 else half * half
-    if input.kind == "float":
-        return apply("power", input, exponent)
-    result, square = _constant(input, 1), input
-    for bit in range(6):  # any larger power of any base but -1, 0 and 1 overflows
-        result = where(not_equal(exponent & 1 << bit, 0), result * square, result)
-        square = square * square
-    vanishes = ((exponent < 0) & not_equal(absolute(input), 1)) | (equal(input, 0) & (exponent > 0))
-    return where(vanishes, 0, result)
+    return apply("power" if input.is_floating else "integer_power", input, exponent)
+
+
+def _is_nan(input: Value) -> Value:
+    return not_equal(input, input)
 
 
 def _clamp(input: Value, min: Value | None = None, max: Value | None = None) -> Value:
     """At a bound, the derivative is the input's."""
-    if min is not None:
-        is_float = input.kind == "float"
-        input = where(input < min, min, input) if is_float else apply("maximum", input, min)
-    if max is not None:
-        is_float = input.kind == "float"
-        input = where(input > max, max, input) if is_float else apply("minimum", input, max)
-    return input
+    if not input.is_floating:
+        input = input if min is None else apply("maximum", input, min)
+        return input if max is None else apply("minimum", input, max)
+    input = input if min is None else where((input < min) | _is_nan(min), min, input)
+    return input if max is None else where((input > max) | _is_nan(max), max, input)
+
+
+def _lerp(input: Value, end: Value, weight: Value) -> Value:
+    """From the nearer end, so that it is exact at both."""
+    step = end - input
+    return where(absolute(weight) < 0.5, input + weight * step, end - step * (1 - weight))
 
 
 def _hardtanh(input: Value, min_val: Value | float = -1.0, max_val: Value | float = 1.0) -> Value:
@@ -136,7 +141,7 @@ def _gelu(input: Value, approximate: str = "none") -> Value:
 
 def _logaddexp(input: Value, other: Value) -> Value:
     larger, smaller = where(input < other, other, input), where(input < other, input, other)
-    gap = where(_is_infinite(larger), 0, smaller - larger)
+    gap = where(_is_infinite(larger) & equal(input, other), 0, smaller - larger)
     return larger + log1p(exp(gap))
 
 
@@ -148,19 +153,55 @@ def _is_finite(input: Value) -> Value:
     return equal(input - input, 0)
 
 
+def _is_negative(input: Value) -> Value:
+    """True of -0.0 too."""
+    return (input < 0) | (1 / input < 0)
+
+
 def _atan2(input: Value, other: Value) -> Value:
     """Each form is used where its quotient is at most 1."""
-    side = where(input < 0, _constant(input, -1), _constant(input, 1))
-    flat = atan(input / other) + where(other < 0, side * math.pi, 0)
-    steep = side * (math.pi / 2) - atan(other / input)
+    side = where(_is_negative(input), _constant(input, -1), _constant(input, 1))
+    both_infinite = _is_infinite(input) & _is_infinite(other)
     at_origin = equal(input, 0) & equal(other, 0)
-    return where(at_origin, 0, where(absolute(input) > absolute(other), steep, flat))
+    slope = where(at_origin, 0, where(both_infinite, side * _sign(other), input / other))
+    flat = atan(slope) + where(_is_negative(other), side * math.pi, 0)
+    steep = side * (math.pi / 2) - atan(other / input)
+    return where(absolute(input) > absolute(other), steep, flat)
+
+
+def _hypot(input: Value, other: Value) -> Value:
+    """In units of the longer side, so that no square overflows or vanishes."""
+    longer = apply("detach", apply("maximum", absolute(input), absolute(other)))
+    unit = where((longer > 0) & _is_finite(longer), longer, 1)
+    a, b = input / unit, other / unit
+    length = unit * sqrt(a * a + b * b)
+    return where(
+        _is_infinite(input), absolute(input), where(_is_infinite(other), absolute(other), length)
+    )
 
 
 def _asinh(input: Value) -> Value:
     size = where(input < 0, -input, input)
-    magnitude = log1p(size + size * size / (1 + sqrt(1 + size * size)))
+    small = log1p(size + size * size / (1 + sqrt(1 + size * size)))
+    magnitude = where(size > _SQUARE_HIDES_ONE, log(size) + math.log(2), small)
     return where(input < 0, -magnitude, magnitude)
+
+
+def _acosh(input: Value) -> Value:
+    excess = input - 1
+    small = log1p(excess + sqrt(excess) * sqrt(input + 1))
+    return where(input > _SQUARE_HIDES_ONE, log(input) + math.log(2), small)
+
+
+def _half_exp(input: Value) -> Value:
+    """It is finite a little beyond where exp is."""
+    root = exp(0.5 * input)
+    return 0.5 * root * root
+
+
+def _sinh(input: Value) -> Value:
+    large = _half_exp(input) - _half_exp(-input)
+    return where(absolute(input) > 1, large, 0.5 * (expm1(input) - expm1(-input)))
 
 
 def _cosine_of(sine: Value) -> Value:
@@ -195,7 +236,7 @@ FORMULAS: dict[str, Formula] = {
     "clamp": _clamp,
     "clamp_min": lambda input, min: _clamp(input, min=min),
     "clamp_max": lambda input, max: _clamp(input, max=max),
-    "lerp": lambda input, end, weight: input + (end - input) * weight,
+    "lerp": _lerp,
     "floor": _rounding(floor),
     "ceil": _rounding(_ceil),
     "trunc": _rounding(_trunc),
@@ -205,12 +246,12 @@ FORMULAS: dict[str, Formula] = {
     "asin": lambda input: _atan2(input, _cosine_of(input)),
     "acos": lambda input: _atan2(_cosine_of(input), input),
     "atan2": _atan2,
-    "sinh": lambda input: 0.5 * (expm1(input) - expm1(-input)),
-    "cosh": lambda input: 0.5 * (exp(input) + exp(-input)),
+    "sinh": _sinh,
+    "cosh": lambda input: _half_exp(input) + _half_exp(-input),
     "asinh": _asinh,
-    "acosh": lambda input: log(input + sqrt((input - 1) * (input + 1))),
+    "acosh": _acosh,
     "atanh": lambda input: 0.5 * (log1p(input) - log1p(-input)),
-    "hypot": lambda input, other: sqrt(input * input + other * other),
+    "hypot": _hypot,
     "logaddexp": _logaddexp,
     "relu": lambda input: where(input <= 0, 0, input),
     "leaky_relu": lambda input, negative_slope=0.01: where(
@@ -228,7 +269,7 @@ FORMULAS: dict[str, Formula] = {
     "ge": _reflected(_binary("less_equal")),
     "eq": equal,
     "ne": not_equal,
-    "isnan": lambda input: not_equal(input, input),
+    "isnan": _is_nan,
     "isinf": _is_infinite,
     "isfinite": _is_finite,
     **{

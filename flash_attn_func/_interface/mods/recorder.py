@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import numbers
 import sys
-import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,31 +16,17 @@ from torch.overrides import TorchFunctionMode
 
 from ..._problem import accumulation_dtype
 from ..._program.program import POSITIONS
+from ..._settings import run_inside
 from ..._torch_internals import derivative_modes, never_compiled, unrecorded, version
 from ..._torch_internals.dynamo import stand_in, trace_progress
+from ..tensors import unexpanded
 from . import vocabulary
+from .recording import Recording
 from .vocabulary import Reference, Step, refusal
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _LOST_DERIVATIVE = "an autograd.Function or a no_grad block, whose derivative would be lost"
-# The compiler has one stance for all threads, so two could each restore the other's.
-_STANCE_LOCK = threading.RLock()
-
-
-class Recording(NamedTuple):
-    steps: tuple[Step, ...]
-    results: tuple[Reference | None, Reference | None]  # of score_mod and of mask_mod
-    tensors: Sequence[Tensor]
-    floats: Sequence[float]
-    integers: Sequence[int]
-
-    def with_positions(self, name: str, positions: Tensor) -> Recording:
-        """The functions then get positions[i] where their "head" or "query" would be i."""
-        what = "tensor" if positions.numel() else "empty"
-        table: Reference = what, len(self.tensors), positions.dtype
-        steps = tuple((*x[:2], (table,), ()) if x[0] == name else x for x in self.steps)
-        return self._replace(steps=steps, tensors=[*self.tensors, positions])
 
 
 def recording_of(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
@@ -80,11 +65,14 @@ def _record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
     return Recording(steps, (score, mask), recorder.tensors, recorder.floats, recorder.integers)
 
 
-@never_compiled
-def _record_uncompiled(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
-    """A compiled helper would turn Dynamo on again, which drops an autograd.Function's rules."""
-    with _STANCE_LOCK, torch.compiler.set_stance("force_eager"):
-        return _record(score_mod, mask_mod, q)
+_record_uncompiled = never_compiled(_record)
+
+
+def _refuse_compiled_helper() -> None:
+    raise refusal(
+        "a separately compiled function, in which an autograd.Function would lose its derivative; "
+        "call it uncompiled"
+    )
 
 
 def _was_marked_dirty(placeholder: Tensor) -> bool:
@@ -107,6 +95,7 @@ class _Recorder(TorchFunctionMode):
         self.aliased: list[int] = []  # steps whose placeholders share their memory with another
         self.copied = 0  # the first tensors are copies, which no code can change
         self.modes = derivative_modes()
+        self.is_traced = torch.compiler.is_dynamo_compiling()
 
     def result_of(self, name: str, function: object, parameters: tuple[str, ...]) -> Reference:
         if not callable(function):
@@ -126,8 +115,7 @@ class _Recorder(TorchFunctionMode):
 
     def _recorded_call(self, function: Callable[..., Any], arguments: list[Tensor]) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            with self:
-                return function(*arguments)
+            return run_inside(self, function, *arguments)
         from ..._torch_internals.side_effects import allowing_side_effects
 
         # Dynamo counts entering a mode as a side effect, though leaving it undoes that.
@@ -140,6 +128,10 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling() and not self.is_traced:
+            from ..._torch_internals.trace_time import run_while_tracing
+
+            run_while_tracing(_refuse_compiled_helper)  # a plain raise would only break the graph
         kwargs = kwargs or {}
         name = vocabulary.name_of(func)
         if name in vocabulary.TAKE_INPLACE and len(args) > 1 and isinstance(args[-1], bool):
@@ -213,7 +205,10 @@ class _Recorder(TorchFunctionMode):
         """The program reads its tensors later, and what is about to change may be one of them."""
         if self.copied < len(self.tensors) and derivative_modes() != self.modes:
             raise refusal(_LOST_DERIVATIVE)  # the copies would be detached
-        self.tensors[self.copied :] = [tensor.clone() for tensor in self.tensors[self.copied :]]
+        self.tensors[self.copied :] = [
+            unexpanded(tensor).clone().expand(tensor.shape)
+            for tensor in self.tensors[self.copied :]
+        ]
         self.copied = len(self.tensors)
 
     def _index(self, table: Tensor, key: Any) -> Tensor:

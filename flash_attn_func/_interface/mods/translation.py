@@ -1,7 +1,8 @@
 """Turns a recording's steps into a program, with torch's rules for dtypes.
 
-Floats are computed in the accumulation dtype, and integers in 64 bits. What torch would compute in
-float32 or a narrow integer is then rounded or wrapped to that. Half types count as float32.
+Integers are computed in 64 bits, and floats in the accumulation dtype unless they are float64. Each
+result is then wrapped or rounded to the dtype that torch gives it. Only what depends on the score
+is never rounded to a half type, since the last bit of a score differs from kernel to kernel.
 """
 
 from __future__ import annotations
@@ -11,13 +12,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._program import OPERATIONS, Graph, Kind, Node, Program, Value, apply, pruned
+from ..._program import OPERATIONS, Graph, Kind, Node, Program, Value, apply, depending_on, pruned
 from ..._program.program import MOST_NODES, POSITIONS
 from . import vocabulary
 from .formulas import CONDITIONS, FORMULAS
 from .vocabulary import Reference, Step, refusal
 
 _TAKES_BOOLS = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", *CONDITIONS)
+# Their result is a value of their operands' dtype already.
+_NEVER_ROUND = (
+    *("minimum", "maximum", "min", "max", "clamp", "clamp_min", "clamp_max", "relu", "sign"),
+    *("floor", "ceil", "trunc", "round", "positive", *CONDITIONS, *vocabulary.LIKE_THE_FIRST),
+)
+# Beside a half type, torch takes their Python numbers in float32.
+_WIDEN_NUMBERS = ("mul", "div", "rdiv", "floor_divide", "lerp", "leaky_relu", "elu", "softplus")
+_HALF_ROUNDINGS = {torch.float16: "round_to_float16", torch.bfloat16: "round_to_bfloat16"}
 
 
 class Translation(NamedTuple):
@@ -31,10 +40,6 @@ class _Typed(NamedTuple):
     dtype: torch.dtype
 
 
-def _kind(dtype: torch.dtype) -> Kind:
-    return "bool" if dtype is torch.bool else "float" if dtype.is_floating_point else "int"
-
-
 @lru_cache(maxsize=256)
 def translate(
     steps: tuple[Step, ...],
@@ -45,10 +50,11 @@ def translate(
     translator = _Translator(float_dtype, default_dtype)
     for step in steps:
         translator.add(step)
-    score, mask = (None if result is None else translator.typed(result) for result in results)
+    score, condition = results
+    mask = None if condition is None else translator.typed(condition)
     if mask is not None and mask.dtype is not torch.bool:
         raise TypeError(f"mask_mod must return a bool tensor, got {mask.dtype}")
-    modified = None if score is None else translator.cast(score, float_dtype)
+    modified = None if score is None else translator.value_in(float_dtype, score)
     return _finished(
         translator.graph,
         None if modified is None or modified.node.op == "score" else modified.place,
@@ -87,7 +93,7 @@ class _Translator:
         elif name == "index":
             value = self._load(positional[0], *map(self.typed, positional[1:]))
         elif name in vocabulary.CONVERSIONS:
-            value = self.cast(self.typed(positional[0]), dtype)
+            value = self.value_in(dtype, positional[0])
         else:
             value = self._operation(step)
         self.values.append(_Typed(value, dtype))
@@ -99,45 +105,71 @@ class _Translator:
         if what == "int":
             return _Typed(self.graph.leaf("argument", "int", which), torch.int64)
         if what == "float":
-            return _Typed(self.graph.leaf("argument", "float", which), torch.float64)
+            return _Typed(self._python_float(which, torch.float64), torch.float64)
         if dtype is None:
             return _Typed(self.graph.literal(bool(which)), torch.bool)
         return _Typed(self._load(reference), dtype)
 
-    def cast(self, typed: _Typed, dtype: torch.dtype) -> Value:
-        value, kind = typed.value, _kind(dtype)
+    def value_in(self, dtype: torch.dtype, reference: Reference) -> Value:
+        what, which, _ = reference
+        if what == "float" and dtype.is_floating_point:  # with no float64, which a device may lack
+            return self._narrowed(self._python_float(which, dtype), dtype)
+        return self._cast(self.typed(reference), dtype)
+
+    def _python_float(self, which: int | Reference, dtype: torch.dtype) -> Value:
+        if isinstance(which, int):
+            return self.graph.leaf("argument", self._kind(dtype), which)
+        return self._load((*which[:2], dtype))
+
+    def _kind(self, dtype: torch.dtype) -> Kind:
+        if dtype.is_complex or dtype is torch.uint64:
+            raise refusal(f"a tensor of {dtype}")
+        if not dtype.is_floating_point:
+            return "bool" if dtype is torch.bool else "int"
+        return "double" if dtype.itemsize > self.float_dtype.itemsize else "float"
+
+    def _cast(self, typed: _Typed, dtype: torch.dtype) -> Value:
+        value, kind = typed.value, self._kind(dtype)
         if value.kind == "int" and kind == "bool" and value.node.op == "literal":
             return self.graph.literal(not value.is_literal(0))
         if kind == "bool":
             return value if value.kind == "bool" else apply("not_equal", value, 0)
-        if value.kind == "bool" or (value.kind, kind) == ("float", "int"):
+        if value.kind == "bool" or (value.is_floating and kind == "int"):
             value = apply("to_int", value)
         if value.kind != kind:
-            value = apply("to_float", value)
+            value = apply(f"to_{kind}", value)
         return value if _holds(dtype, typed.dtype) else self._narrowed(value, dtype)
 
     def _narrowed(self, value: Value, dtype: torch.dtype) -> Value:
-        if value.kind == "float":
-            is_wide_enough = dtype is torch.float64 or self.float_dtype is torch.float32
-            return value if is_wide_enough else apply("round_to_float32", value)
+        if value.is_floating:
+            return self._rounded(value, dtype)
         if dtype.itemsize == 8:
             return value
         least, span = torch.iinfo(dtype).min, 2 ** (8 * dtype.itemsize)
         return ((value - least) & (span - 1)) + least
 
+    def _rounded(self, value: Value, dtype: torch.dtype) -> Value:
+        if dtype.itemsize == 1:
+            raise refusal(f"a result in {dtype}")
+        if dtype in _HALF_ROUNDINGS and value.place not in depending_on(self.graph.nodes, "score"):
+            return apply(_HALF_ROUNDINGS[dtype], value)
+        is_wide_enough = dtype is torch.float64 or self.float_dtype is torch.float32
+        return value if is_wide_enough else apply("round_to_float32", value)
+
     def _load(self, table: Reference, *indices: _Typed) -> Value:
         what, position, dtype = table
         assert dtype is not None
-        if dtype.is_complex:
-            raise refusal(f"a tensor of {dtype}")
         for index in indices:
             if index.value.kind != "int":
                 raise refusal(f"an index of {index.dtype}")
         if what == "empty":  # every index is out of range, which fails where a division by 0 does
             zero = self.graph.literal(0)
-            return self.cast(_Typed(apply("floor_divide", zero, zero), torch.int64), dtype)
+            return self._cast(_Typed(apply("floor_divide", zero, zero), torch.int64), dtype)
         places = tuple(index.value.place for index in indices)
-        return self.graph.add(Node("load", _kind(dtype), places, (position, 0)))
+        if what == "row":
+            position, row = position
+            places = (self.graph.literal(row).place, *places)
+        return self.graph.add(Node("load", self._kind(dtype), places, (position, 0)))
 
     def _operation(self, step: Step) -> Value:
         name, dtype, positional, named = step
@@ -147,10 +179,13 @@ class _Translator:
         def operand(key: int | str, reference: Reference) -> Any:
             if reference[0] == "constant" and not isinstance(reference[1], bool):
                 return reference[1]
-            typed = self.typed(reference)
-            if key in condition and typed.dtype is not torch.bool:
-                raise refusal(f"{name} with a condition of {typed.dtype}")
-            return typed.value if key in condition else self.cast(typed, common)
+            if key in condition:
+                typed = self.typed(reference)
+                if typed.dtype is not torch.bool:
+                    raise refusal(f"{name} with a condition of {typed.dtype}")
+                return typed.value
+            is_wide = reference[2] is None and common in _HALF_ROUNDINGS and name in _WIDEN_NUMBERS
+            return self.value_in(torch.float32 if is_wide else common, reference)
 
         args = [operand(*pair) for pair in enumerate(positional)]
         kwargs = {key: operand(key, reference) for key, reference in named}
@@ -165,9 +200,9 @@ class _Translator:
             if node.op in OPERATIONS and kinds not in OPERATIONS[node.op].signatures:
                 raise refusal(f"{name} on {common}")
         if value.kind != "bool" and dtype is torch.bool:
-            return self.cast(_Typed(value, torch.int64), dtype)
-        is_an_operand = any(value is x for x in (*args, *kwargs.values()))
-        return value if value.kind == "bool" or is_an_operand else self._narrowed(value, dtype)
+            return self._cast(_Typed(value, torch.int64), dtype)
+        is_exact = value.kind == "bool" or name in _NEVER_ROUND
+        return value if is_exact else self._narrowed(value, dtype)
 
     def _operand_dtype(self, step: Step) -> torch.dtype:
         name, dtype, positional, named = step
@@ -186,5 +221,5 @@ def _holds(dtype: torch.dtype, source: torch.dtype) -> bool:
     if source is torch.bool or dtype is source:
         return True
     if dtype.is_floating_point:
-        return source.is_floating_point and source is not torch.float64
+        return source.is_floating_point and source.itemsize < dtype.itemsize
     return not source.is_floating_point and vocabulary.common_dtype(dtype, source) is dtype

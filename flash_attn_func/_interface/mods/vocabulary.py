@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 # (what, which, dtype): a "step", a captured "tensor", or an "int" or "float" of the recording, by
-# position; a "constant" itself; or an "empty" tensor.
+# position; a "row" of a captured tensor, by both positions; a "constant" itself; or an "empty"
+# tensor. A "float" that a captured tensor holds has that tensor's reference for a position.
 Reference = tuple[str, Any, torch.dtype | None]
 # (name, dtype of the result, arguments, keyword arguments)
 Step = tuple[str, torch.dtype, tuple[Reference, ...], tuple[tuple[str, Reference], ...]]

@@ -9,8 +9,10 @@ import torch
 from flash_attn_func._backends.native_cpu import run_native
 from flash_attn_func._problem import Inputs, Layout, Options, Problem, captured_name
 from flash_attn_func._program import OPERATIONS
+from flash_attn_func._program.graph import result_kind
+from flash_attn_func._program.program import dtypes_of_kinds
 
-from .every_operation import CASES, errors_program
+from .every_operation import CASES, EXPECTED, errors_program
 
 FLOATS = [0.0, 1.0, 0.5, 1.5, 2.5, 0.3, 1e-5, 3.0, 17.25, 80.1, 1e4, 2.0**23 + 1, 1e18, math.inf]
 FLOATS += [-x for x in FLOATS] + [math.nan]
@@ -32,8 +34,7 @@ def _expected(op, kinds, operands, dtype):
     if op in ROUNDED.split() or op == "fmod":
         given = [x.double() for x in given]
     result = OPERATIONS[op].meaning(*given)
-    is_float = op == "to_float" or (result.is_floating_point() and op != "to_int")
-    return result.to(dtype if is_float else torch.int64)
+    return result.to(dtypes_of_kinds(dtype)[result_kind(op, kinds)])
 
 
 def test_in_float64():
@@ -50,12 +51,13 @@ def _check_every_operation(dtype):
         "bool": _operands([False, True], [False, True], torch.bool),
         "int": _operands([0, *INTEGERS], INTEGERS, torch.int64),
         "float": _operands(FLOATS, FLOATS, dtype),
+        "double": _operands(FLOATS, FLOATS, torch.float64),
     }
-    expected = torch.zeros(len(CASES), COUNT).long(), torch.zeros(len(CASES), COUNT, dtype=dtype)
+    dtypes = dtypes_of_kinds(dtype)
+    expected = {kind: torch.zeros(len(CASES), COUNT, dtype=dtypes[kind]) for kind in EXPECTED}
     for head, case in enumerate(CASES):
-        result = _expected(*case, operands, dtype)
-        expected[result.is_floating_point()][head] = result
-    tensors = *operands.values(), *expected
+        expected.get(result_kind(*case), expected["int"])[head] = _expected(*case, operands, dtype)
+    tensors = *operands.values(), *expected.values()
     captured = {captured_name(position): x[None] for position, x in enumerate(tensors)}
     q = torch.zeros(1, COUNT, len(CASES), 1, dtype=dtype)
     inputs = Inputs(q, q[:, :1], q[:, :1], captured=captured)
@@ -63,7 +65,8 @@ def _check_every_operation(dtype):
 
     # With one key, the lse is the score.
     for (op, kinds), errors in zip(CASES, run_native(problem)["lse"][0].abs(), strict=True):
-        if (op, kinds) == ("to_int", ("float",)):
+        if op == "to_int" and kinds != ("bool",):
             errors = errors[operands["float"][0].isfinite()]
-        ulps = (1 if dtype is torch.float32 else 2) * (op in ROUNDED.split())
-        assert errors.max() <= ulps * torch.finfo(dtype).eps, (op, kinds)
+        precision = torch.float64 if "double" in kinds else dtype
+        ulps = (1 if precision is torch.float32 else 2) * (op in ROUNDED.split())
+        assert errors.max() <= ulps * torch.finfo(precision).eps, (op, kinds)

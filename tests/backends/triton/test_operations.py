@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from flash_attn_func._backends.triton.spellings import is_spelled
 from flash_attn_func._program import OPERATIONS, Graph, Node, Stage
 from flash_attn_func._program.graph import result_kind
 
@@ -13,11 +14,18 @@ _SAMPLES = {
     "int": torch.tensor([*_COUNTS, *(-x for x in _COUNTS), 5, -(2**63)]),
     "bool": torch.arange(32) % 3 == 0,
 }
-_USES = [(op, kinds) for op, operation in OPERATIONS.items() for kinds in operation.signatures]
+_SAMPLES["double"] = _SAMPLES["float"].double()
+_SAMPLES["double"][[5, 12]] = torch.tensor([0.5 - 2**-40, 2.0**40 + 0.5], dtype=torch.float64)
+_USES = [
+    (op, kinds)
+    for op, operation in OPERATIONS.items()
+    for kinds in operation.signatures
+    if is_spelled(op, kinds[0])
+]
 _SOURCE = """from __future__ import annotations
 
 @kernel
-def forward(floats: tl.tensor, others: tl.tensor, {parameters}):
+def forward(floats: tl.tensor, doubles: tl.tensor, others: tl.tensor, {parameters}):
     batch, first, token = tl.program_id(0), 0, 0
     BY_KEY: tl.constexpr = False
     tile = tl.zeros((32, 32), tl.int32)
@@ -41,11 +49,11 @@ def _evaluated(device):
     places = [place_of(*use) for use in _USES]
     body = hooks.Body(Stage(tuple(graph.nodes), None, None, (), (), ()), "tile")
     floats = torch.zeros(len(_USES), 32, 32, device=device)
-    tables, others = [], floats.long()
+    tables, results = [], {"floats": floats, "doubles": floats.double(), "others": floats.long()}
     for n, place in enumerate(places):
-        is_float = graph.nodes[place].kind == "float"
-        tables.append((floats if is_float else others)[n])
-        pointers = f"{'floats' if is_float else 'others'} + {n * 1024} + query * 32 + key"
+        name = {"float": "floats", "double": "doubles"}.get(graph.nodes[place].kind, "others")
+        tables.append(results[name][n])
+        pointers = f"{name} + {n * 1024} + query * 32 + key"
         body.lines.append(f"tl.store({pointers}, {body.value(place)})")
     source = _SOURCE.format(
         parameters=", ".join(f"{name}: {kind}" for name, kind in body.arguments.items()),
@@ -54,12 +62,12 @@ def _evaluated(device):
     tensors = {f"captured_{n}": x[None].to(device) for n, x in enumerate(_SAMPLES.values())}
     arguments = captured.tensor_arguments(tensors, "value", 1)
     kernel = inlining._defined(kernels.forward.fn, source)
-    kernel[1,](floats, others, *map(arguments.get, body.arguments), enable_fp_fusion=False)
+    kernel[1,](*results.values(), *map(arguments.get, body.arguments), enable_fp_fusion=False)
     return [table.cpu() for table in tables]
 
 
 def _is_stated(op, kinds, a, b=None, *_):
-    if (op, *kinds) == ("to_int", "float"):
+    if op == "to_int" and kinds != ("bool",):
         return a.abs() < 2**63
     if op in ("floor_divide", "remainder"):
         return b != 0
@@ -74,7 +82,9 @@ def _assert_meanings(device):
         operands = [grid if n % 2 else grid.T for n, grid in enumerate(grids)]
         expected = OPERATIONS[op].meaning(*operands).to(actual.dtype)
         is_stated, rtol, atol = _is_stated(op, kinds, *operands), 0, 0
-        if actual.is_floating_point():  # a GPU's exp rounds its argument's product with log2(e)
+        if actual.dtype is torch.float64:
+            rtol = 2e-15
+        elif actual.is_floating_point():  # a GPU's exp rounds its argument's product with log2(e)
             rtol, atol = 5e-7 if device == "cpu" else 1e-5, 1e-37
         torch.testing.assert_close(
             actual[is_stated],

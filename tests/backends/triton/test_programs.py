@@ -11,7 +11,7 @@ from hypothesis import given, settings
 import flash_attn_func as fa
 from flash_attn_func._backends.triton import configs, target
 
-from ...support import hidden_pairs
+from ...support import dtypes, hidden_pairs
 from ...support.cases import Case, offsets_of
 from ...support.compare import check, curvatures, gradients, tangents
 from ...support.programs import ProgramCase, program_cases, stacks, transformed
@@ -37,6 +37,25 @@ def test_random_programs_under_random_transforms(device):
         check(case, transformed(stack), "triton")
 
     agrees()
+
+
+def test_random_steps_in_every_dtype(device):
+    @settings(max_examples=max(3, settings().max_examples // 20))
+    @given(dtypes.typed_steps())
+    def agrees(drawn):
+        dtypes.assert_torchs_values(drawn, "triton", device=device)
+
+    agrees()
+
+
+@pytest.mark.parametrize("name", dtypes.MASKS)
+def test_a_mask_that_float32_would_get_wrong(name, device):
+    with _with_large_tiles(device, 128):
+        dtypes.assert_torchs_mask(name, "triton", device)
+
+
+def test_derivatives_in_captures_of_each_dtype(device):
+    dtypes.assert_derivatives_in_captures_of_each_dtype("triton", device)
 
 
 _DISTANCE = "-", "i", "j"

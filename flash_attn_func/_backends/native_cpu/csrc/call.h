@@ -5,7 +5,8 @@
 
 using Index = int64_t;
 
-enum class Dtype : int64_t { BOOL, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64 };
+// Only a captured tensor may have a narrow integer, and its program is compiled for that type.
+enum class Dtype : int64_t { BOOL, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, NARROW };
 
 // A tensor. Its sizes follow it in memory, then its strides, which count elements.
 struct Operand {

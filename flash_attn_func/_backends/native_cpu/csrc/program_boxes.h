@@ -24,15 +24,9 @@ class BoxScanner {
   }
 
   // A box of more than `limit` elements is not known.
-  Extremes<Real> floats(const Captured& x, Corners corners, Index limit) {
-    return each_lane<Real, Real>(x, corners.begin(), limit);
-  }
-  Extremes<Index> bools(const Captured& x, Corners corners, Index limit) {
-    return each_lane<Index, uint8_t>(x, corners.begin(), limit);
-  }
-  Extremes<Index> ints(const Captured& x, Corners corners, Index limit) {
-    if (x.dtype == Dtype::INT32) return each_lane<Index, int32_t>(x, corners.begin(), limit);
-    return each_lane<Index, int64_t>(x, corners.begin(), limit);
+  template <class T, class Stored>
+  Extremes<T> extremes(const Captured& x, Corners corners, Index limit) {
+    return each_lane<T, Stored>(x, corners.begin(), limit);
   }
 
  private:
@@ -41,6 +35,7 @@ class BoxScanner {
   struct Box {
     const Captured* tensor;
     const char* data;  // which moves with the batch row
+    Index type_size;   // of the type in which it is read
     Index first[MOST_AXES], last[MOST_AXES];
   };
   template <class T>
@@ -50,18 +45,20 @@ class BoxScanner {
   };
   struct Answer {
     Box box;
-    Interval<Real> floats;
+    Interval<float> floats;
+    Interval<double> doubles;
     Interval<Index> ints;
 
-    Interval<Real>& of(Real) { return floats; }
+    Interval<float>& of(float) { return floats; }
+    Interval<double>& of(double) { return doubles; }
     Interval<Index>& of(Index) { return ints; }
   };
 
   template <class T, class Stored>
   NEVER_INLINE Extremes<T> each_lane(const Captured& x, const Ints* corners, Index limit) {
-    Extremes<T> extremes = {};
+    Extremes<T> lanes = {};
     for (int lane = 0; lane < WIDTH; lane++) {
-      Box box = {&x, x.data, {}, {}};
+      Box box = {&x, x.data, sizeof(T), {}, {}};
       for (Index axis = 0; axis < x.rank; axis++) {
         box.first[axis] = corners[2 * axis][lane], box.last[axis] = corners[2 * axis + 1][lane];
       }
@@ -72,10 +69,10 @@ class BoxScanner {
         answer.box = box;
         found = scan<T, Stored>(box);
       }
-      extremes.low[lane] = found.low, extremes.high[lane] = found.high;
-      extremes.is_known[lane] = found.is_known ? -1 : 0;
+      lanes.low[lane] = found.low, lanes.high[lane] = found.high;
+      lanes.is_known[lane] = found.is_known ? -1 : 0;
     }
-    return extremes;
+    return lanes;
   }
 
   static bool fits(const Box& box, Index limit) {
@@ -100,7 +97,6 @@ class BoxScanner {
   template <class T, class Stored>
   static Interval<T> scan(const Box& box) {
     const Captured& x = *box.tensor;
-    const Stored* elements = reinterpret_cast<const Stored*>(x.data);
     const Index inner = x.rank - 1;
     const auto offset = [&](Index axis, Index i) {
       return (i < 0 ? i + x.sizes[axis] : i) * x.strides[axis];
@@ -111,7 +107,7 @@ class BoxScanner {
       Index row = 0;
       for (Index axis = 0; axis < inner; axis++) row += offset(axis, rest.first[axis]);
       for (Index i = box.first[inner]; i <= box.last[inner]; i++) {
-        const T element = elements[row + offset(inner, i)];
+        const T element = x.element<T, Stored>(row + offset(inner, i));
         found.low = min(found.low, element), found.high = max(found.high, element);
         found.is_known &= element == element;
       }

@@ -7,6 +7,11 @@
 
 namespace program::op {
 
+template <class F>
+using Lane = std::decay_t<decltype(F{}[0])>;
+template <class F>
+constexpr bool IS_WIDE = std::is_same_v<Lane<F>, double>;
+
 ALWAYS_INLINE Ints add(Ints a, Ints b) { return Ints(Naturals(a) + Naturals(b)); }
 ALWAYS_INLINE Ints subtract(Ints a, Ints b) { return Ints(Naturals(a) - Naturals(b)); }
 ALWAYS_INLINE Ints multiply(Ints a, Ints b) { return Ints(Naturals(a) * Naturals(b)); }
@@ -14,17 +19,56 @@ ALWAYS_INLINE Ints negate(Ints x) { return Ints(-Naturals(x)); }
 ALWAYS_INLINE Ints abs(Ints x) { return x < 0 ? negate(x) : x; }
 ALWAYS_INLINE Ints minimum(Ints a, Ints b) { return min(a, b); }
 ALWAYS_INLINE Ints maximum(Ints a, Ints b) { return max(a, b); }
+NEVER_INLINE Ints integer_power(Ints base, Ints exponent) {
+  Ints power = all<Index>(1), square = base;
+  for (Naturals rest = Naturals(exponent); or_of_lanes(rest); rest >>= 1) {
+    power = (rest & 1) != 0 ? multiply(power, square) : power;
+    square = multiply(square, square);
+  }
+  return ((exponent >= 0) | (abs(base) == 1)) ? power : Ints{};
+}
 
-ALWAYS_INLINE Reals add(Reals a, Reals b) { return a + b; }
-ALWAYS_INLINE Reals subtract(Reals a, Reals b) { return a - b; }
-ALWAYS_INLINE Reals multiply(Reals a, Reals b) { return a * b; }
-ALWAYS_INLINE Reals divide(Reals a, Reals b) { return a / b; }
-ALWAYS_INLINE Reals negate(Reals x) { return -x; }
-ALWAYS_INLINE Reals abs(Reals x) { return x <= 0 ? 0 - x : x; }
-ALWAYS_INLINE Reals minimum(Reals a, Reals b) { return a != a ? a : min(a, b); }
-ALWAYS_INLINE Reals maximum(Reals a, Reals b) { return a != a ? a : max(a, b); }
-ALWAYS_INLINE Reals times(Reals a, Reals b) { return ((a == 0) | (b == 0)) ? Reals{} : a * b; }
-ALWAYS_INLINE Reals detach(Reals x) { return x; }
+// F is Reals or Doubles.
+template <class F>
+ALWAYS_INLINE F add(F a, F b) {
+  return a + b;
+}
+template <class F>
+ALWAYS_INLINE F subtract(F a, F b) {
+  return a - b;
+}
+template <class F>
+ALWAYS_INLINE F multiply(F a, F b) {
+  return a * b;
+}
+template <class F>
+ALWAYS_INLINE F divide(F a, F b) {
+  return a / b;
+}
+template <class F>
+ALWAYS_INLINE F negate(F x) {
+  return -x;
+}
+template <class F>
+ALWAYS_INLINE F abs(F x) {
+  return x <= 0 ? 0 - x : x;
+}
+template <class F>
+ALWAYS_INLINE F minimum(F a, F b) {
+  return a != a ? a : min(a, b);
+}
+template <class F>
+ALWAYS_INLINE F maximum(F a, F b) {
+  return a != a ? a : max(a, b);
+}
+template <class F>
+ALWAYS_INLINE F times(F a, F b) {
+  return ((a == 0) | (b == 0)) ? F{} : a * b;
+}
+template <class F>
+ALWAYS_INLINE F detach(F x) {
+  return x;
+}
 
 ALWAYS_INLINE Ints bit_and(Ints a, Ints b) { return a & b; }
 ALWAYS_INLINE Ints bit_or(Ints a, Ints b) { return a | b; }
@@ -58,15 +102,30 @@ ALWAYS_INLINE T where(Bools condition, T chosen, T otherwise) {
   return converted<decltype(chosen < otherwise)>(condition) ? chosen : otherwise;
 }
 
-ALWAYS_INLINE Reals to_float(Ints x) { return converted<Reals>(x); }
-ALWAYS_INLINE Ints to_int(Reals x) {
-  constexpr Real LIMIT = 0x1p63;
+template <class T>
+ALWAYS_INLINE Reals to_float(T x) {
+  return converted<Reals>(x);
+}
+template <class T>
+ALWAYS_INLINE Doubles to_double(T x) {
+  return converted<Doubles>(x);
+}
+template <class F>
+ALWAYS_INLINE Ints to_int(F x) {
+  constexpr Lane<F> LIMIT = 0x1p63;
   return converted<Ints>(((x >= -LIMIT) & (x < LIMIT)) ? x : all(-LIMIT));
 }
 ALWAYS_INLINE Ints bool_to_int(Bools x) { return x & 1; }
 ALWAYS_INLINE Reals round_to_float32(Reals x) {
   return converted<Reals>(converted<Pack<float>>(x));
 }
+template <class Format>
+ALWAYS_INLINE Reals round_to(Reals x) {
+  const Words bits = resized<Words>(converted<Pack<float>>(x));
+  return converted<Reals>(resized<Pack<float>>(Format::widen(Format::narrow(bits))));
+}
+ALWAYS_INLINE Reals round_to_float16(Reals x) { return round_to<Float16>(x); }
+ALWAYS_INLINE Reals round_to_bfloat16(Reals x) { return round_to<Bfloat16>(x); }
 
 // Towards zero, by a divisor that is neither 0 nor -1. Doubles divide far faster than integers.
 ALWAYS_INLINE Ints truncated_quotient(Ints a, Ints b) {
@@ -85,43 +144,80 @@ ALWAYS_INLINE Ints remainder(Ints a, Ints b) {
 }
 
 // Adding 1 / epsilon leaves no bit for a fraction.
-ALWAYS_INLINE Reals round(Reals x) {
-  constexpr Real WHOLE = Real(IS_DOUBLE ? 0x1p52 : 0x1p23);
-  const Reals magnitude = (abs(x) + WHOLE) - WHOLE;
+template <class F>
+ALWAYS_INLINE F round(F x) {
+  constexpr auto WHOLE = Lane<F>(IS_WIDE<F> ? 0x1p52 : 0x1p23);
+  const F magnitude = (abs(x) + WHOLE) - WHOLE;
   return ((abs(x) < WHOLE) & (x != 0)) ? (x < 0 ? -magnitude : magnitude) : x;
 }
-ALWAYS_INLINE Reals floor(Reals x) {
-  const Reals nearest = round(x);
+template <class F>
+ALWAYS_INLINE F floor(F x) {
+  const F nearest = round(x);
   return nearest > x ? nearest - 1 : nearest;
 }
 
 // The elementary functions are computed in double, so a float result is within an ulp.
-template <class Function, class... Operands>
-NEVER_INLINE Reals each_lane(Function function, Operands... operands) {
-  Reals result = {};
-  for (int lane = 0; lane < WIDTH; lane++) result[lane] = Real(function(operands[lane]...));
+template <class Function, class F, class... Others>
+NEVER_INLINE F each_lane(Function function, F x, Others... others) {
+  F result = {};
+  for (int lane = 0; lane < WIDTH; lane++)
+    result[lane] = Lane<F>(function(x[lane], others[lane]...));
   return result;
 }
 #define FROM_LIBM(function, ...) \
   each_lane([](auto... lanes) { return __builtin_##function(lanes...); }, __VA_ARGS__)
 
-ALWAYS_INLINE Reals power(Reals a, Reals b) { return FROM_LIBM(pow, a, b); }
-ALWAYS_INLINE Reals fmod(Reals a, Reals b) { return FROM_LIBM(fmod, a, b); }
-ALWAYS_INLINE Reals log(Reals x) { return FROM_LIBM(log, x); }
-ALWAYS_INLINE Reals log2(Reals x) { return FROM_LIBM(log2, x); }
-ALWAYS_INLINE Reals log10(Reals x) { return FROM_LIBM(log10, x); }
-ALWAYS_INLINE Reals log1p(Reals x) { return FROM_LIBM(log1p, x); }
-ALWAYS_INLINE Reals sqrt(Reals x) { return FROM_LIBM(sqrt, x); }
-ALWAYS_INLINE Reals sin(Reals x) { return FROM_LIBM(sin, x); }
-ALWAYS_INLINE Reals cos(Reals x) { return FROM_LIBM(cos, x); }
-ALWAYS_INLINE Reals atan(Reals x) { return FROM_LIBM(atan, x); }
-ALWAYS_INLINE Reals erf(Reals x) { return FROM_LIBM(erf, x); }
+template <class F>
+ALWAYS_INLINE F power(F a, F b) {
+  return FROM_LIBM(pow, a, b);
+}
+template <class F>
+ALWAYS_INLINE F fmod(F a, F b) {
+  return FROM_LIBM(fmod, a, b);
+}
+template <class F>
+ALWAYS_INLINE F log(F x) {
+  return FROM_LIBM(log, x);
+}
+template <class F>
+ALWAYS_INLINE F log2(F x) {
+  return FROM_LIBM(log2, x);
+}
+template <class F>
+ALWAYS_INLINE F log10(F x) {
+  return FROM_LIBM(log10, x);
+}
+template <class F>
+ALWAYS_INLINE F log1p(F x) {
+  return FROM_LIBM(log1p, x);
+}
+template <class F>
+ALWAYS_INLINE F sqrt(F x) {
+  return FROM_LIBM(sqrt, x);
+}
+template <class F>
+ALWAYS_INLINE F sin(F x) {
+  return FROM_LIBM(sin, x);
+}
+template <class F>
+ALWAYS_INLINE F cos(F x) {
+  return FROM_LIBM(cos, x);
+}
+template <class F>
+ALWAYS_INLINE F atan(F x) {
+  return FROM_LIBM(atan, x);
+}
+template <class F>
+ALWAYS_INLINE F erf(F x) {
+  return FROM_LIBM(erf, x);
+}
 
 // 2^x = scale * (1 + excess), to about 30 bits, for every x at which a float can tell.
 struct PowerOfTwo {
   Doubles scale, excess;
 
-  ALWAYS_INLINE PowerOfTwo(Reals given, double factor) {
+  template <class F>
+  ALWAYS_INLINE PowerOfTwo(F given, double factor) {
     constexpr double LIMIT = 200, ROUNDER = 0x1.8p52 + 1023;  // as in elementary.h
     const Doubles x = min(all(LIMIT), max(all(-LIMIT), converted<Doubles>(given) * factor));
     const Doubles rounded = x + ROUNDER;
@@ -143,26 +239,31 @@ struct PowerOfTwo {
   }
 };
 
-ALWAYS_INLINE Reals exp(Reals x) {
-  if constexpr (IS_DOUBLE) return FROM_LIBM(exp, x);
-  return converted<Reals>(PowerOfTwo(x, 1 / LN_2).value());
+template <class F>
+ALWAYS_INLINE F exp(F x) {
+  if constexpr (IS_WIDE<F>) return FROM_LIBM(exp, x);
+  return converted<F>(PowerOfTwo(x, 1 / LN_2).value());
 }
-ALWAYS_INLINE Reals exp2(Reals x) {
-  if constexpr (IS_DOUBLE) return FROM_LIBM(exp2, x);
-  return converted<Reals>(PowerOfTwo(x, 1).value());
+template <class F>
+ALWAYS_INLINE F exp2(F x) {
+  if constexpr (IS_WIDE<F>) return FROM_LIBM(exp2, x);
+  return converted<F>(PowerOfTwo(x, 1).value());
 }
-ALWAYS_INLINE Reals expm1(Reals x) {
-  if constexpr (IS_DOUBLE) return FROM_LIBM(expm1, x);
-  return converted<Reals>(PowerOfTwo(x, 1 / LN_2).less_one());
+template <class F>
+ALWAYS_INLINE F expm1(F x) {
+  if constexpr (IS_WIDE<F>) return FROM_LIBM(expm1, x);
+  return converted<F>(PowerOfTwo(x, 1 / LN_2).less_one());
 }
-ALWAYS_INLINE Reals tanh(Reals x) {
-  if constexpr (IS_DOUBLE) return FROM_LIBM(tanh, x);
+template <class F>
+ALWAYS_INLINE F tanh(F x) {
+  if constexpr (IS_WIDE<F>) return FROM_LIBM(tanh, x);
   const Doubles m = PowerOfTwo(x, 2 / LN_2).less_one();
-  return converted<Reals>(m / (m + 2));
+  return converted<F>(m / (m + 2));
 }
-ALWAYS_INLINE Reals sigmoid(Reals x) {
-  if constexpr (IS_DOUBLE) return 1 / (1 + exp(-x));
-  return converted<Reals>(1 / (1 + PowerOfTwo(x, -1 / LN_2).value()));
+template <class F>
+ALWAYS_INLINE F sigmoid(F x) {
+  if constexpr (IS_WIDE<F>) return 1 / (1 + exp(-x));
+  return converted<F>(1 / (1 + PowerOfTwo(x, -1 / LN_2).value()));
 }
 
 #undef FROM_LIBM

@@ -9,12 +9,10 @@ constexpr int MOST_AXES = 6;
 
 struct Captured {
   char* data;
-  Dtype dtype;
   Index rank, sizes[MOST_AXES], strides[MOST_AXES];
 
   void point(const Operand& operand, char* batch_row, Index batch_axes) {
     data = batch_row;
-    dtype = operand.dtype;
     rank = operand.rank - batch_axes;
     for (Index axis = 0; axis < rank; axis++) {
       sizes[axis] = operand.size(batch_axes + axis);
@@ -30,11 +28,24 @@ struct Captured {
     return (Naturals(wrapped) < Naturals(size(axis)) ? wrapped : Ints{}) * strides[axis];
   }
 
-  ALWAYS_INLINE Reals floats(Ints offsets) const { return gather<Real, Real>(offsets); }
-  ALWAYS_INLINE Bools bools(Ints offsets) const { return gather<Index, uint8_t>(offsets) != 0; }
-  ALWAYS_INLINE Ints ints(Ints offsets) const {
-    if (dtype == Dtype::INT32) return gather<Index, int32_t>(offsets);
-    return gather<Index, int64_t>(offsets);
+  // `Stored` is a number's type, or a 16-bit format of dtypes.h.
+  template <class T, class Stored>
+  ALWAYS_INLINE Pack<T> elements(Ints offsets) const {
+    constexpr auto EACH_LANE = std::make_integer_sequence<int, WIDTH>{};
+    if constexpr (std::is_arithmetic_v<Stored>) {
+      return gather<T, Stored>(offsets, EACH_LANE);
+    } else {
+      const Words bits = resized<Words>(gather<uint32_t, uint16_t>(offsets, EACH_LANE));
+      return converted<Pack<T>>(resized<Pack<float>>(Stored::widen(bits)));
+    }
+  }
+  template <class T, class Stored>
+  ALWAYS_INLINE T element(Index offset) const {
+    if constexpr (std::is_arithmetic_v<Stored>) {
+      return T(reinterpret_cast<const Stored*>(data)[offset]);
+    } else {
+      return elements<T, Stored>(all(offset))[0];
+    }
   }
 
   // A gradient is summed in double, since every pair may add to the same element.
@@ -45,13 +56,9 @@ struct Captured {
   }
 
  private:
-  template <class T, class Stored>
-  ALWAYS_INLINE Pack<T> gather(Ints offsets) const {
-    return gather<T, Stored>(offsets, std::make_integer_sequence<int, WIDTH>{});
-  }
   template <class T, class Stored, int... LANE>
   ALWAYS_INLINE Pack<T> gather(Ints offsets, std::integer_sequence<int, LANE...>) const {
-    return Pack<T>{reinterpret_cast<const Stored*>(data)[offsets[LANE]]...};
+    return Pack<T>{element<T, Stored>(offsets[LANE])...};
   }
 };
 

@@ -2,7 +2,7 @@
 // as many pairs as it would doubles.
 #pragma once
 
-#include "simd.h"
+#include "dtypes.h"
 
 namespace program {
 
@@ -25,6 +25,14 @@ using Bools = Ints;               // all ones or all zeros
 template <class To, class From>
 ALWAYS_INLINE To converted(From x) {
   return __builtin_convertvector(x, To);
+}
+
+// The first lanes of a vector, followed by zeros if it is too short.
+template <class To, class From>
+ALWAYS_INLINE To resized(From x) {
+  To to = {};
+  __builtin_memcpy(&to, &x, min(sizeof to, sizeof x));
+  return to;
 }
 
 template <class T>

@@ -63,7 +63,8 @@ class ShapeCheck {
     return !x || (x->dtype < Dtype::INT32 && broadcasts(*x, shape, axes_));
   }
   bool integers(const Operand* x, Shape shape) const {
-    return !x || (x->dtype >= Dtype::INT32 && broadcasts(*x, shape, axes_));
+    if (!x) return true;
+    return (x->dtype == Dtype::INT32 || x->dtype == Dtype::INT64) && broadcasts(*x, shape, axes_);
   }
 
   bool broadcasts(const Operand& x, Shape shape, Index batch_axes) const {

@@ -23,7 +23,7 @@ _EXACT_QUOTIENT = tl.constexpr(2.0**26)  # its product with a float32 is exact i
 
 @triton.jit
 def _has_sign(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.int32, bitcast=True) < 0
+    return x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True) < 0
 
 
 @triton.jit
@@ -34,6 +34,21 @@ def _signed_as(magnitude: tl.tensor, x: tl.tensor) -> tl.tensor:
 @triton.jit
 def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where((a == 0) | (b == 0), 0.0, a * b)
+
+
+@triton.jit
+def rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """No compiler can fuse this with a sum that follows."""
+    a, b = tl.broadcast(a, b)
+    return tl.fma(a, b, tl.zeros_like(a))
+
+
+@triton.jit
+def round_to_bfloat16(x: tl.tensor) -> tl.tensor:
+    """To the nearest, ties to even, which the interpreter's cast is not."""
+    bits = x.to(tl.int32, bitcast=True)
+    bits = (bits + (0x7FFF + ((bits >> 16) & 1))) & -0x10000
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
 
 
 @triton.jit
@@ -66,8 +81,22 @@ def expm1(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def expm1_of_double(x: tl.tensor) -> tl.tensor:
+    """The quotient undoes the rounding of exp(x)."""
+    rounded = tl.exp(x)
+    correction = tl.where(tl.abs(x) < 1, x / tl.log(rounded), 1.0)
+    return tl.where(rounded == 1, x, (rounded - 1.0) * correction)
+
+
+@triton.jit
+def tanh_of_double(x: tl.tensor) -> tl.tensor:
+    less_one = expm1_of_double(-2.0 * tl.abs(x))
+    return _signed_as(tl.abs(less_one) / (2.0 + less_one), x)
+
+
+@triton.jit
 def log10(x: tl.tensor) -> tl.tensor:
-    return (tl.log(x.to(tl.float64)) * tl.full((1, 1), _LOG10_E, tl.float64)).to(tl.float32)
+    return (tl.log(x.to(tl.float64)) * tl.full((1, 1), _LOG10_E, tl.float64)).to(x.dtype)
 
 
 @triton.jit
@@ -97,8 +126,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_to_even(x: tl.tensor) -> tl.tensor:
+    whole_from: tl.constexpr = 2.0**52 if x.dtype == tl.float64 else _WHOLE_FROM
     size = tl.abs(x)
-    return tl.where(size < _WHOLE_FROM, _signed_as((size + _WHOLE_FROM) - _WHOLE_FROM, x), x)
+    return tl.where(size < whole_from, _signed_as((size + whole_from) - whole_from, x), x)
 
 
 @triton.jit
@@ -124,6 +154,16 @@ def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     _quotient, rest = _divide_down(a, b)
     return rest
+
+
+@triton.jit
+def integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    square, rest = tl.broadcast(base, exponent)
+    result = tl.full(square.shape, 1, tl.int64)
+    for _ in range(63):
+        result = tl.where((rest & 1) != 0, result * square, result)
+        square, rest = square * square, rest >> 1
+    return tl.where((exponent >= 0) | (tl.abs(base) == 1), result, 0)
 
 
 @triton.jit
