@@ -15,6 +15,7 @@ from typing import NamedTuple
 SOURCES = Path(__file__).with_name("csrc")
 FLAGS_VARIABLE = "FLASH_ATTN_FUNC_CXXFLAGS"
 _PATIENCE_SECONDS = 300
+_LONG_PROGRAM_LINES = 1000
 # Never -ffast-math: it drops the handling of NaN, and changes subnormals for the whole process.
 _FLAGS = (
     *("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno"),
@@ -33,6 +34,11 @@ class Variant(NamedTuple):
     terms: int  # of each jet
     pullback: bool
     program: str | None = None  # generated source, to build in place of the kernel that calls it
+
+    @property
+    def is_long(self) -> bool:
+        """Fully optimised, such a program would take up to a minute to build."""
+        return self.program is not None and self.program.count("\n") > _LONG_PROGRAM_LINES
 
     def __str__(self) -> str:
         name = f"{self.real}-{'pullback' if self.pullback else 'pushforward'}-{self.terms}"
@@ -96,6 +102,7 @@ def flags(variant: Variant) -> list[str]:
         f"-DVARIANT_PULLBACK={int(variant.pullback)}",
         # Every pass, and the bounds, must round a mask's arithmetic alike.
         *([] if variant.program is None else ["-ffp-contract=off"]),
+        *(["-O1", "-DLONG_PROGRAM"] if variant.is_long else []),
         *_words(FLAGS_VARIABLE),
     ]
 

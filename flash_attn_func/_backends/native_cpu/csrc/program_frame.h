@@ -54,7 +54,7 @@ struct Place : Frame {
   // For a table in which a gradient gathers.
   ALWAYS_INLINE Doubles sum(Axis axis, int table) const { return get<double>(axis, table); }
   ALWAYS_INLINE void clear(Axis axis, int table) const { set<double>(axis, table, Doubles{}); }
-  ALWAYS_INLINE void add(Axis axis, int table, Reals x) const {
+  BULKY void add(Axis axis, int table, Reals x) const {
     set<double>(axis, table, sum(axis, table) + converted<Doubles>(x));
   }
 };

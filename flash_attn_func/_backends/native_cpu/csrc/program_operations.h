@@ -120,7 +120,7 @@ ALWAYS_INLINE Reals round_to_float32(Reals x) {
   return converted<Reals>(converted<Pack<float>>(x));
 }
 template <class Format>
-ALWAYS_INLINE Reals round_to(Reals x) {
+BULKY Reals round_to(Reals x) {
   const Words bits = resized<Words>(converted<Pack<float>>(x));
   return converted<Reals>(resized<Pack<float>>(Format::widen(Format::narrow(bits))));
 }
@@ -145,7 +145,7 @@ ALWAYS_INLINE Ints remainder(Ints a, Ints b) {
 
 // Adding 1 / epsilon leaves no bit for a fraction.
 template <class F>
-ALWAYS_INLINE F round(F x) {
+BULKY F round(F x) {
   constexpr auto WHOLE = Lane<F>(IS_WIDE<F> ? 0x1p52 : 0x1p23);
   const F magnitude = (abs(x) + WHOLE) - WHOLE;
   return ((abs(x) < WHOLE) & (x != 0)) ? (x < 0 ? -magnitude : magnitude) : x;
@@ -240,28 +240,28 @@ struct PowerOfTwo {
 };
 
 template <class F>
-ALWAYS_INLINE F exp(F x) {
+BULKY F exp(F x) {
   if constexpr (IS_WIDE<F>) return FROM_LIBM(exp, x);
   return converted<F>(PowerOfTwo(x, 1 / LN_2).value());
 }
 template <class F>
-ALWAYS_INLINE F exp2(F x) {
+BULKY F exp2(F x) {
   if constexpr (IS_WIDE<F>) return FROM_LIBM(exp2, x);
   return converted<F>(PowerOfTwo(x, 1).value());
 }
 template <class F>
-ALWAYS_INLINE F expm1(F x) {
+BULKY F expm1(F x) {
   if constexpr (IS_WIDE<F>) return FROM_LIBM(expm1, x);
   return converted<F>(PowerOfTwo(x, 1 / LN_2).less_one());
 }
 template <class F>
-ALWAYS_INLINE F tanh(F x) {
+BULKY F tanh(F x) {
   if constexpr (IS_WIDE<F>) return FROM_LIBM(tanh, x);
   const Doubles m = PowerOfTwo(x, 2 / LN_2).less_one();
   return converted<F>(m / (m + 2));
 }
 template <class F>
-ALWAYS_INLINE F sigmoid(F x) {
+BULKY F sigmoid(F x) {
   if constexpr (IS_WIDE<F>) return 1 / (1 + exp(-x));
   return converted<F>(1 / (1 + PowerOfTwo(x, -1 / LN_2).value()));
 }

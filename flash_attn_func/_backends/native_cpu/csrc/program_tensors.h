@@ -23,14 +23,14 @@ struct Captured {
   ALWAYS_INLINE Ints size(int axis) const { return all(sizes[axis]); }
 
   // An element's offset is the sum of these. An index out of range counts as 0.
-  ALWAYS_INLINE Ints offset(int axis, Ints index) const {
+  BULKY Ints offset(int axis, Ints index) const {
     const Ints wrapped = index + (index < 0 ? size(axis) : Ints{});
     return (Naturals(wrapped) < Naturals(size(axis)) ? wrapped : Ints{}) * strides[axis];
   }
 
   // `Stored` is a number's type, or a 16-bit format of dtypes.h.
   template <class T, class Stored>
-  ALWAYS_INLINE Pack<T> elements(Ints offsets) const {
+  BULKY Pack<T> elements(Ints offsets) const {
     constexpr auto EACH_LANE = std::make_integer_sequence<int, WIDTH>{};
     if constexpr (std::is_arithmetic_v<Stored>) {
       return gather<T, Stored>(offsets, EACH_LANE);
@@ -50,7 +50,7 @@ struct Captured {
 
   // A gradient is summed in double, since every pair may add to the same element.
   template <class Floating>
-  ALWAYS_INLINE void add(Ints offsets, Floating gradients) const {
+  BULKY void add(Ints offsets, Floating gradients) const {
     double* totals = reinterpret_cast<double*>(data);
     for (int lane = 0; lane < WIDTH; lane++) totals[offsets[lane]] += gradients[lane];
   }

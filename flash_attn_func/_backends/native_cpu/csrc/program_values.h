@@ -4,6 +4,13 @@
 
 #include "dtypes.h"
 
+// For what takes many instructions. A long program's compile time would grow with every copy.
+#ifdef LONG_PROGRAM
+#define BULKY NEVER_INLINE
+#else
+#define BULKY ALWAYS_INLINE
+#endif
+
 namespace program {
 
 constexpr int WIDTH = VECTOR_BYTES / sizeof(int64_t);
