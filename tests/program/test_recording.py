@@ -1,5 +1,9 @@
 """What a score_mod or mask_mod may capture and do, and the errors for the rest."""
 
+import contextlib
+import sys
+from itertools import count
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,8 +12,10 @@ from torch.testing import assert_close
 
 import flash_attn_func as fa
 from flash_attn_func._interface.arguments import dense_request
+from flash_attn_func._interface.mods import record, recorder
 from flash_attn_func._program import read_program, stage_of
 
+from ..settings.test_blocks import InterruptAt
 from ..support.tools import Calls, assert_like_reference, qkv, randn
 
 pytestmark = pytest.mark.usefixtures("_on_tiled")
@@ -127,6 +133,26 @@ def test_what_cannot_be_recorded_is_named(score_mod, error, message):
 def test_a_function_is_refused_under_no_grad_too():
     with torch.no_grad(), pytest.raises(ValueError, match=r"autograd\.Function"):
         fa.flash_attn_func(*qkv(), score_mod=lambda s, b, h, i, j: Reversed.apply(s))
+
+
+def test_an_interrupt_anywhere_in_a_recording_leaves_nothing_behind():
+    def add(x):
+        return x + torch.compiler.is_compiling()
+
+    q, compiled = torch.zeros(1), torch.compile(add, backend="eager")
+    for line in count(1):
+        tracer = sys.gettrace()
+        sys.settrace(InterruptAt(line, recorder.__file__, contextlib.__file__))
+        try:
+            record(None, lambda b, h, i, j: i >= 1 - j, q)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        assert not torch.overrides.has_torch_function((q,))
+        assert compiled(q) == 1
+    assert line > 100
 
 
 def test_a_mask_must_be_bool():

@@ -144,7 +144,7 @@ def test_a_compiled_helper_is_refused_and_stays_compiled(fullgraph):
 
 def test_a_compiled_helper_that_only_applies_a_function_hides_nothing():
     helper = torch.compile(lambda score: ReversedAlias.apply(score), backend="eager")
-    with pytest.raises(Exception, match=r"autograd\.Function"):
+    with pytest.raises(Exception, match="score_mod and mask_mod cannot use"):
         fa.flash_attn_func(*qkv(), score_mod=lambda score, *_: 2 * helper(score))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import logging
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import cast
@@ -13,6 +14,7 @@ from . import cache, toolchain
 from .toolchain import Unavailable, Variant
 
 SWITCH_VARIABLE = "FLASH_ATTN_FUNC_NATIVE_CPU"
+_MOST_PROGRAMS = 256  # that stay loaded; another is loaded again from the cache
 Kernel = Callable[[object], int]
 
 _log = logging.getLogger("flash_attn_func")
@@ -28,12 +30,13 @@ class Kernels:
         self._has_built = False
 
     def get(self, variant: Variant) -> Kernel:
-        if variant in self._loaded:
-            return self._loaded[variant]
+        if (kernel := self._loaded.get(variant)) is not None:
+            return kernel
         if variant not in self._obstacles:
             try:
                 path = _find(variant)
                 kernel = self._build(variant) if path is None else _load(path, variant)
+                self._forget_old_programs()
                 return self._loaded.setdefault(variant, kernel)
             except Unavailable as error:
                 self._obstacles[variant] = str(error)
@@ -55,6 +58,11 @@ class Kernels:
             return self._obstacles.setdefault(variant, str(error))
         return None
 
+    def _forget_old_programs(self) -> None:
+        programs = [variant for variant in list(self._loaded) if variant.program is not None]
+        for variant in programs[: max(0, len(programs) + 1 - _MOST_PROGRAMS)]:
+            self._loaded.pop(variant, None)
+
     def _prepare_to_build(self) -> list[str]:
         if self._failed_build is not None:
             raise Unavailable(self._failed_build)
@@ -64,7 +72,7 @@ class Kernels:
 
     def _build(self, variant: Variant) -> Kernel:
         compiler = self._prepare_to_build()
-        if not self._has_built:
+        if not self._has_built or variant.is_long:
             self._has_built = True
             _log.warning(
                 "flash_attn_func: compiling CPU kernels into %s, once, a few seconds each",
@@ -92,11 +100,16 @@ def _find(variant: Variant) -> Path | None:
 
 
 def _load(path: Path, variant: Variant) -> Kernel:
-    """A program's entry point is only for the kernel to call."""
+    """A program's entry point is only for the kernel to call. Its library is unloaded once nothing
+    holds that, so never during a call."""
     name = "attend" if variant.program is None else "make_program"
     try:
-        kernel = getattr(ctypes.CDLL(str(path)), name)  # releases the GIL while it runs
+        library = ctypes.CDLL(str(path))
+        kernel = library[name]  # releases the GIL while it runs
     except (OSError, AttributeError) as error:
         raise Unavailable(f"its kernel does not load: {error}") from None
     kernel.argtypes, kernel.restype = [ctypes.c_void_p], ctypes.c_int32
+    if variant.program is not None:
+        handle = ctypes.c_void_p(library._handle)
+        weakref.finalize(library, ctypes.CDLL(None).dlclose, handle).atexit = False
     return cast(Kernel, kernel)

@@ -1,6 +1,9 @@
 """score_mod and mask_mod in the kernel: hoisting, hidden tiles, threads and builds."""
 
+import gc
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from torch.testing import assert_close
 
 import flash_attn_func as fa
 from flash_attn_func._backends import native_cpu
-from flash_attn_func._backends.native_cpu import cache, passes, toolchain
+from flash_attn_func._backends.native_cpu import cache, loading, passes, toolchain
 from flash_attn_func._backends.native_cpu.loading import Kernels
 
 from ...support.compare import assert_accurate, curvatures, gradients, outputs
@@ -172,3 +175,37 @@ def test_a_function_that_fails_to_build_runs_on_the_tiled_engine(monkeypatch, tm
     assert len(attempts) == 1
     assert "declines a function, as its build failed" in caplog.text
     assert {choice.backend for choice in fa.explain(*qkv()).passes.values()} == {"native_cpu"}
+
+
+def test_a_long_function_announces_its_quicker_build(monkeypatch, tmp_path, caplog):
+    tensors, weights = qkv(dtype=torch.float32), torch.randn(3, 32)
+
+    def score_mod(score, b, h, i, j):
+        return score + sum(c * (a * score + d).tanh() for a, d, c in weights.T)
+
+    fa.flash_attn_func(*tensors)
+    built, compile_to = [], toolchain.compile_to
+    monkeypatch.setenv(cache.FOLDER_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(toolchain, "compile_to", lambda *x: (built.append(x[2]), compile_to(*x)))
+    assert_like_reference(lambda module: module.flash_attn_func(*tensors, score_mod=score_mod))
+    assert "-DLONG_PROGRAM" in toolchain.flags(built[-1])
+    assert "compiling CPU kernels" in caplog.text
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's list of libraries")
+def test_old_functions_are_unloaded_and_come_back(monkeypatch):
+    def libraries():
+        gc.collect()
+        return set(re.findall(r"program-\S+\.so", Path("/proc/self/maps").read_text()))
+
+    def check(function):
+        assert_like_reference(
+            lambda module: module.flash_attn_func(*tensors, score_mod=lambda s, *_: function(s))
+        )
+
+    tensors, before = qkv(), libraries()
+    monkeypatch.setattr(native_cpu, "kernels", Kernels())
+    monkeypatch.setattr(loading, "_MOST_PROGRAMS", 1)
+    for function in (torch.asinh, torch.sinh, torch.asinh):
+        check(function)
+        assert len(libraries() - before) == 1
