@@ -29,6 +29,8 @@ class Backend:
     run: Callable[[Problem], Results]
     # Why it cannot run here at all, whatever the features.
     unavailable: Callable[[Problem], str | None] = lambda problem: None
+    # Whether that is for a lack on this machine, of which a call that falls back should warn.
+    is_missed: Callable[[Problem], bool] = lambda problem: False
     # Why it cannot run these sizes, dtypes or features together. Values may be fake: read none.
     declines: Callable[[Problem], str | None] = lambda problem: None
     # Its dropout comes from its own generator rather than from Layout.seeds.

@@ -109,8 +109,8 @@ def run_on_best(problem: Problem) -> Results:
             return (run_gathered if is_paged else run_folded)(problem, run_on_best)
         reason = why_not_after_probe(name, problem)
         if reason is None:
-            if name == "tiled" and reasons and problem.q.device.type in WARN_WHEN_TILED:
-                _warn_once(problem, reasons)
+            if reasons:
+                _warn_once_if_slower(problem, name, reasons)
             try:
                 return load(name).run(problem)
             except Declined as declined:
@@ -132,12 +132,21 @@ def _describe(reasons: dict[str, str]) -> Iterator[str]:
     return (f"back end {name!r} declines, as {reason}" for name, reason in reasons.items())
 
 
-def _warn_once(problem: Problem, reasons: dict[str, str]) -> None:
-    device = problem.q.device.type
-    if device not in _warned and not any(probe.has_warned(n, problem.q.device) for n in reasons):
-        _warned.add(device)
+def _warn_once_if_slower(problem: Problem, chosen: str, reasons: dict[str, str]) -> None:
+    device = problem.q.device
+    if device.type in _warned:
+        return
+    is_slower = chosen == "tiled" and device.type in WARN_WHEN_TILED
+    if not is_slower and not any(load(name).is_missed(problem) for name in reasons):
+        return
+    if not any(probe.has_warned(name, device) for name in reasons):
+        _warned.add(device.type)
         warnings.warn(
-            f"flash_attn_func runs a {problem.kind} pass on {device} in its slower tiled engine: "
-            f"{'; '.join(_describe(reasons))}. use_backend('tiled') silences this.",
+            f"flash_attn_func runs a {problem.kind} pass on {device.type} in its slower {chosen} "
+            f"engine: {'; '.join(_describe(reasons))}. {_silencer(device.type)} silences this.",
             stacklevel=2,
         )
+
+
+def _silencer(device: str) -> str:
+    return "FLASH_ATTN_FUNC_NATIVE_CPU=0" if device == "cpu" else "use_backend('tiled')"

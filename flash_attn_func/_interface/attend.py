@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import differentiable_forward
-from .._torch_internals.tracers import is_tracing
 from .arguments import Request
 from .dropout import generator_restored_on_error, with_dropout_source, with_seeds
+from .sinks import Denominator
 
 
 def attend(request: Request) -> Tensor | tuple[Tensor, ...]:
@@ -21,7 +20,10 @@ def attend(request: Request) -> Tensor | tuple[Tensor, ...]:
         results = differentiable_forward(problem)
     out, lse = results["out"], results["lse"]
     if request.sinks is not None:
-        out, lse = _with_sinks(out, lse, request.sinks)
+        denominator = Denominator.of(lse, request.sinks)
+        out = (out * denominator.share_of_keys().transpose(-2, -1).unsqueeze(-1)).to(out.dtype)
+        if request.return_lse or request.return_attn_probs:
+            lse = denominator.log()
     if request.dtype is not problem.q.dtype:
         out = out.to(request.dtype)
     if problem.packed:
@@ -33,16 +35,3 @@ def attend(request: Request) -> Tensor | tuple[Tensor, ...]:
     lse = lse.detach()
     dmask = results["dmask"].flatten(0, 1) if problem.return_dmask else out.new_empty(0)
     return out, lse.masked_fill(lse == -torch.inf, torch.inf), dmask.to(out.dtype)
-
-
-def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
-    """A sink joins the denominator, which scales the output by sigmoid(lse - sink)."""
-    sinks = sinks.unsqueeze(-1)
-    no_key = lse == -torch.inf
-    lse = lse.masked_fill(no_key, 0.0)  # infinities would turn higher derivatives into NaN
-    margin = lse - sinks
-    out = (out * margin.sigmoid().transpose(-2, -1).unsqueeze(-1)).to(out.dtype)
-    if is_tracing():  # a graph may go to ONNX, whose log(sigmoid) loses a negative margin
-        sink_leads = margin < 0
-        lse, margin = torch.where(sink_leads, sinks, lse), torch.where(sink_leads, -margin, margin)
-    return out, torch.where(no_key, sinks, lse - F.logsigmoid(margin))

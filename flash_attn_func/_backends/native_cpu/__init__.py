@@ -11,7 +11,7 @@ from ..protocol import Backend, Declined
 from ..tiled.dmask import dropout_mask
 from .binding import MOST_TERMS
 from .formulas import source_of
-from .loading import Kernels
+from .loading import SWITCH_VARIABLE, Kernels
 from .passes import launch_pass
 from .toolchain import VARIANTS, Unavailable, Variant, has_amx
 
@@ -39,6 +39,11 @@ def _unavailable(problem: Problem) -> str | None:
     if obstacle is not None or problem.options.program is None:
         return obstacle
     return kernels.obstacle(_program(problem))
+
+
+def _is_missed(problem: Problem) -> bool:
+    reason = _unavailable(problem) if len(problem.inputs) <= MOST_TERMS else None
+    return reason is not None and not reason.startswith(SWITCH_VARIABLE)  # which the user has set
 
 
 def _declines(problem: Problem) -> str | None:
@@ -85,5 +90,6 @@ BACKEND = Backend(
     | {"mask", features.derivative_in("mask"), "slopes", features.derivative_in("slopes")},
     run=run_native,
     unavailable=_unavailable,
+    is_missed=_is_missed,
     declines=_declines,
 )

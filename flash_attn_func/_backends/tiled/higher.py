@@ -14,6 +14,7 @@ from ..._problem import present
 from . import jets
 from .jets import Jet
 from .modified import Modified
+from .over_keys import weighted_sum
 from .workspace import Workspace
 
 
@@ -67,7 +68,7 @@ def any_order(w: Workspace) -> None:
 
     if not w.dout:
         for store, term in (
-            (w.store_rows, jets.product_term(dropped(p), w.v, last, torch.bmm)),
+            (w.store_rows, jets.product_term(dropped(p), w.v, last, weighted_sum)),
             (w.store_lse, lse[last]),
         ):
             if term is not None:
@@ -89,7 +90,7 @@ def any_order(w: Workspace) -> None:
     if modified is not None:
         d_scores = modified.pull_back(d_scores)
     d_raw = d_scores if slope is None else jets.product(d_scores, slope)
-    dq = jets.product_term(d_raw, w.k, last, torch.bmm) if w.needs_q else None
+    dq = jets.product_term(d_raw, w.k, last, weighted_sum) if w.needs_q else None
     if dq is not None:
         w.store_rows(dq * w.scale)
     if w.needs_k:

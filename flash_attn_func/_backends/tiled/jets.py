@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
+from .over_keys import row_softmax
+
 Jet = list[Tensor | None]
 Bilinear = Callable[[Tensor, Tensor], Tensor]
 
@@ -69,7 +71,7 @@ def tanh(x: Jet) -> tuple[Jet, Jet]:
 def softmax(x: Jet, zero_rows: Tensor | None = None) -> tuple[Jet, Jet]:
     """softmax(x), and logsumexp(x) but for its term 0: d lse = r(P dx) and dP = P d(x - lse)."""
     assert x[0] is not None
-    weights = x[0].softmax(-1)
+    weights = row_softmax(x[0])
     p: Jet = [weights if zero_rows is None else weights.masked_fill_(zero_rows, 0.0)]
     lse: Jet = [None]
     centred: Jet = [None]

@@ -14,19 +14,18 @@ import torch
 from torch import Tensor
 
 from ..._problem import present
-from ..._torch_internals import softmax_backward
+from .over_keys import pull_back_in_place, row_softmax, weighted_sum, weighted_sums
 from .workspace import Workspace
 
 _LOG2_E = math.log2(math.e)
 _Pair = tuple[Tensor | None, Tensor | None]
 
 
-def _products(out: Tensor | None, *pairs: _Pair, factor: float = 1.0) -> Tensor | None:
+def _products(out: Tensor, *pairs: _Pair, factor: float = 1.0) -> Tensor | None:
     """factor * the sum of a @ b over the pairs with no zero in them, or None if there are none."""
     beta = 0
     for a, b in pairs:
         if a is not None and b is not None:
-            out = a.new_empty(*a.shape[:2], b.shape[2]) if out is None else out
             out.baddbmm_(a, b, beta=beta, alpha=factor)
             beta = 1
     return out if beta else None
@@ -64,7 +63,7 @@ def _scores(w: Workspace) -> tuple[Tensor, Tensor | None]:
 def _weights(w: Workspace) -> tuple[Tensor, Tensor | None]:
     """P, and T under softcap."""
     scores, tanh = _scores(w)
-    return torch.softmax(scores, -1, out=scores), tanh
+    return row_softmax(scores, in_place=True), tanh
 
 
 def _score_tangents(w: Workspace, tanh: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -81,7 +80,7 @@ def _score_tangents(w: Workspace, tanh: Tensor | None) -> tuple[Tensor | None, T
 def _score_gradient(w: Workspace, p: Tensor, factors: Tensor | None) -> Tensor:
     """dS = P (dP - r(P dP) + l), with dP = M (G V')."""
     d_weights = present(_products(w.scratch("dS"), (w.dout[0], _transposed(w.v[0]))))
-    d_scores = softmax_backward(_dropped(d_weights, factors), p, out=d_weights)
+    d_scores = pull_back_in_place(_dropped(d_weights, factors), p)
     return d_scores if w.dlse[0] is None else d_scores.addcmul_(p, w.dlse[0])
 
 
@@ -91,7 +90,8 @@ def forward(w: Workspace) -> None:
     # On the CPU exp2 is faster than exp, and unlike exp stays so on -inf and on underflow.
     numerators = scores.sub_(peak).mul_(_LOG2_E).exp2_()
     total = numerators.sum(-1, keepdim=True)
-    w.store_rows(torch.bmm(_dropped(numerators, w.dropout_factors()), present(w.v[0])).div_(total))
+    kept = _dropped(numerators, w.dropout_factors())
+    w.store_rows(weighted_sum(kept, present(w.v[0])).div_(total))
     w.store_lse(total.log_().add_(peak))
 
 
@@ -102,7 +102,7 @@ def backward(w: Workspace) -> None:
         w.add_bias_gradients(d_scores)
         d_raw = _through_tanh(d_scores, tanh)
         if w.needs_q:
-            w.store_rows(present(_products(None, (d_raw, w.k[0]), factor=w.scale)))
+            w.store_rows(weighted_sum(d_raw, present(w.k[0])).mul_(w.scale))
         if w.needs_k:
             w.add_dk(d_raw, present(w.q[0]))
     if w.needs_v:
@@ -117,7 +117,7 @@ def tangent(w: Workspace) -> None:
         t_lse = t_p.mul_(p).sum(-1, keepdim=True)
         w.store_lse(t_lse)
         _dropped(t_p.addcmul_(p, t_lse, value=-1), factors)
-    t_out = _products(None, (t_p, w.v[0]), (_dropped(p, factors), w.v[1]))
+    t_out = weighted_sums((t_p, w.v[0]), (_dropped(p, factors), w.v[1]))
     if t_out is not None:
         w.store_rows(t_out)
 
@@ -164,7 +164,7 @@ def _score_curvature(
     td_raw = _through_tanh(td_scores, tanh)
     d_raw = None if d_scores is None else _through_tanh(d_scores, tanh)
     if w.needs_q:
-        w.store_rows(present(_products(None, (td_raw, w.k[0]), (d_raw, w.k[1]), factor=w.scale)))
+        w.store_rows(present(weighted_sums((td_raw, w.k[0]), (d_raw, w.k[1]))).mul_(w.scale))
     if w.needs_k:
         w.add_dk(td_raw, present(w.q[0]))
         if w.q[1] is not None:

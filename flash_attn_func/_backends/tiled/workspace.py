@@ -13,9 +13,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..._problem import ROLES, Results, present
+from ..._problem import Results, present
 from .. import dropout_hash
 from ..visibility import EVERYTHING, Tile, Visibility, add_at, cut
+
+_MOST_ADDITIONS = 256  # to one float32; a running sum's error grows with their number
 
 
 class Workspace:
@@ -36,11 +38,10 @@ class Workspace:
         self.results = problem.blank_results()
         self.needs_q, self.needs_k, self.needs_v = (name in problem.needs for name in "qkv")
         self.needs_scores = bool(problem.needs - {"v"})
-        if "mask" in problem.needs:  # a broadcast mask sums many tiles
-            self.results["mask"] = self.results["mask"].to(self.dtype)
-        if problem.q.device.type != "mps":  # one element may sum millions of pairs, one by one
-            for name in problem.needs.difference(ROLES):
-                self.results[name] = self.results[name].double()
+        self._dtypes = {name: result.dtype for name, result in self.results.items()}
+        for name in problem.needs.difference("qkv"):
+            is_wide = self._is_long_sum(name) and problem.q.device.type != "mps"
+            self.results[name] = self.results[name].to(torch.float64 if is_wide else self.dtype)
         self._hashes = dropout_hash.hashes(problem) if problem.options.dropout_p else None
         self._memory: dict[str, Tensor] = {}
 
@@ -64,7 +65,12 @@ class Workspace:
             for name, like in (("k", keys[0]), ("v", values[0]))
             if name in problem.needs
         }
-        for tile in self.visibility.tiles(batch, heads):
+        totals: dict[str, Tensor] = {}
+        for number, tile in enumerate(self.visibility.tiles(batch, heads), 1):
+            if number % _MOST_ADDITIONS == 0:
+                for name, recent in self._sums.items():
+                    totals[name] = totals[name].add_(recent) if name in totals else recent.clone()
+                    recent.zero_()
             self.tile = tile
             self._rows = tile.rows.stop - tile.rows.start
             self.q = [self._row_matrices(x.q) for x in problem.inputs]
@@ -76,17 +82,15 @@ class Workspace:
                 for g in problem.cotangents
             ]
             yield
-        for name, total in self._sums.items():
+        for name, recent in self._sums.items():
+            total = recent.add_(totals[name]) if totals else recent
             target = self.results[name][batch, :, kv_heads].transpose(1, 2)
             target.copy_(total.view(target.shape))
 
     def finish(self) -> Results:
         results, no_key = self.results, self.visibility.no_key
-        if "mask" in results:
-            results["mask"] = results["mask"].to(present(self.problem.mask).dtype)
-        for name, captured in (self.problem.inputs[0].captured or {}).items():
-            if name in results:
-                results[name] = results[name].to(captured.dtype)
+        for name in self.problem.needs.difference("qkv"):
+            results[name] = results[name].to(self._dtypes[name])
         if not self.problem.cotangents and no_key is not None:
             results["out"].masked_fill_(no_key.mT[..., None], 0.0)
             results["lse"].masked_fill_(no_key, -torch.inf if self.problem.kind == "forward" else 0)
@@ -171,6 +175,7 @@ class Workspace:
         broadcast = [axis for axis, size in enumerate(dmask.shape) if size == 1]
         if broadcast:
             gradient = gradient.sum(broadcast, keepdim=True)
+        gradient = gradient.to(dmask.dtype)
         target = cut(dmask, EVERYTHING, tile.heads, tile.rows)
         keys = EVERYTHING if dmask.shape[3] == 1 else tile.keys
         rows = self.visibility.mask_rows(dmask, tile.batch)
@@ -180,6 +185,15 @@ class Workspace:
                 add_at(target[row // sharing], 2, keys, part)
         else:
             add_at(target[rows], 3, keys, gradient)
+
+    def _is_long_sum(self, name: str) -> bool:
+        """Whether so many tiles may add to one element of a gradient that it must be float64."""
+        if name != "mask":  # one element of a captured tensor may sum millions of pairs, one by one
+            return True
+        batch, _, heads, _ = self.problem.q.shape
+        mask_batch, mask_heads, mask_rows, _ = self.results[name].shape
+        blocks = len(self.visibility.blocks) if mask_rows == 1 else 1
+        return batch * heads * blocks > _MOST_ADDITIONS * mask_batch * mask_heads
 
     def _row_matrices(self, tensor: Tensor | None) -> Tensor | None:
         if tensor is None:

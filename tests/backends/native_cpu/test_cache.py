@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 import flash_attn_func as fa
 from flash_attn_func.__main__ import main
-from flash_attn_func._backends import native_cpu
+from flash_attn_func._backends import native_cpu, selection
 from flash_attn_func._backends.native_cpu import cache, toolchain
 from flash_attn_func._backends.native_cpu.loading import SWITCH_VARIABLE, Kernels
 from flash_attn_func._backends.native_cpu.toolchain import VARIANTS
@@ -50,6 +51,7 @@ class Machine:
 
     def restart(self):
         self._monkeypatch.setattr(native_cpu, "kernels", Kernels())
+        self._monkeypatch.setattr(selection, "_warned", set())
 
     @property
     def compilations(self):
@@ -75,9 +77,13 @@ def native_step():
         step()
 
 
-def assert_falls_back(reason, capsys):
-    step()
-    step(tangents)
+def assert_falls_back(reason, capsys, warns=True):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "flash_attn_func")
+        step()
+        step(tangents)
+    notices = [str(x.message) for x in caught if "in its slower" in str(x.message)]
+    assert [reason in notice for notice in notices] == [True] * warns
     explanation = fa.explain(*qkv(dtype=torch.float32))
     assert explanation.backend == "aten_cpu"
     assert all(reason in choice.declined["native_cpu"] for choice in explanation.passes.values())
@@ -108,7 +114,7 @@ def test_explain_builds_one_kernel_at_most(machine):
 @pytest.mark.parametrize("value", ["0", "off", "False"])
 def test_turned_off(machine, monkeypatch, capsys, value):
     monkeypatch.setenv(SWITCH_VARIABLE, value)
-    assert_falls_back(f"{SWITCH_VARIABLE}={value} turns it off", capsys)
+    assert_falls_back(f"{SWITCH_VARIABLE}={value} turns it off", capsys, warns=False)
     assert not machine.folder.exists()
 
 
@@ -130,7 +136,24 @@ def test_kernels_built_ahead_need_no_compiler(machine):
     machine.restart()
     native_step()
     assert fa.explain(*qkv(dtype=torch.float32)).passes["tangent"].backend == "tiled"
-    step(tangents)
+    with pytest.warns(UserWarning, match="tangent pass on cpu in its slower tiled engine"):
+        step(tangents)
+
+
+@pytest.mark.filterwarnings("error:flash_attn_func")
+@pytest.mark.parametrize("backend", ["aten_cpu", "tiled"])
+def test_a_forced_back_end_misses_no_compiler(machine, backend):
+    machine.compiler.unlink()
+    with fa.use_backend(backend):
+        step()
+
+
+@pytest.mark.filterwarnings("error:flash_attn_func")
+def test_a_call_that_the_kernel_leaves_to_others_draws_no_warning(machine, monkeypatch):
+    monkeypatch.setattr(native_cpu, "has_amx", lambda: True)
+    tensors = qkv(dtype=torch.bfloat16)
+    fa.flash_attn_func(*tensors)
+    assert fa.explain(*tensors).backend == "aten_cpu"
 
 
 @pytest.mark.parametrize(
@@ -162,7 +185,8 @@ def test_a_build_that_does_not_load(machine, capsys):
 
 def test_a_later_build_that_fails(machine):
     machine.install_compiler(f'case "$*" in *PULLBACK=1*) exit 1;; esac; {_COPY}')
-    step()
+    with pytest.warns(UserWarning, match="backward pass on cpu in its slower aten_cpu engine"):
+        step()
     passes = fa.explain(*qkv(dtype=torch.float32)).passes
     assert (passes["forward"].backend, passes["backward"].backend) == ("native_cpu", "aten_cpu")
 

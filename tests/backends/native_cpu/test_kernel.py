@@ -1,5 +1,8 @@
 """The kernel's arithmetic, at each vector width."""
 
+import ctypes.util
+import math
+import platform
 from functools import partial
 
 import pytest
@@ -186,3 +189,19 @@ def test_key_gradients_summed_in_place_or_in_scratch_memory(keys):
     tensors = qkv(70, keys, batch=1, heads=2, kv_heads=2, dim=32)
     options = {"window_size": (keys // 2, 9), "q_offset": keys - 150}
     assert_like_reference(lambda module: gradients(attention(module, **options), tensors))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flag's value is x86's")
+@pytest.mark.parametrize("dtype", WIDE_TYPES)
+def test_tiny_weights_make_no_subnormal_number(dtype, set_threads):
+    """Many processors take a hundred times as long over one. Making one raises a flag."""
+    libm, underflow = ctypes.CDLL(ctypes.util.find_library("m")), 0x10
+    set_threads(1)
+    tensors = qkv(200, batch=1, dim=16, dtype=dtype)
+    lowest = math.log(torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
+    slopes = torch.full((4,), -lowest / 150, dtype=dtype)
+    for derivative in PASSES[:4]:
+        for _ in range(2):  # the first builds
+            libm.feclearexcept(underflow)
+            derivative(attention(fa, alibi_slopes=slopes), tensors)
+        assert not libm.fetestexcept(underflow), derivative

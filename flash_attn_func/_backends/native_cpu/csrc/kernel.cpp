@@ -3,12 +3,13 @@
 #include "pass.h"
 #include "pool.h"
 #include "shapes.h"
+#include "summed_gradients.h"
 
 namespace {
 
 class Tasks {
  public:
-  explicit Tasks(const Call& call) : call_(call), schedule_(call.schedule) {
+  Tasks(const Call& call, Lift& lift) : call_(call), schedule_(call.schedule), lift_(lift) {
     for (Index axis = 0; axis < axes(); axis++) {
       (schedule_.unit_is_summed[axis] ? summed_units_ : free_units_) *= schedule_.unit_sizes[axis];
     }
@@ -20,7 +21,7 @@ class Tasks {
   void work() noexcept {
     const Index count = free_units_ * parts();
     try {
-      Pass pass(call_);
+      Pass pass(call_, lift_);
       Buffer<Index> place(axes());
       for (Range tasks; !(tasks = take(count)).empty();) {
         for (Index task = tasks.begin; task < tasks.end; task++) run(task, pass, place.data());
@@ -52,6 +53,7 @@ class Tasks {
     const auto [unit_part, row_part] = divide(part, schedule_.row_parts);
     unravel(free_unit, false, place);
     for (Index unit = first_unit(unit_part); unit < first_unit(unit_part + 1); unit++) {
+      if (lift_.has_failed()) return;
       unravel(unit, true, place);
       pass.run(place, part, row_part);
     }
@@ -77,22 +79,35 @@ class Tasks {
 
   const Call& call_;
   const Schedule& schedule_;
+  Lift& lift_;
   Index free_units_ = 1, summed_units_ = 1;
   Counter next_;
   int32_t status_ = int32_t(Status::DONE);
 };
 
+Status attempt(const Call& call, Lift& lift) {
+  Tasks tasks(call, lift);
+  // Where the keys are cut up, this thread takes every task, and the pool joins in its products.
+  const Index threads = call.schedule.key_parts > 1 ? 1 : call.schedule.threads;
+  on_threads(call.pool, threads, [&] { tasks.work(); });
+  if (PULLBACK && lift.is_on()) SummedGradients(call).lower(lift);
+  return tasks.status();
+}
+
 }  // namespace
 
 Status attend(const Call* call) {
   if (!ShapeCheck(*call).passes()) return Status::BAD_OPERANDS;
-  Tasks tasks(*call);
-  // Where the keys are cut up, this thread takes every task, and the pool joins in its products.
-  const Index threads = call->schedule.key_parts > 1 ? 1 : call->schedule.threads;
+  // dq is lowered and scaled by one factor, which must be a normal number.
+  const Real factor = Real(call->options.scale) * INVERSE_LIFT;
   try {
-    on_threads(call->pool, threads, [&] { tasks.work(); });
+    for (bool lifts = __builtin_isnormal(factor);; lifts = false) {
+      Lift lift(lifts);
+      const Status status = attempt(*call, lift);
+      if (status != Status::DONE || !lift.has_failed()) return status;
+      SummedGradients(*call).clear();
+    }
   } catch (const PoolFailure&) {
     return Status::POOL_FAILED;
   }
-  return tasks.status();
 }

@@ -8,18 +8,18 @@
 #include "sizes.h"
 
 struct KeyPart {
-  KeyPart(const Call& call, const Unit& unit, const Sizes& sizes, bool needs_d_scores)
+  KeyPart(const Call& call, const Unit& unit, const Sizes& sizes, bool needs_d_scores, Lift* lift)
       : k_transposed(unit, unit.inputs.k, unit.dim, KeyTiles::TRANSPOSED, sizes.slots, prefetcher),
         v_transposed(unit, unit.inputs.v, unit.value_dim, KeyTiles::TRANSPOSED,
                      needs_d_scores ? sizes.slots : 0, prefetcher),
         summed_tiles(unit, PULLBACK ? unit.inputs.k : unit.inputs.v,
                      PULLBACK ? unit.dim : unit.value_dim, KeyTiles::BY_KEY, sizes.slots,
                      prefetcher),
-        row_sums(sizes.rows, summed_tiles.dim(), prefetcher),
+        row_sums(sizes.rows, summed_tiles.dim(), *lift, prefetcher),
         dk(unit, unit.gradients.k, unit.dim, call.gradients.k ? call.options.longest_k : 0,
-           sizes.has_room_for_sums, prefetcher),
+           sizes.blocks, sizes.has_room_for_sums, *lift, prefetcher),
         dv(unit, unit.gradients.v, unit.value_dim, call.gradients.v ? call.options.longest_k : 0,
-           sizes.has_room_for_sums, prefetcher) {}
+           sizes.blocks, sizes.has_room_for_sums, *lift, prefetcher) {}
 
   Range keys = {};  // cut only between tiles
   Prefetcher prefetcher;

@@ -30,7 +30,7 @@ ALWAYS_INLINE void multiply_in_registers(const Product& p, Index first_row,
                                          Prefetcher& prefetcher) {
   const Real *a = p.a.data + first_row * p.a.row_stride, *b = p.b.data;
   Vector sums[ROWS][VECTORS] = {};
-  const auto step = [&]() __attribute__((always_inline)) {
+  const auto step = [&]() INLINED {
     Vector b_row[VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; v++) b_row[v] = load(b + v * LANES);
     UNROLLED for (int r = 0; r < ROWS; r++) {
@@ -94,14 +94,13 @@ NEVER_INLINE void multiply(const Product& whole, Prefetcher& prefetcher) {
 // Here a zero in A gives zero even against NaN or infinity. Several times slower.
 NEVER_INLINE void multiply_skipping_zeros(const Product& p) {
   for (Index row = 0; row < p.rows; row++) {
-    Real* c = p.c[row];
-    if (!p.adds) fill(c, p.columns, 0);
-    for (Index i = 0; i < p.depth; i++) {
-      const Real factor = p.a.data[row * p.a.row_stride + i * p.a.depth_stride];
-      if (factor == 0) continue;
-      for (Index column = 0; column < p.columns; column += LANES) {
-        store(c + column, load(c + column) + factor * load(p.b[i] + column));
+    for (Index column = 0; column < p.columns; column += LANES) {
+      Vector sum = {};
+      for (Index i = 0; i < p.depth; i++) {
+        const Vector factor = splat(p.a.data[row * p.a.row_stride + i * p.a.depth_stride]);
+        sum += factor * (factor != 0 ? load(p.b[i] + column) : Vector{});
       }
+      store(p.c[row] + column, p.adds ? load(p.c[row] + column) + sum : sum);
     }
   }
 }

@@ -6,7 +6,8 @@
 //     dQ = scale dZ K   dK = scale dZ' Q                   dV = (P M)' G
 //
 // M holds the dropout factors, G is the cotangent of O, and r is a row sum. The result is the last
-// term of O and the lse, or of the gradients. Nothing depends on a saved out or lse.
+// term of O and the lse, or of the gradients. Nothing depends on a saved out or lse. P and dS are
+// lifted, as lift.h explains.
 #pragma once
 
 #include "dropout.h"
@@ -17,7 +18,7 @@
 
 class Pass {
  public:
-  explicit Pass(const Call& call) : call_(call) {}
+  Pass(const Call& call, Lift& lift) : call_(call), lift_(lift) {}
 
   // Runs every `row_parts`th block of a unit, starting with block `row_part`.
   void run(const Index* place, Index part, Index row_part) {
@@ -32,7 +33,7 @@ class Pass {
       prefetch_around(first, first + step);
       start_block(block_rows(first));
       if constexpr (PULLBACK) {
-        pull_back();
+        pull_back(first + step >= unit_.rows());
       } else {
         push_forward();
       }
@@ -169,7 +170,7 @@ class Pass {
       if (has_weights_) {
         kept_weights_.restore(first + r, softmax_[r], weights_.row(r)[0], columns);
       } else {
-        softmax_[r].exponentiate(weights_.row(r), columns);
+        softmax_[r].exponentiate(weights_.row(r), columns, lift_);
         kept_weights_.keep(first + r, softmax_[r], weights_.row(r)[0], columns);
       }
     }
@@ -200,13 +201,14 @@ class Pass {
     for (Index r = 0; r < block_.rows(); r++) {
       const Row row = block_.row(r);
       if (!NORMALISES_WEIGHTS) sums.scale_row(r, softmax_[r].normaliser());
-      *reinterpret_cast<Real*>(lse.address(row.head, unit_.token(row))) =
-          softmax_[r].last_term_of_lse();
+      const Real term = softmax_[r].last_term_of_lse();
+      if (TERMS > 1) lift_.expect_finite(__builtin_isfinite(term));
+      *reinterpret_cast<Real*>(lse.address(row.head, unit_.token(row))) = term;
     }
     sums.write(block_, unit_.outputs.out, 1);
   }
 
-  void pull_back() {
+  void pull_back(bool is_last_block) {
     in_groups_of_rows([&](Range rows) {
       start_softmax(rows);
       if (needs_d_scores_) find_d_scores(rows);
@@ -218,8 +220,8 @@ class Pass {
       }
     });
     in_each_part([&](KeyPart& part) {
-      part.dv.add(block_, weights_, weight_support_, d_out_);
-      part.dk.add(block_, d_scores_, d_score_support_, q_);
+      part.dv.add(block_, weights_, weight_support_, d_out_, is_last_block);
+      part.dk.add(block_, d_scores_, d_score_support_, q_, is_last_block);
       if (!unit_.gradients.q) return;
       part.row_sums.compute(block_, part.keys, d_scores_, d_score_support_, part.summed_tiles);
     });
@@ -267,6 +269,7 @@ class Pass {
   static Index size_if(bool needed, Index size) { return needed ? size : 0; }
 
   const Call& call_;
+  Lift& lift_;
   const Inputs<const Operand*>& wanted_ = call_.gradients;
   const bool needs_d_scores_ = wanted_.q || wanted_.k || wanted_.mask || wanted_.slopes ||
                                (call_.program && has_any(call_.program->gradients));
@@ -278,10 +281,10 @@ class Pass {
   Block block_{unit_, sizes_.rows, sizes_.columns};
   const OwnProgram program_{call_, unit_, block_, sizes_.rows, sizes_.columns};
   Visibility visibility_{call_, unit_, program_.get(), sizes_.columns};
-  ScoreStage score_stage_{call_, unit_, block_, visibility_, program_.get(), sizes_.columns};
+  ScoreStage score_stage_{call_, unit_, block_, visibility_, program_.get(), lift_, sizes_.columns};
   Dropout dropout_{call_, unit_, block_, sizes_.columns};
   Buffer<RowSoftmax> softmax_{sizes_.rows};
-  Objects<KeyPart> parts_{call_.schedule.key_parts, call_, unit_, sizes_, needs_d_scores_};
+  Objects<KeyPart> parts_{call_.schedule.key_parts, call_, unit_, sizes_, needs_d_scores_, &lift_};
   Support weight_support_, d_score_support_;
 
   KeptWeights kept_weights_{sizes_.kept_rows, sizes_.columns};

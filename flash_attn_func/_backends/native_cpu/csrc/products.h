@@ -3,6 +3,8 @@
 #pragma once
 
 #include "key_tiles.h"
+#include "lift.h"
+#include "long_sums.h"
 #include "matmul.h"
 
 // Wide pairs have left the cache by the time that they are next used.
@@ -11,6 +13,11 @@ inline void prefetch_pairs_after(Run tile, const Block& block, const JetMatrix& 
   if (block.columns() <= TILES_IN_CACHE * TILE) return;
   prefetcher.request({pairs.term(term) + tile.column(tile.keys.end), pairs.stride()}, block.rows(),
                      TILE);
+}
+
+// What a lifted result is multiplied by as it is written. A sum of many stays lifted for now.
+inline Real lowering_for(const View& result, const Lift& lift) {
+  return result.is_summed ? 1 : lift.inverse();
 }
 
 // A block's rows of q or of out's cotangent.
@@ -36,16 +43,15 @@ class QueryRows {
 
   bool is_finite(Index rows) const {
     const Index whole = dim_ - dim_ % LANES;
-    Vector zeros = {};  // x - x is NaN for NaN and for infinity
-    Real zero = 0;
+    FiniteCheck check;
     for (int s = 0; s < TERMS; s++) {
       for (Index r = 0; tensor_[s] && r < rows; r++) {
         const Real* row = matrix_.row(r)[s];
-        for (Index i = 0; i < whole; i += LANES) zeros += load(row + i) - load(row + i);
-        for (Index i = whole; i < dim_; i++) zero += row[i] - row[i];
+        for (Index i = 0; i < whole; i += LANES) check.include(load(row + i));
+        for (Index i = whole; i < dim_; i++) check.include(splat(row[i]));
       }
     }
-    return sum_of_lanes(zeros) + zero == 0;
+    return check.passes();
   }
 
   Support support() const { return support_of(tensor_); }
@@ -88,21 +94,26 @@ NEVER_INLINE void multiply_into_pairs(const Block& block, Range part, const Quer
 // The last term of pairs keys: a block's rows of out or of q's gradient.
 class RowSums {
  public:
-  RowSums(Index most_rows, Index dim, Prefetcher& prefetcher)
-      : prefetcher_(prefetcher),
+  RowSums(Index most_rows, Index dim, Lift& lift, Prefetcher& prefetcher)
+      : lift_(lift),
+        prefetcher_(prefetcher),
         dim_(dim),
         stride_(round_up(dim, LANES)),
-        sums_(most_rows * stride_) {}
+        sums_(most_rows * stride_),
+        totals_(most_rows * stride_) {}
 
   void compute(const Block& block, Range part, const JetMatrix& pairs, Support support,
                KeyTiles& keys) {
     sum_over_tiles(block, part, pairs, support, keys, false);
-    // The NaN may be 0 * NaN, from a key that its row does not see.
-    if (has_nan(block)) sum_over_tiles(block, part, pairs, support, keys, true);
+    if (is_finite(block)) return;
+    // The cause may be 0 * NaN, from a key that its row does not see.
+    sum_over_tiles(block, part, pairs, support, keys, true);
+    lift_.expect_finite(is_finite(block));
   }
 
   void add(const Block& block, const RowSums& other) {
     add_to(sums_.data(), block.rows() * stride_, other.sums_.data(), 1);
+    lift_.expect_finite(is_finite(block));
   }
 
   ALWAYS_INLINE void scale_row(Index r, Real factor) {
@@ -113,18 +124,25 @@ class RowSums {
   void write(const Block& block, const View& target, Real factor) const {
     block.for_each_head([&](Index head, Range tokens, Index first_row, Index step) {
       const Rows from = {sums_.data() + first_row * stride_, step * stride_};
-      target.write_rows(tokens, head, dim_, from, factor);
+      target.write_rows(tokens, head, dim_, from, factor * lowering_for(target, lift_));
     });
   }
 
  private:
+  static constexpr Index TILES_PER_CARRY = 32;
+
   NEVER_INLINE void sum_over_tiles(const Block& block, Range part, const JetMatrix& pairs,
                                    Support support, KeyTiles& keys, bool skips_zeros) {
     Product product = {};
     product.rows = block.rows();
     product.columns = stride_;
     product.c = {sums_.data(), stride_};
+    const Index count = block.rows() * stride_;
+    Index tiles = 0;
     for (const Run tile : block.tiles(part)) {
+      if (product.adds && ++tiles % TILES_PER_CARRY == 0) {
+        carry(totals_.data(), sums_.data(), count, tiles == TILES_PER_CARRY);
+      }
       product.depth = tile.keys.size();
       for (int t = 0; t < TERMS; t++) {
         if (!support.has(t) || !keys.support().has(LAST ^ t)) continue;
@@ -139,21 +157,18 @@ class RowSums {
         product.adds = true;
       }
     }
-    if (!product.adds) fill(sums_.data(), block.rows() * stride_, 0);
+    if (!product.adds) fill(sums_.data(), count, 0);
+    if (tiles >= TILES_PER_CARRY) add_to(sums_.data(), count, totals_.data(), 1);
   }
 
-  bool has_nan(const Block& block) const {
-    Flags found = {};
-    for (Index i = 0; i < block.rows() * stride_; i += LANES) {
-      const Vector x = load(sums_.data() + i);
-      found |= x != x;
-    }
-    return sum_of_lanes(found ? splat(1) : Vector{}) != 0;
+  bool is_finite(const Block& block) const {
+    return all_finite(sums_.data(), block.rows() * stride_);
   }
 
+  Lift& lift_;
   Prefetcher& prefetcher_;
   const Index dim_, stride_;
-  Buffer<Real> sums_;
+  Buffer<Real> sums_, totals_;
 };
 
 // The last term of pairs' rows, summed over a unit's blocks: the gradient of k or v. Scratch memory
@@ -161,15 +176,18 @@ class RowSums {
 // that makes no difference, or where it has no room, since a training step's memory peaks there.
 class KeySums {
  public:
-  KeySums(const Unit& unit, const View& gradient, Index dim, Index most_keys, bool has_room,
-          Prefetcher& prefetcher)
+  KeySums(const Unit& unit, const View& gradient, Index dim, Index most_keys, Index most_blocks,
+          bool has_room, Lift& lift, Prefetcher& prefetcher)
       : unit_(unit),
         gradient_(gradient),
+        lift_(lift),
         prefetcher_(prefetcher),
         dim_(dim),
         padded_dim_(round_up(dim, LANES)),
         has_room_(has_room),
-        scratch_(most_keys * padded_dim_) {}
+        scratch_(most_keys * padded_dim_),
+        totals_(most_blocks >= BLOCKS_PER_CARRY ? most_keys * padded_dim_ : 0),
+        blocks_(totals_.data() ? divide_up(most_keys, TILE) : 0) {}
 
   NEVER_INLINE void start_unit(Range part) {
     if (!gradient_) return;
@@ -179,13 +197,18 @@ class KeySums {
     sums_ = {scratch_.data(), padded_dim_};
     if (is_in_place_) sums_ = gradient_.rows(unit_.k_tokens, unit_.kv_head);
     started_ = is_in_place_ && gradient_.is_summed ? part.end : part.begin;
+    finished_ = part.begin;
+    for (Index key = part.begin; totals_.data() && key < part.end; key += TILE) {
+      blocks_[key / TILE] = 0;
+    }
   }
 
+  // The unit's last block finishes each tile while that is in the cache.
   NEVER_INLINE void add(const Block& block, const JetMatrix& pairs, Support support,
-                        const QueryRows& rows) {
+                        const QueryRows& rows, bool is_last) {
     if (!gradient_) return;
-    // 0 * NaN would reach the keys that a row does not see.
-    const bool skips_zeros = !rows.is_finite(block.rows());
+    // 0 * NaN would reach the keys that a row does not see. Under a lift, it fails the attempt.
+    const bool skips_zeros = !lift_.is_on() && !rows.is_finite(block.rows());
     Product product = {};
     product.columns = padded_dim_;
     product.depth = block.rows();
@@ -207,18 +230,71 @@ class KeySums {
         }
         started_ = max(started_, tile.keys.end);
       }
+      if (totals_.data()) count_block(tile.keys.begin / TILE);
+      if (is_last) finish_up_to(tile.keys.end);
     }
   }
 
-  NEVER_INLINE void finish_unit() {
-    if (!gradient_) return;
-    start_up_to(part_.end);
-    if (is_in_place_) return;
-    const Rows sums = {sums_[part_.begin], sums_.stride};
-    gradient_.write_rows(part_.shifted(unit_.k_tokens.begin), unit_.kv_head, dim_, sums);
+  void finish_unit() {
+    if (gradient_) finish_up_to(part_.end);
   }
 
  private:
+  // Carrying takes as much memory again, which steps of up to some 10,000 tokens are spared.
+  static constexpr Index BLOCKS_PER_CARRY = 256;
+
+  Range keys_of(Index tile) const { return part_.within({tile * TILE, (tile + 1) * TILE}); }
+  Real* totals_of(Index key) const { return totals_.data() + key * padded_dim_; }
+
+  void count_block(Index tile) {
+    if (++blocks_[tile] % BLOCKS_PER_CARRY) return;
+    const Range keys = keys_of(tile);
+    start_up_to(keys.end);
+    for (Index key = keys.begin; key < keys.end; key++) {
+      carry(totals_of(key), sums_[key], padded_dim_, blocks_[tile] == BLOCKS_PER_CARRY);
+    }
+  }
+
+  // In whole tiles.
+  NEVER_INLINE void finish_up_to(Index end) {
+    while (finished_ < end) {
+      const Index tile = finished_ / TILE;
+      const Range keys = keys_of(tile);
+      start_up_to(keys.end);
+      if (totals_.data() && blocks_[tile] >= BLOCKS_PER_CARRY) {
+        for (Index key = keys.begin; key < keys.end; key++) {
+          add_to(sums_[key], padded_dim_, totals_of(key), 1);
+        }
+      }
+      write(keys);
+      finished_ = keys.end;
+    }
+  }
+
+  void write(Range keys) const {
+    const Rows sums = {sums_[keys.begin], sums_.stride};
+    const Real factor = lowering_for(gradient_, lift_);
+    if (is_in_place_) {
+      if (!gradient_.is_summed) lift_.expect_finite(scale_rows(sums, keys.size(), factor));
+      return;
+    }
+    lift_.expect_finite(all_finite(sums.data, keys.size() * padded_dim_));
+    gradient_.write_rows(keys.shifted(unit_.k_tokens.begin), unit_.kv_head, dim_, sums, factor);
+  }
+
+  // Returns whether they are finite.
+  bool scale_rows(Rows sums, Index rows, Real factor) const {
+    FiniteCheck check;
+    for (Index r = 0, end = dim_; r < rows; r++) {
+      for (Index i = 0; i < end; i += LANES) {
+        const Vector x = load(sums[r] + i);
+        check.include(x);
+        store(sums[r] + i, x * factor);
+      }
+    }
+    return check.passes();
+  }
+
   bool stays_in_cache() const { return unit_.k_tokens.size() <= TILES_IN_CACHE * TILE; }
 
   void start_up_to(Index end) {
@@ -235,12 +311,15 @@ class KeySums {
 
   const Unit& unit_;
   const View& gradient_;
+  Lift& lift_;
   Prefetcher& prefetcher_;
   const Index dim_, padded_dim_;
   const bool has_room_;
-  Buffer<Real> scratch_;
+  Buffer<Real> scratch_, totals_;
+  Buffer<Index> blocks_;  // that have added to each tile, if there can be enough for a carry
   Range part_ = {};
   Rows sums_ = {};
   bool is_in_place_ = false;
   Index started_ = 0;  // the sums of later keys hold nothing yet, not even zeros
+  Index finished_ = 0;
 };

@@ -5,16 +5,19 @@
 // Every pass goes through here, on jets. The scale is in Q already.
 #pragma once
 
+#include "lift.h"
+#include "long_sums.h"
 #include "visibility.h"
 
 class ScoreStage {
  public:
   ScoreStage(const Call& call, const Unit& unit, const Block& block, Visibility& visibility,
-             Program* program, Index most_columns)
+             Program* program, Lift& lift, Index most_columns)
       : unit_(unit),
         block_(block),
         visibility_(visibility),
         program_(program),
+        lift_(lift),
         // A larger cap changes no score, and would make Z / c subnormal.
         softcap_(Real(min(call.options.softcap, IS_DOUBLE ? 1e280 : 1e28))),
         has_softcap_(call.options.softcap != 0),
@@ -126,16 +129,15 @@ class ScoreStage {
   NEVER_INLINE void add_mask_gradient(Row row, const Real* d_scores) const {
     const View& gradient = unit_.gradients.mask;
     if (gradient.stride[2] == 0) {  // one number for all keys
-      Vector sums = {};
-      for (Index column = 0; column < block_.columns(); column += LANES) {
-        sums += load(d_scores + column);
-      }
-      *reinterpret_cast<Real*>(gradient.address(row.head, row.query)) += sum_of_lanes(sums);
-      return;
+      const Real total = sum_of_lanes(sum_over_columns(
+          {0, block_.columns()}, [&](Index column) { return load(d_scores + column); }));
+      lift_.expect_finite(__builtin_isfinite(total));
+      return gradient.write(gradient.address(row.head, row.query), 1, &total, lift_.inverse());
     }
+    lift_.expect_finite(all_finite(d_scores, block_.columns()));
     for (const Run& run : block_.runs()) {
       gradient.write(gradient.address(row.head, row.query, run.keys.begin), run.keys.size(),
-                     d_scores + run.column(run.keys.begin));
+                     d_scores + run.column(run.keys.begin), lift_.inverse());
     }
   }
 
@@ -145,14 +147,12 @@ class ScoreStage {
     const double position = position_of(row);
     const Range keys = {block_.runs().begin()->keys.begin, (block_.runs().end() - 1)->keys.end};
     const double nearest = clamp(position, double(keys.begin), double(keys.end - 1));
-    Vector sums = {};
+    double total = __builtin_fabs(position - nearest) * lse_cotangent(row) / lift_.inverse();
     for (const Run run : block_.runs()) {
-      for (Index key = run.padded().begin; key < run.keys.end; key += LANES) {
-        sums += load(d_scores + run.column(key)) * distance(key, nearest);
-      }
+      total += sum_of_lanes(sum_over_columns(run.padded(), [&](Index key) {
+        return load(d_scores + run.column(key)) * distance(key, nearest);
+      }));
     }
-    const double total =
-        sum_of_lanes(sums) + __builtin_fabs(position - nearest) * lse_cotangent(row);
     *reinterpret_cast<double*>(unit_.gradients.slopes.address(unit_.sequence, row.head)) -= total;
   }
 
@@ -164,6 +164,7 @@ class ScoreStage {
   const Block& block_;
   Visibility& visibility_;
   Program* const program_;
+  Lift& lift_;
   const Real softcap_;
   const bool has_softcap_;
   JetMatrix mask_terms_;

@@ -11,10 +11,10 @@ constexpr bool IS_DOUBLE = std::is_same_v<Real, double>;
 constexpr Real INFINITE = __builtin_inff();
 constexpr Index REAL_BYTES = sizeof(Real), CACHE_LINE = 64;
 
-template <class T>
+template <class T, int COUNT = LANES>
 struct VectorType {
-  typedef T Type __attribute__((vector_size(LANES * sizeof(T))));
-  typedef T Unaligned __attribute__((vector_size(LANES * sizeof(T)), aligned(sizeof(T))));
+  typedef T Type __attribute__((vector_size(COUNT * sizeof(T))));
+  typedef T Unaligned __attribute__((vector_size(COUNT * sizeof(T)), aligned(sizeof(T))));
 };
 template <class T>
 using VectorOf = typename VectorType<T>::Type;

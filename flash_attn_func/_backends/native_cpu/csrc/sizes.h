@@ -7,6 +7,7 @@
 struct Sizes {
   Index rows;              // the most in a block
   Index columns;           // likewise
+  Index blocks;            // the most in a unit
   Index slots;             // tiles kept of each term of k and v
   Index kept_rows;         // of weights that later units share, or 0
   bool has_room_for_sums;  // of dk and dv, in a backward pass
@@ -28,7 +29,7 @@ struct Sizes {
     if (options.window_left >= 0 || options.window_right >= 0) {
       rows = min(rows, max(FEWEST_ROWS, reach / 12 * unit.group));
     }
-    const Index blocks = round_up(divide_up(all_rows, rows), schedule.row_parts);
+    blocks = round_up(divide_up(all_rows, rows), schedule.row_parts);
     rows = divide_up(all_rows, blocks);
     if (rows > FEWEST_ROWS) rows = min(round_up(rows, ROW_MULTIPLE), all_rows);
 

@@ -1,9 +1,11 @@
 // The softmax of one row of jets, and its pullback. Call the steps in the order written here.
 //
-// A pair whose weight is exactly zero takes no part, whatever its score's derivatives hold.
+// A pair whose weight is exactly zero takes no part, whatever its score's derivatives hold. What
+// goes into the row is lifted, and what this class keeps is not.
 #pragma once
 
-#include "jet.h"
+#include "lift.h"
+#include "long_sums.h"
 
 class RowSoftmax {
  public:
@@ -23,16 +25,19 @@ class RowSoftmax {
   }
 
   // Replaces term 0 of the scores with exp(S - peak).
-  ALWAYS_INLINE void exponentiate(JetRow scores, Index columns) {
+  ALWAYS_INLINE void exponentiate(JetRow scores, Index columns, const Lift& lift) {
     Real* values = scores[0];
     const Real peak = peak_;
-    Vector sums = {};
-    for (Index column = 0; column < columns; column += LANES) {
-      const Vector numerators = exp_of_negative(load(values + column) - peak);
+    const Vector sums = sum_over_columns({0, columns}, [&](Index column) INLINED {
+      const Vector numerators = lifted_exp(load(values + column) - peak);
       store(values + column, numerators);
-      sums += numerators;
+      return numerators;
+    });
+    for (Index column = 0; !lift.is_on() && column < columns; column += LANES) {
+      store(values + column, load(values + column) * INVERSE_LIFT);
     }
-    total_ = sum_of_lanes(sums);
+    inverse_lift_ = lift.inverse();
+    total_ = sum_of_lanes(sums) * INVERSE_LIFT;
     normaliser_ = has_key() ? 1 / total_ : 0;
     lse_ = {};
   }
@@ -41,13 +46,12 @@ class RowSoftmax {
   // constant, so a term of the lse is the row sum of that term of P, taken while it is still zero.
   template <int ORDER>
   ALWAYS_INLINE void differentiate_lse(JetRow scores, Index columns) {
-    VectorJet sums = {};
-    for (Index column = 0; column < columns; column += LANES) {
+    const VectorJet sums = sum_over_columns({0, columns}, [&](Index column) INLINED {
       const VectorJet x = scores.at(column);
-      sums = sums + only_where(x[0] != 0, weights(x));
-    }
+      return only_where(x[0] != 0, weights(x));
+    });
     UNROLLED for (int s = 1; s < TERMS; s++) {
-      if (__builtin_popcount(s) == ORDER) lse_[s] = sum_of_lanes(sums[s]);
+      if (__builtin_popcount(s) == ORDER) lse_[s] = sum_of_lanes(sums[s]) * inverse_lift_;
     }
   }
 
@@ -63,14 +67,15 @@ class RowSoftmax {
   // Replaces the scores with P, and finds r(P dP).
   ALWAYS_INLINE void store_weights(JetRow scores, JetRow d_weights, Index columns) {
     const RowSoftmax row = *this;
-    VectorJet sums = {};
-    for (Index column = 0; column < columns; column += LANES) {
+    const VectorJet sums = sum_over_columns({0, columns}, [&](Index column) INLINED {
       const VectorJet x = scores.at(column);
       const VectorJet p = only_where(x[0] != 0, row.weights(x));
       scores.set(column, p);
-      sums = sums + p * only_where(x[0] != 0, d_weights.at(column));
+      return p * only_where(x[0] != 0, d_weights.at(column));
+    });
+    UNROLLED for (int s = 0; s < TERMS; s++) {
+      mean_d_weight_[s] = sum_of_lanes(sums[s]) * inverse_lift_;
     }
-    UNROLLED for (int s = 0; s < TERMS; s++) mean_d_weight_[s] = sum_of_lanes(sums[s]);
   }
 
   // Replaces dP with dS = P (dP - r(P dP) + dlse).
@@ -98,7 +103,7 @@ class RowSoftmax {
     return exp_from(x[0] * normaliser_, x - lse_);
   }
 
-  Real peak_, total_, normaliser_;
+  Real peak_, total_, normaliser_, inverse_lift_;
   Jet<Real> lse_;  // but for term 0
   Jet<Real> mean_d_weight_;
 };

@@ -23,5 +23,6 @@ constexpr int VECTOR_REGISTERS = 16;
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
 #define NEVER_INLINE inline __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")

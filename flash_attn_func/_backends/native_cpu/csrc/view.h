@@ -30,10 +30,17 @@ NEVER_INLINE void write_as(char* target, Index count, const Real* from, Real fac
   }
 }
 
-inline void add_to(Real* sums, Index count, const Real* from, Real factor) {
+template <class T>
+inline void add_to(T* sums, Index count, const Real* from, Real factor) {
+  constexpr int STEP = VECTOR_BYTES / sizeof(T);  // a wider vector would go through memory
+  using Terms = typename VectorType<Real, STEP>::Unaligned;
+  using Sums = typename VectorType<T, STEP>::Unaligned;
   Index i = 0;
-  for (; i + LANES <= count; i += LANES) store(sums + i, load(sums + i) + load(from + i) * factor);
-  for (; i < count; i++) sums[i] += from[i] * factor;
+  for (; i + STEP <= count; i += STEP) {
+    const Terms terms = *reinterpret_cast<const Terms*>(from + i);
+    *reinterpret_cast<Sums*>(sums + i) += __builtin_convertvector(terms, Sums) * T{factor};
+  }
+  for (; i < count; i++) sums[i] += T{from[i]} * factor;
 }
 
 inline void copy_rows(Rows from, Rows to, Index rows, Index columns, Real factor) {
@@ -85,8 +92,12 @@ struct View {
     }
   }
 
-  // For results, whose last axis is contiguous. A summed one has the accumulation type.
+  // For results, whose last axis is contiguous. A summed one has the accumulation type,
+  // or is in double if the sum is long.
   NEVER_INLINE void write(char* to, Index count, const Real* from, Real factor = 1) const {
+    if (is_summed && dtype == Dtype::FLOAT64) {
+      return add_to(reinterpret_cast<double*>(to), count, from, factor);
+    }
     if (is_summed) return add_to(reinterpret_cast<Real*>(to), count, from, factor);
     if (dtype == Dtype::FLOAT16) return write_as<Half<Float16>>(to, count, from, factor);
     if (dtype == Dtype::BFLOAT16) return write_as<Half<Bfloat16>>(to, count, from, factor);
