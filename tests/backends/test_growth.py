@@ -1,6 +1,7 @@
 """Work and memory follow the visible pairs when sparse options are combined. Nothing is timed."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from flash_attn_func._backends import selection
 from ..support.cases import offsets_of
 from ..support.compare import curvatures, gradients, tangents
 from ..support.tools import Calls, assert_like_reference, qkv, randn, run_python
+from .native_cpu.counting import calls_in
 
 on_each_backend = pytest.mark.parametrize("backend", ["aten_cpu", "tiled"])
 
@@ -77,6 +79,25 @@ def test_work_is_linear_in_length(name, backend, monkeypatch):
         return counter.elements
 
     assert 0 < written(4 * 2304) <= 4.4 * written(2304)
+
+
+def native_growth(options_at, length):
+    """Of each pass of a step, for four times the length."""
+
+    def work(length):
+        tensors = qkv(length, heads=1, kv_heads=1, dim=2, dtype=torch.float32, requires_grad=True)
+        return calls_in(lambda: fa.flash_attn_func(*tensors, **options_at(length)).sum().backward())
+
+    return [long / short for long, short in zip(work(4 * length), work(length), strict=True)]
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_the_fused_kernels_work_is_linear_in_length(name):
+    assert all(3 < growth <= 4.4 for growth in native_growth(partial(sparse_options, name), 1536))
+
+
+def test_the_count_sees_quadratic_work():
+    assert min(native_growth(lambda length: {}, 128)) > 10
 
 
 @pytest.mark.parametrize("backend", ["native_cpu", "aten_cpu", "tiled"])
