@@ -37,7 +37,7 @@ def _against(names, kind, shape, device, dtype, causal=False, rivals=None, **mor
     return Contest(ours, {name: builders[name]() for name in names}, rivals=rivals or len(names))
 
 
-_fused = partial(_against, ["fused SDPA"], work.step)
+fused = partial(_against, ["fused SDPA"], work.step)
 _unfused = partial(_against, ["math SDPA", PLAIN])
 _unfused_and_compiled = partial(_against, ["math SDPA", PLAIN, COMPILED], rivals=2)
 
@@ -46,9 +46,9 @@ def _lengths(batch, tokens, device):
     return torch.linspace(tokens // 2, tokens, batch, device=device).long()
 
 
-def _key_padding(device, dtype):
-    data = Data((16, 128, 12, 64), device, dtype)
-    mask = torch.arange(128, device=device) < _lengths(16, 128, device).view(-1, 1, 1, 1)
+def key_padding(device, dtype, tokens=128):
+    data = Data((16, tokens, 12, 64), device, dtype)
+    mask = torch.arange(tokens, device=device) < _lengths(16, tokens, device).view(-1, 1, 1, 1)
     ours, peer = (
         work.step(partial(f, attn_mask=mask), data) for f in (fa.flash_attn_func, peers.sdpa)
     )
@@ -65,7 +65,7 @@ def _learned_bias(device, dtype):
     return Contest(step(fa.flash_attn_func), {"SDPA": step(peers.sdpa)})
 
 
-def _decoding(device, dtype, kv_heads=16):
+def decoding(device, dtype, kv_heads=16):
     q, k, v = Data((8, 2048, 16, 64), device, dtype, kv_heads).qkv
     q, lengths = q[:, :1].clone(), _lengths(8, 2048, device)
     mask = torch.arange(2048, device=device) < lengths.view(-1, 1, 1, 1)
@@ -75,7 +75,7 @@ def _decoding(device, dtype, kv_heads=16):
     )
 
 
-def _one_query(device, dtype):
+def one_query(device, dtype):
     q, k, v = Data((1, 65_536, 1, 64), device, dtype).qkv
     ours, peer = (partial(f, q[:, :1], k, v) for f in (fa.flash_attn_func, peers.sdpa))
     return Contest(lambda: (ours(),), {"fused SDPA": lambda: (peer(),)})
@@ -95,10 +95,10 @@ _MAPPED = {
 }
 
 TARGET_ROWS = [
-    Row(f"causal step {_LONG}", 0.75, partial(_fused, _LONG, causal=True)),
-    Row("step (16, 8, 256, 64)", 0.9, partial(_fused, (16, 8, 256, 64))),
-    Row("step with key padding (16, 12, 128, 64)", 0.9, _key_padding),
-    Row("one query over 2048 padded keys, batch 8, 16 heads", 1.1, _decoding),
+    Row(f"causal step {_LONG}", 0.75, partial(fused, _LONG, causal=True)),
+    Row("step (16, 8, 256, 64)", 0.9, partial(fused, (16, 8, 256, 64))),
+    Row("step with key padding (16, 12, 128, 64)", 0.9, key_padding),
+    Row("one query over 2048 padded keys, batch 8, 16 heads", 1.1, decoding),
     *(
         Row(
             f"{name}, causal {_LONG}",
@@ -127,15 +127,15 @@ NEIGHBOUR_ROWS = [
     Row(
         "causal step, one head (1, 1, 4000, 64)",
         None,
-        partial(_fused, (1, 1, 4000, 64), causal=True),
+        partial(fused, (1, 1, 4000, 64), causal=True),
     ),
-    Row("one query, one head over 65,536 keys", None, _one_query),
-    Row("step (8, 8, 333, 16)", None, partial(_fused, (8, 8, 333, 16))),
-    Row("step (8, 4, 150, 128)", None, partial(_fused, (8, 4, 150, 128))),
+    Row("one query, one head over 65,536 keys", None, one_query),
+    Row("step (8, 8, 333, 16)", None, partial(fused, (8, 8, 333, 16))),
+    Row("step (8, 4, 150, 128)", None, partial(fused, (8, 4, 150, 128))),
     Row("step with a learned bias for each head (32, 12, 49, 32)", None, _learned_bias),
-    Row("one query over 2048 padded keys, 4 kv heads", None, partial(_decoding, kv_heads=4)),
+    Row("one query over 2048 padded keys, 4 kv heads", None, partial(decoding, kv_heads=4)),
     Row(
-        "float64 step (4, 8, 300, 64)", None, partial(_in_float64, partial(_fused, (4, 8, 300, 64)))
+        "float64 step (4, 8, 300, 64)", None, partial(_in_float64, partial(fused, (4, 8, 300, 64)))
     ),
     Row(
         "float64 HVP (8, 4, 100, 40)",

@@ -1,5 +1,6 @@
 """What a worker does. Each function returns the fields of one result."""
 
+import importlib.util
 import os
 import time
 import warnings
@@ -12,8 +13,11 @@ from flash_attn_func._backends.probe import verdicts
 from flash_attn_func._diagnostics import measure
 from flash_attn_func._diagnostics.info import info
 
-from .. import gpu_targets, timing
+from .. import timing
+from . import timed
 from .cases import calls
+from .programs import MODELS, PROGRAMS
+from .yardstick import Yardstick, matmul_precision
 
 AUTOMATIC = "automatic"
 ROUNDS = 9
@@ -38,16 +42,38 @@ def compare(device, backend, case, kind):
     """One pass against the float64 reference. A forced back end is measured without the probe,
     which would hide its faults, and then the probe gives its own verdict."""
     call, forced = calls()[case].to(torch.device(device)), None if backend == AUTOMATIC else backend
+    with matmul_precision(call.allows_tf32):
+        return _compare(call, forced, kind, torch.device(device))
+
+
+def compare_program(device, name, kind):
+    if name in MODELS and importlib.util.find_spec("transformers") is None:
+        return {"status": "declined", "warnings": ["No model ran, as transformers is missing."]}
+    _set_probe(True)
+    with matmul_precision(allows_tf32=False):
+        return _judged(lambda: PROGRAMS[name](device, kind))
+
+
+def _judged(error_ratio):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ratio = error_ratio()
+    result = {"status": "ok" if ratio <= 1 else "MISMATCH", "error": min(ratio, 1e30)}
+    return result | {"warnings": sorted({str(warning.message) for warning in caught})}
+
+
+def _explained(call, backend):
+    leaves = [x.detach().requires_grad_() for x in call.variables.values()]
+    return measure.explained(call.as_call(leaves), backend).passes
+
+
+def _compare(call, forced, kind, device):
     _set_probe(forced is None)
     if forced is not None and (reason := _why_not_served(call, forced, kind)):
         return {"status": "declined", "detail": reason}
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ratio = measure.Yardstick(call, kind, torch.device(device)).error_ratio(forced)
-    result = {"status": "ok" if ratio <= 1 else "MISMATCH", "error": min(ratio, 1e30)}
-    result["warnings"] = sorted({str(warning.message) for warning in caught})
+    result = _judged(lambda: Yardstick(call, kind, device).error_ratio(forced))
     if forced is None:
-        explained = measure.explained(call, None).passes
+        explained = _explained(call, None)
         return result | ({"served_by": explained[kind].backend} if kind in explained else {})
     if forced == "tiled":
         return result
@@ -57,7 +83,7 @@ def compare(device, backend, case, kind):
 
 
 def _why_not_served(call, backend, kind):
-    passes = measure.explained(call, backend).passes
+    passes = _explained(call, backend)
     if kind not in selection.load(backend).passes:
         return f"it has no {kind} kernel"
     choices = (passes[name] for name in ("forward", kind) if name in passes)
@@ -80,9 +106,9 @@ def _probed(call, backend, kind):
 
 def time_target(device, name):
     _set_probe(True)
-    row = next(row for row in gpu_targets.rows(more_peers=False) if row.name == name)
+    row = next(row for row in timed.rows() if row.name == name)
     try:
-        timed = timing.run_row(row, torch.device(device).type, torch.bfloat16, ROUNDS)
+        times = timing.run_row(row, torch.device(device).type, torch.bfloat16, ROUNDS)
     except SystemExit as disagreement:
         return {"status": "MISMATCH", "detail": str(disagreement)}
-    return {"status": "ok", "timing": timed, "warnings": list(verdicts.failures.values())}
+    return {"status": "ok", "timing": times, "warnings": list(verdicts.failures.values())}

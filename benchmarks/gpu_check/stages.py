@@ -10,10 +10,10 @@ from pathlib import Path
 from flash_attn_func._backends import registry
 from flash_attn_func._diagnostics.measure import DERIVATIVES, PASSES
 
-from .. import gpu_targets
-from . import jobs
+from . import jobs, timed
 from .cases import calls
 from .evidence import Evidence
+from .programs import PROGRAMS
 from .suite import run_tests
 from .workers import Job, Workers
 
@@ -61,10 +61,26 @@ def _value_jobs(options):
     ]
 
 
+def _program_jobs(options):
+    """They are the longest jobs, so they start first. Their own group keeps them a few workers."""
+    if jobs.AUTOMATIC not in (options.backend or [jobs.AUTOMATIC]):
+        return []
+    return [
+        Job(
+            {"stage": "values", "backend": jobs.AUTOMATIC, "case": name, "pass": kind},
+            jobs.compare_program,
+            (options.device, name, kind),
+        )
+        for kind in DERIVATIVES
+        for name in PROGRAMS
+        if _matches(name, options)
+    ]
+
+
 def _timing_jobs(options):
     return [
         Job({"stage": "timings", "case": row.name}, jobs.time_target, (options.device, row.name))
-        for row in gpu_targets.rows(more_peers=False)
+        for row in timed.rows()
         if _matches(row.name, options)
     ]
 
@@ -93,7 +109,7 @@ def main(arguments=None, start_method="spawn"):
         options.workers = max(1, min(options.workers, device["free_bytes"] // _WORKER_BYTES))
     if "values" in stages:
         machine = Job({"stage": "machine"}, jobs.describe, (options.device,))
-        run([machine, *_value_jobs(options)], options.workers, "values")
+        run([machine, *_program_jobs(options), *_value_jobs(options)], options.workers, "values")
     if "timings" in stages:
         run(_timing_jobs(options), 1, "timings")  # alone on the device
     if "tests" in stages:

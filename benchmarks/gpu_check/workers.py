@@ -30,7 +30,7 @@ class Job(NamedTuple):
     @property
     def group(self):
         """Jobs that are likely to hang together."""
-        return self.labels.get("backend")
+        return self.function, self.labels.get("backend")
 
 
 def _serve(connection, log):
@@ -39,6 +39,7 @@ def _serve(connection, log):
         os.dup2(descriptor, stream)
     faulthandler.enable(descriptor)
     torch.set_num_threads(1)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the other cores have workers of their own
     while True:
         job, limit = connection.recv()
         os.write(descriptor, f"[{os.getpid()}] {job.labels}\n".encode())

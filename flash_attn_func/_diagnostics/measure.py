@@ -90,9 +90,16 @@ def _largest(tensor: Tensor) -> float:
     return float(tensor.detach().abs().nan_to_num(math.inf, math.inf).max())
 
 
-class _Expected(NamedTuple):
+class Expected(NamedTuple):
     exact: Values
     allowed: list[float]  # the largest error in each
+
+    def error_ratio(self, results: Sequence[Tensor]) -> float:
+        """The worst error as a share of what is allowed: above 1 is a mismatch."""
+        return max(
+            _largest(x.to(truth.device) - truth) / limit
+            for x, truth, limit in zip(results, self.exact, self.allowed, strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -105,25 +112,20 @@ class Yardstick:
     device: torch.device = _CPU
 
     def error_ratio(self, backend: str | None) -> float:
-        """The worst error of the results as a share of what is allowed: above 1 is a mismatch."""
         call, kind = self.call, self.kind
         with package.use_backend(backend):
             results = PASSES[kind](call.function(package), tuple(call.variables.values()))
         if "dropout_p" in call.options:  # forward mode always uses our own mask
             kept = _kept_weights(call, backend if kind in ("forward", "backward") else "tiled")
-            expected = self._expected(kept.to(self.device))
-        else:
-            expected = self._without_dropout
-        return max(
-            _largest(x.to(self.device) - truth) / limit
-            for x, truth, limit in zip(results, expected.exact, expected.allowed, strict=True)
-        )
+            return self.expected(kept.to(self.device)).error_ratio(results)
+        return self._without_dropout.error_ratio(results)
 
     @cached_property
-    def _without_dropout(self) -> _Expected:
-        return self._expected(None)
+    def _without_dropout(self) -> Expected:
+        return self.expected(None)
 
-    def _expected(self, kept: Tensor | None) -> _Expected:
+    def expected(self, kept: Tensor | None) -> Expected:
+        """`kept` is the dropout mask."""
         call, moved = self.call, self.call.to(self.device)
         values = tuple(moved.variables.values())
         plain = partial(PASSES[self.kind], moved.function(package.reference, dropout_mask=kept))
@@ -143,4 +145,4 @@ class Yardstick:
             allowed = [_TF32_TOLERANCE * size for size in sizes]
         else:
             allowed = [_RELATIVE_TOLERANCE[call.dtype] * size for size in sizes]
-        return _Expected(exact, allowed)
+        return Expected(exact, allowed)

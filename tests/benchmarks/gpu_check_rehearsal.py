@@ -16,12 +16,13 @@ from contextlib import ExitStack
 import torch
 
 from benchmarks import gpu_targets
-from benchmarks.gpu_check import cases, jobs, stages, workers
+from benchmarks.gpu_check import cases, jobs, stages, workers, yardstick
 from flash_attn_func._backends import registry, selection
 from flash_attn_func._backends.probe import verdicts
 
 from ..simulators import simulated_gpu
 from ..support.probing import trusting
+from .tf32 import run_with_tf32
 
 IS_QUICK = "QUICK_REHEARSAL" in os.environ
 # Those of a machine without flash-attn.
@@ -36,7 +37,7 @@ def _with_faults(run):
 
     def faulty(problem):
         if problem.kind == "backward" and os.environ[verdicts.VARIABLE] == "0":
-            if problem.cotangents[0].lse is not None:
+            if problem.cotangents[0].lse is not None and problem.options.window_right == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
             if problem.options.window_left >= 0 > problem.options.window_right:
                 _hanging_process.value = os.getpid()
@@ -64,6 +65,7 @@ def _simulate(stack):
     selection.load("aten_flash").run = _with_faults(selection.load("aten_flash").run)
     verdicts.DEVICES.add("cpu")
     os.environ["FLASH_ATTN_FUNC_NATIVE_CPU"] = "0"
+    yardstick.run_plain = run_with_tf32
     jobs.ROUNDS = 1
     gpu_targets.BATCH, gpu_targets.WIDTH = 1, 128
     gpu_targets.TOKENS = gpu_targets.CHECKED_TOKENS = 32
@@ -74,7 +76,7 @@ def _shorten():
         return 1e9 if worker.process.pid == _hanging_process.value else 0.0
 
     workers._Worker.elapsed = property(elapsed)
-    cases.EVEN, cases.SHORT, cases.LONG, cases.HEADS = 32, 21, 37, 4
+    cases.EVEN, cases.SHORT, cases.LONG, cases.HALF_TILE, cases.HEADS = 32, 21, 37, 64, 4
     # What torch imports on first use, which forked workers then share.
     torch.func.jvp(torch.func.grad(torch.sin), (torch.ones(()),), (torch.ones(()),))
 

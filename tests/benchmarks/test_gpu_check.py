@@ -93,9 +93,10 @@ def test_jobs_past_the_deadline_are_listed(tmp_path):
     ]
 
 
-def test_the_cases_are_large_and_in_bfloat16():
-    for call in cases.calls().values():
-        assert call.dtype is torch.bfloat16
+def test_the_cases_are_large():
+    for name, call in cases.calls().items():
+        assert call.dtype is (torch.float32 if "32" in name else torch.bfloat16)
+        assert call.allows_tf32 == ("TF32" in name)
         assert call.variables["q"].shape[-3] >= 1000
     assert all("4096 tokens" in row.name for row in gpu_targets.rows(more_peers=False))
     cases.calls.cache_clear()
