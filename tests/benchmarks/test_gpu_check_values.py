@@ -80,6 +80,13 @@ def no_gradient_in_a_table(run, problem):
 
 
 @in_passes
+def tables_in_float32(run, problem):
+    (inputs,) = problem.inputs
+    rounded = {name: x.float().to(x.dtype) for name, x in inputs.captured.items()}
+    return run(problem._replace(inputs=(inputs._replace(captured=rounded),)))
+
+
+@in_passes
 def another_cap(run, problem):
     return run(problem.with_options(softcap=30.0))
 
@@ -132,6 +139,7 @@ def assert_sees(fault, job, monkeypatch):
         ("float32, scores of -1e4", "tangent", a_score_of_zero_past_the_last_key),
         ("hidden tiles", "backward", a_running_peak_of_minus_infinity),
         ("score and mask functions", "backward", no_gradient_in_a_table),
+        ("mask on float64 times", "forward", tables_in_float32),
         ("TF32, score function", "forward", another_scale),
         ("softcap 50", "backward", another_cap),
         ("float32, softcap 50", "forward", an_approximate_tanh),
