@@ -439,3 +439,9 @@ def test_pretrained_distilgpt2_passes_with_us():
 
 def test_pretrained_distilgpt2_has_layer_norm_named_without_us():
     assert "LayerNorm h.0.ln_1" in failures(distilgpt2("sdpa"), TOKENS)["grad(jvp(f))"]
+
+
+def test_a_parameter_given_by_keyword_too_stays_constant_there():
+    weight = nn.Parameter(torch.randn(3))
+    report = check_derivatives(lambda x, target: (x * target.detach()).sin(), weight, target=weight)
+    assert report.conclusive

@@ -85,6 +85,9 @@ def check_derivatives(
     f = uncompiled_module(f)
     # A closure or a keyword that refers to the same tensor must not move with the argument.
     args = with_tensors(args, lambda x: x if isinstance(x, nn.Parameter) else x.detach())
+    kwargs = with_tensors(
+        kwargs, lambda x: nn.Parameter(x.detach(), False) if isinstance(x, nn.Parameter) else x
+    )
     with torch.inference_mode(False), torch.enable_grad():
         # First as given, so that a bad call raises its own error, and a cache keeps its dtype.
         subject = Subject(f, (args, kwargs), _variables(f, args), in_float64=False)

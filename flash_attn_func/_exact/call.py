@@ -15,7 +15,8 @@ from .table import Arguments, Layer
 # Other names that torch accepts for the formulas' parameters.
 _ALIASES: dict[int | str, int | str] = {
     **dict.fromkeys(["self", "A", "a", "x", "x1"], "input"),
-    **{"x2": "other", "axis": "dim", "keepdims": "keepdim"},
+    **dict.fromkeys(["x2", "tau", "input2"], "other"),
+    **{"axis": "dim", "keepdims": "keepdim"},
 }
 
 

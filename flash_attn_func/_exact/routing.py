@@ -12,6 +12,7 @@ from torch import Tensor
 from .._torch_internals import forward_mode_active, innermost, is_dual, is_vmapped, transform_order
 from .._torch_internals.tracers import is_exporting
 from .call import Call, invoke, operands_among, results_of, with_leading
+from .nesting import refuse_third_derivative
 from .rules import FusedLayer
 from .table import Arguments, Layer
 
@@ -42,7 +43,10 @@ def call_exactly(
     keeps_no_rule = is_exporting() or torch.jit.is_tracing()
     is_left = (keeps_no_rule and not order) or (order in ("", "R") and not layer.is_deferred)
     if is_left or _needs_nothing(layer, order, is_recorded):
-        return invoke(function, arguments)
+        result = invoke(function, arguments)
+        if order == "R" and layer.misleads and not is_in_graph:
+            refuse_third_derivative(results_of(result)[0])
+        return result
 
     call = Call(layer, function, arguments)
     if not order or (order == "R" and layer.is_sound_in("R") and not keeps_no_rule):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._torch_internals.interception import BUILT_IN_NAMESPACES, with_globals
-from .table import LAYERS, Layer
+from .table import LAYERS, Layer, is_product
 
 # By these, a Python function of torch's hands its call to a mode.
 _DISPATCH_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -41,6 +41,12 @@ def _hardsigmoid_in_place(input: Tensor) -> Tensor:
     return input.copy_(F.hardsigmoid(input.clone()))
 
 
+def _scatter_reduce_in_place(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not is_product(dict([*enumerate(args, 1), *kwargs.items()])):
+        return NotImplemented
+    return input.copy_(input.clone().scatter_reduce(*args, **kwargs))
+
+
 _OPERATORS = {name for layer in LAYERS for name in layer.operators.split()}
 
 ENTRIES_OF: dict[Callable[..., Any], list[Layer]] = {
@@ -48,8 +54,10 @@ ENTRIES_OF: dict[Callable[..., Any], list[Layer]] = {
     for name in sorted(_OPERATORS)
     for function in _built_in(name)
 }
-# Functions that call a layer out of a mode's sight, each with one that calls it in sight.
+# Functions that call a layer out of a mode's sight, each with one that calls it in sight,
+# or that returns NotImplemented for a call that needs nothing.
 REWRITTEN: dict[Callable[..., Any], Callable[..., Any]] = {
     **_python_callers({name.removeprefix("linalg_") for name in _OPERATORS}),
     **dict.fromkeys(_built_in("hardsigmoid_"), _hardsigmoid_in_place),
+    **dict.fromkeys(_built_in("scatter_reduce_"), _scatter_reduce_in_place),
 }

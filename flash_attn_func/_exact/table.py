@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .formulas import activations, distances, losses, matrices, norms, sampling
+from .formulas import activations, distances, losses, matrices, norms, sampling, scattering, spectra
 
 Arguments = dict[int | str, Any]  # of a call, by position or by keyword
 
@@ -64,10 +64,15 @@ def _has_a_plain_gradient(arguments: Arguments) -> bool:
     return not (_given(arguments, 3, "scale_grad_by_freq") or _given(arguments, 5, "sparse"))
 
 
+def is_product(arguments: Arguments) -> bool:
+    return _given(arguments, 4, "reduce") == "prod"
+
+
 # A norm's second derivatives over reverse mode look right, but not if vmap runs the backward pass.
 _FIRST = "[FDR]|LR"
 _UP_TO_SECOND = "[FDRL]?[FDR]"
 _ALL_BUT_REVERSE_OVER_DUAL = "[DL]?[FR]*"
+_REVERSE = "L?R*"
 _RUNNING = (3, 4, "running_mean", "running_var")
 
 _LAYER_NORMS = "layer_norm native_layer_norm"
@@ -105,6 +110,14 @@ LAYERS = (
     Layer("logdet", matrices.logdet),
     Layer("linalg_solve linalg_solve_ex", matrices.solve),
     Layer("linalg_tensorsolve", matrices.tensorsolve),
+    Layer("triangular_solve", matrices.triangular_solve, _REVERSE, results=2),
+    Layer("cholesky_inverse", matrices.cholesky_inverse, _REVERSE),
+    Layer("linalg_householder_product orgqr", matrices.householder_product, _REVERSE),
+    Layer("linalg_eig", spectra.eig, _REVERSE, results=2),
+    Layer("linalg_eigvals", spectra.eigvals, _REVERSE),
+    Layer("linalg_eigh", spectra.eigh, _REVERSE, results=2),
+    Layer("linalg_eigvalsh", spectra.eigvalsh, _REVERSE),
+    Layer("scatter_reduce", scattering.scatter_product, "", is_product),
     Layer("silu", activations.silu, _ALL_BUT_REVERSE_OVER_DUAL),
     Layer("mish", activations.mish, _ALL_BUT_REVERSE_OVER_DUAL),
     Layer("glu", activations.glu),

@@ -1,6 +1,6 @@
 """What a `with` block sets for the calls inside it, and for their reruns in a checkpoint."""
 
-from .blocks import Block
+from .blocks import Block, drive
 from .modes import OurMode, run_inside, run_outside
 from .state import Settings, require_faithful_reruns, run_on, this_thread
 from .use_backend import use_backend
@@ -9,6 +9,7 @@ __all__ = [
     "Block",
     "OurMode",
     "Settings",
+    "drive",
     "require_faithful_reruns",
     "run_inside",
     "run_on",

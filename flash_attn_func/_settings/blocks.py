@@ -27,7 +27,8 @@ class _UninterruptibleExit:
     def __get__(self, block: Block | None, owner: object = None) -> Callable[..., None]:
         if block is None:
             return _exit
-        earlier, watch = this_thread.entries, []
+        earlier = this_thread.entries
+        watch: list[object] = []
 
         def exit_block(*arguments: Any) -> None:
             _exit(block, *arguments)
@@ -97,17 +98,21 @@ class Block:
 
     @types.coroutine
     def _stepwise(self, steps: Any, suspended: list[Entry]) -> Generator[Any, Any, Any]:
-        """Drive anything that has `send` and `throw`."""
-        resume, argument = steps.send, None
-        while True:
-            try:
-                value = run_with(self._changed, _step, suspended, resume, argument)
-            except StopIteration as stop:
-                return stop.value
-            try:
-                resume, argument = steps.send, (yield value)
-            except BaseException as error:
-                resume, argument = steps.throw, error
+        return (yield from drive(partial(run_with, self._changed, _step, suspended), steps))
+
+
+def drive(run: Callable[..., Any], steps: Any) -> Generator[Any, Any, Any]:
+    """Go through anything that has `send` and `throw`, by `run(method, argument)` for each step."""
+    resume, argument = steps.send, None
+    while True:
+        try:
+            value = run(resume, argument)
+        except StopIteration as stop:
+            return stop.value
+        try:
+            resume, argument = steps.send, (yield value)
+        except BaseException as error:
+            resume, argument = steps.throw, error
 
 
 def _step(suspended: list[Entry], resume: Callable[[Any], Any], argument: object) -> Any:

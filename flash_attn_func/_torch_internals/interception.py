@@ -105,8 +105,8 @@ def deferred_code_overrides(keep: Wrap, start_backward: Wrap) -> tuple[Override,
 
     def start_afresh(engine: Any) -> Any:
         """Pipeline schedules call the engine directly."""
-        wrapper = _Engine()
-        vars(wrapper)["run_backward"] = start_backward(engine.run_backward)
+        wrapper: Any = _Engine()
+        wrapper.run_backward = start_backward(engine.run_backward)
         return wrapper
 
     def keep_hook(register: Callable[..., Any]) -> Callable[..., Any]:

@@ -26,6 +26,15 @@ def square(x):
     return 0.3 * x[..., :4] + 2 * F.one_hot(order).to(x.dtype)
 
 
+def triangle(x):
+    return 0.3 * x[..., :4].tril() + 2 * torch.eye(4, dtype=x.dtype)
+
+
+def spread(x):
+    """With eigenvalues far apart."""
+    return 0.2 * x[0, :3, :3] + torch.diag(torch.arange(3, dtype=x.dtype))
+
+
 def as_complex(x):
     return torch.complex(x, x.flip(-1).sin())
 
@@ -156,6 +165,30 @@ IN_THE_TABLE = {
         lambda x: linalg.tensorsolve(square(x)[0].view(2, 2, 4), x[1, :2, :2]),
         lambda x: linalg.tensorsolve(square(x)[0].view(4, 2, 2), x[1, :2, :2], dims=(0,)),
     ],
+    "triangular_solve": [
+        lambda x: torch.triangular_solve(x, triangle(x), upper=False),
+        lambda x: x.triangular_solve(square(x)[0], transpose=True, unitriangular=True).solution,
+    ],
+    "cholesky_inverse": [
+        lambda x: torch.cholesky_inverse(triangle(x)),
+        lambda x: triangle(x).mT.cholesky_inverse(upper=True),
+    ],
+    "linalg_householder_product": [
+        lambda x: linalg.householder_product(0.5 * x.mT, 0.3 * x[..., 0]),
+        lambda x: (0.5 * x[0].T).orgqr(input2=0.3 * x[1, 0, :2]),
+    ],
+    "linalg_eig": [lambda x: linalg.eig(spread(x)).eigenvectors.abs()],
+    "linalg_eigvals": [lambda x: linalg.eigvals(spread(x))],
+    "linalg_eigh": [
+        lambda x: linalg.eigh(spread(x) + spread(x).mT).eigenvectors.square(),
+        lambda x: linalg.eigh(spread(x) + spread(x).mT, UPLO="U").eigenvalues,
+    ],
+    "linalg_eigvalsh": [lambda x: linalg.eigvalsh(spread(x) + spread(x).mT)],
+    "scatter_reduce": [
+        lambda x: x.cos().scatter_reduce(2, INDICES.expand(2, 4, 6) // 2, x, "prod"),
+        lambda x: torch.scatter_reduce(x[0], 0, LABEL_SETS % 3, x[1], "prod", include_self=False),
+        lambda x: x[0, 0].clone().scatter_reduce_(0, INDICES, x[1, 0], reduce="prod"),
+    ],
     "silu": [F.silu],
     "mish": [nn.Mish()],
     "glu": [F.glu, nn.GLU(1)],
@@ -228,6 +261,7 @@ IN_THE_TABLE = {
 
 # torch 2.16 has put these right.
 MENDED_IN_2_16 = {"group_norm", "det", "slogdet", "logdet", "linalg_solve", "linalg_tensorsolve"}
+MENDED_IN_2_16 |= {"triangular_solve", "linalg_householder_product"}
 
 # What else transformers, diffusers, timm and torch.nn run that has a derivative rule of its own.
 SOUND = {

@@ -101,8 +101,8 @@ def test_first_order_keeps_torchs_bits(name, index, x):
                 inferred = results_of(layer, leaf)
             loss = loss_of(layer)(leaf)
             found = [inferred, loss, torch.autograd.grad(loss, leaf)]
-            # torch.func cannot run the first, and rounds the second differently from autograd.
-            if name not in ("ctc_loss", "det"):
+            # torch.func cannot run the first, and rounds the others differently from autograd.
+            if name not in ("ctc_loss", "det", "scatter_reduce"):
                 found += [func.grad(loss_of(layer))(point) for point in (x, leaf)]
         return found
 
@@ -165,3 +165,18 @@ def test_derivatives_of_a_backward_pass_that_come_unannounced(name, x):
 
     expected = derivative(lambda x: loss(x)[0], "RRR", [direction] * 3)(x)
     assert_close(derivative(penalty, "AA", [direction] * 2)(x), expected)
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "batch_norm", "instance_norm"])
+def test_autograd_nested_in_a_lone_func_grad_is_right_or_raises(name, x):
+    loss = exact_derivatives(loss_of(IN_THE_TABLE[name][0]))
+    assert not wrong_orders(loss, x, ["RA"])
+    with pytest.raises(NotImplementedError, match="third derivative"):
+        wrong_orders(loss, x, ["RAA"])
+
+
+def test_equal_eigenvalues_keep_their_value_and_first_derivative():
+    identity = torch.eye(3, dtype=torch.float64)
+    with exact_derivatives():
+        values, tangent = func.jvp(torch.linalg.eigvalsh, (identity,), (identity + 1,))
+    assert_close((values, tangent.sum()), (identity.sum(0), (identity + 1).trace()))

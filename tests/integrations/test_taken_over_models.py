@@ -8,6 +8,7 @@ import pickle
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import MethodType
 
 import pytest
 import torch
@@ -171,6 +172,32 @@ def test_another_method_is_copied_with_its_module_in_any_order(duplicate):
     model = exact_derivatives(Part())
     encode, twin = duplicate([model.encode, replace_sdpa(model)])
     assert encode._owner() is twin
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="forward must be a function for Dynamo")
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_so_is_forward(duplicate, x):
+    model = exact_derivatives(Part().double())
+    forward, twin = duplicate([model.forward, replace_sdpa(model)])
+    forward(x).sin().sum().backward()
+    assert model.linear.weight.grad is None
+    assert twin.linear.weight.grad is not None
+    assert_taken_over(MethodType(twin.forward.__func__, twin), x)
+
+
+def test_a_shallow_copy_of_a_graph_module(x):
+    assert_taken_over(copy.copy(replace_sdpa(torch.fx.symbolic_trace(Runs(attend)))), x)
+
+
+def test_a_generator_is_covered_for_each_of_its_steps(x):
+    class Sampler(nn.Module):
+        def steps(self, x):
+            yield attend(x)
+            yield attend(x)
+
+    model = replace_sdpa(Sampler())
+    assert_taken_over(lambda x: sum(model.steps(x)), x)
+    assert not any(uses_ours(attend, x) for _ in model.steps(x))
 
 
 def test_a_module_that_takes_the_dict_of_another_runs_itself(x):
@@ -373,6 +400,7 @@ def compiled_code(function, *args, **options):
 
 COMPILED = {
     "the model": lambda model: model,
+    "its forward": lambda model: model.forward,
     "a function around it": lambda model: lambda x: model(x.sin()),
     "a checkpoint around it": lambda model: (
         lambda x: checkpoint(model, x.sin(), use_reentrant=False)

@@ -440,3 +440,13 @@ def test_pretrained_derivatives(smollm, derivative):
     # The first layer's derivatives pass through the attention of all thirty.
     parameters = {k: p for k, p in parameters_of(model).items() if "layers.0.self_attn" in k}
     assert_matches(*under_both(model, lambda: derivative(model, parameters, inputs)), 1e-3)
+
+
+@pytest.mark.parametrize("switched_back", [False, True])
+def test_a_model_that_does_not_ask_for_us_gets_nothing(switched_back):
+    ours, model = model_pair("gpt2")
+    if switched_back:
+        (model := ours).set_attn_implementation("eager")
+    for module in model.modules():
+        values = [*vars(module).values(), *module._forward_pre_hooks.values()]
+        assert not [x for x in values if "flash_attn_func" in str(getattr(x, "__module__", ""))]

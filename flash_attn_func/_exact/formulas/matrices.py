@@ -50,3 +50,32 @@ def tensorsolve(input: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> 
     if dims is not None:
         input = input.movedim(tuple(dims), tuple(range(-len(dims), 0)))
     return solve(input.reshape(B.numel(), -1), B.flatten()).reshape(input.shape[B.dim() :])
+
+
+def triangular_solve(
+    input: Tensor,
+    A: Tensor,
+    upper: bool = True,
+    transpose: bool = False,
+    unitriangular: bool = False,
+) -> tuple[Tensor, Tensor]:
+    solution = torch.linalg.solve_triangular(
+        A.mT if transpose else A, input, upper=upper != transpose, unitriangular=unitriangular
+    )
+    return solution, A.expand(*solution.shape[:-2], -1, -1).clone()
+
+
+def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    identity = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)
+    inverse = torch.linalg.solve_triangular(input.mH if upper else input, identity, upper=False)
+    return inverse.mH @ inverse
+
+
+def householder_product(input: Tensor, other: Tensor) -> Tensor:
+    """`other` holds each reflection's tau."""
+    identity = torch.eye(*input.shape[-2:], dtype=input.dtype, device=input.device)
+    normals, product = input.tril(-1) + identity, identity.expand_as(input)
+    for i in reversed(range(other.shape[-1])):
+        normal = normals[..., i : i + 1]
+        product = product - other[..., i, None, None] * normal @ (normal.mH @ product)
+    return product

@@ -12,14 +12,15 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial, update_wrapper
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, Literal
 
+import torch
 from torch import nn
 from torch.fx import GraphModule
 
 from ..._torch_internals.modules import CALL, REPLICATE, remove_forward_pre_hook
-from .entering import LIBRARIES, for_instance
+from .entering import LIBRARIES, for_instance, own_code
 from .fast_path import leave_when_compiled
 from .model_modes import ModelLayers, ModelSdpa
 
@@ -28,6 +29,8 @@ Reasons = frozenset[Reason]
 
 _PLACE = "__reduce_ex__"  # of the attachment itself, where `copy` and `pickle` will call it
 _RENAMING = "_renaming_of_methods"
+# An older Dynamo cannot follow a method that is bound to another object than the module.
+_FORWARD_CAN_BE_BOUND = torch.__version__ >= "2.13"
 _NO_FORWARD = None, nn.Module.forward
 
 
@@ -84,10 +87,7 @@ def _function(module: nn.Module, name: str, reasons: Reasons, hidden: Any) -> Ca
 
 
 class _Method:
-    """Unlike a function, this is copied and pickled with its module, wherever it is stored.
-
-    `forward` cannot be one, or Dynamo would compile each of a model's blocks anew.
-    """
+    """Unlike a function, this is copied and pickled with its module, wherever it is stored."""
 
     def __init__(self, module: nn.Module, name: str, reasons: Reasons, hidden: Any) -> None:
         self._owner, self._recipe = weakref.ref(module), (name, reasons, hidden)
@@ -101,6 +101,35 @@ class _Method:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Method, (self._owner(), *self._recipe)
 
+    @property
+    def forward(self) -> MethodType:
+        """The same as a bound method, or Dynamo would compile each of a model's blocks anew."""
+
+        owner, function = self._owner, self._function
+
+        def forward(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not isinstance(method, nn.Module):
+                return method._function(*args, **kwargs)
+            if method is owner():  # accelerate binds `__func__` to the model
+                return function(*args, **kwargs)
+            return type(method).forward(method, *args, **kwargs)
+
+        given = inspect.signature(self._function)
+        first = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+        forward.__code__ = own_code(forward.__code__, f"bound_{self.__code__.co_name}")
+        forward.__doc__, vars(forward)["stands_for_a_method"] = self.__doc__, True
+        vars(forward)["__signature__"] = given.replace(
+            parameters=[first, *given.parameters.values()]
+        )
+        return MethodType(forward, self)
+
+
+def _stand_in(module: nn.Module, name: str, reasons: Reasons, hidden: Any) -> Callable[..., Any]:
+    if name == CALL or (name == "forward" and not _FORWARD_CAN_BE_BOUND):
+        return _function(module, name, reasons, hidden)
+    method = _Method(module, name, reasons, hidden)
+    return method.forward if name == "forward" else method
+
 
 class _Attachment:
     """One module's functions. It sees to it that any copy of the module gets its own."""
@@ -110,12 +139,13 @@ class _Attachment:
         self.reasons, self._hidden = reasons, hidden
         self._owner: Callable[[], Any] = weakref.ref(module)
         self.functions: dict[str, Callable[..., Any]] = {
-            name: (_function if name in (CALL, "forward") else _Method)(module, name, reasons, own)
-            for name, own in hidden.items()
+            name: _stand_in(module, name, reasons, own) for name, own in hidden.items()
         }
         # nn.DataParallel and torch.fx make their copies in ways of their own.
         for name in [REPLICATE, "__deepcopy__"] if isinstance(module, GraphModule) else [REPLICATE]:
             self.functions[name] = _attaching(self._owner, name, reasons)
+        if isinstance(module, GraphModule):  # each has a class of its own, where `copy` looks
+            type(module).__copy__ = _copy_graph_module  # type: ignore[method-assign,assignment]
 
     def take_off(self, attributes: dict[str, Any]) -> None:
         attributes.pop(_RENAMING, None)
@@ -171,6 +201,11 @@ class _Renaming:
 
 def _recreate(create: Callable[..., Any], arguments: Any, reasons: Reasons) -> nn.Module:
     return _set_attributes(create(*arguments), reasons)
+
+
+def _copy_graph_module(module: GraphModule) -> nn.Module:
+    twin = super(type(module), module).__copy__()  # type: ignore[misc]
+    return _set_attributes(twin, reasons_of(module))
 
 
 def _attaching(owner: Callable[[], Any], name: str, reasons: Reasons) -> Callable[..., Any]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import cache, partial
-from inspect import getattr_static, isfunction, signature
+from inspect import getattr_static, isfunction, isgenerator, signature
 from itertools import chain
 from types import CodeType, MethodType
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._functions.sdpa_subclasses import warn_of_nested
-from ..._settings import run_inside, run_outside
+from ..._settings import drive, run_inside, run_outside
 from ..._torch_internals import forward_mode_active, transforms_active
 from ..._torch_internals.dynamo import refuses_double_backward
 from ..._torch_internals.interception import without_function_modes
@@ -64,9 +64,9 @@ def for_instance(
         bound = args if is_bound else (instance, *args)
         if not is_traced:
             method = getattr(type(instance), name) if hidden is None else hidden
-            return _runner(entered_mode, is_passive, instance, args, kwargs)(
-                method, *bound, **kwargs
-            )
+            run = _runner(entered_mode, is_passive, instance, args, kwargs)
+            result = run(method, *bound, **kwargs)
+            return _stepwise(entered_mode, result) if isgenerator(result) else result
         # In this frame, as after a graph break Dynamo would compile a helper anew for each module.
         method = _method_in_graph(look_up, latest)
         if not _needs_entering_in_graph(entered_mode, is_passive):
@@ -75,7 +75,7 @@ def for_instance(
             return method(*bound, **kwargs)
 
     look_up()
-    enter.__code__ = _own_code(enter.__code__, f"{type(module).__name__}_{name}")
+    enter.__code__ = own_code(enter.__code__, f"{type(module).__name__}_{name}")
     enter.__name__, enter.__qualname__ = name, f"{type(module).__name__}.{name}"
     vars(enter)["stands_for_a_method"] = True
     if hidden is not None:
@@ -103,7 +103,7 @@ def for_class(kind: type[nn.Module], method: Callable[..., Any], mark: str) -> C
         with entered_mode():
             return method(self, *args, **kwargs)
 
-    enter.__code__ = _own_code(enter.__code__, f"{kind.__name__}_{CALL}")
+    enter.__code__ = own_code(enter.__code__, f"{kind.__name__}_{CALL}")
     enter.__name__ = CALL
     return enter
 
@@ -129,6 +129,12 @@ def _runner(
     return _run if mode.is_in_force() else partial(run_inside, mode())
 
 
+def _stepwise(
+    entered_mode: type[ModelMode], steps: Generator[Any, Any, Any]
+) -> Generator[Any, Any, Any]:
+    return (yield from drive(lambda *call: run_inside(entered_mode(), *call), steps))
+
+
 def _run(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return method(*args, **kwargs)
 
@@ -142,7 +148,7 @@ _run_without_layers = partial(run_outside, ModelLayers)
 
 
 @cache
-def _own_code(code: CodeType, name: str) -> CodeType:
+def own_code(code: CodeType, name: str) -> CodeType:
     """Dynamo keeps only a few graphs for each code object."""
     return code.replace(co_name=name)
 

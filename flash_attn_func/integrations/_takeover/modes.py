@@ -60,7 +60,8 @@ class ExactLayers(OurMode):
         if not _PLAIN_TYPES.issuperset(types) and _has_other_handler(args, kwargs):
             return NotImplemented
         if func in REWRITTEN:
-            return run_inside(self, REWRITTEN[func], *args, **kwargs)
+            result = run_inside(self, REWRITTEN[func], *args, **kwargs)
+            return func(*args, **kwargs) if result is NotImplemented else result
         if torch.is_grad_enabled():
             self.reach_reruns()
         return call_exactly(ENTRIES_OF[func], func, args, kwargs, self.is_in_graph)

@@ -31,7 +31,7 @@ def replace_sdpa(model: Any = None, *, undo: bool = False) -> Any:
     methods runs: in any thread, in a checkpoint's rerun, under DDP, FSDP2, `functional_call` and
     `torch.compile`, and in a copy or a pickle of the model. It changes neither the `state_dict`
     nor anything of torch's. A module that you add later is covered while the model calls it, and
-    so is a property, a generator or a `__call__` of its own.
+    so is the code in a property or in a `__call__` of its own. From outside, those need a block.
 
     `with replace_sdpa():` holds for whatever this thread runs in the block. Blocks nest, and end
     cleanly on an error. `@replace_sdpa()` decorates a function, a generator or a coroutine.

@@ -50,7 +50,8 @@ def _hand_down(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     kwargs = dict(kwargs)
     _, outer = kwargs.pop(_KEYWORD, (None, None))
-    positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
+    positions: Any = kwargs.get("position_ids")
+    mask = kwargs.get("attention_mask")
     is_understood = len(args) <= 1 and (positions is None or _is_a_table(positions))
     if not (is_understood and _takes_positions(type(model))):  # its forward may have been replaced
         return args, kwargs  # the layers judge by what reaches them
