@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from functools import reduce
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from .._interface.scalars import describe
 from .._problem import accumulation_dtype
+from .._torch_internals.transforms import shows_tangent, wrapped_layers
 from .fx import record_if_proxied
 
 
@@ -24,7 +24,7 @@ def merge_attention(
         lse = log(sum_i exp(lse_i))        out = sum_i exp(lse_i - lse) * out_i
 
     Compute each part with `return_lse=True`: the lse of `return_attn_probs=True` has no derivative,
-    and draws a warning. Give sinks to one part only, and use `q_offset` to place each part's keys
+    and is refused. Give sinks to one part only, and use `q_offset` to place each part's keys
     for `causal`, windows and ALiBi. Sums are taken in float32 or wider. In a running merge, keep
     the total in float32 so that it is rounded once. The `distributed` module exports this too.
 
@@ -100,11 +100,17 @@ def _check_parts(outs: tuple[Tensor, ...], lses: tuple[Tensor, ...]) -> None:
                     f"{name}[{i}] must have shape {expected} on {device} to match outs[0], "
                     f"got {tuple(part.shape)} on {part.device}"
                 )
-    if len(outs) > 1 and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        for i, (out, lse) in enumerate(zip(outs, lses, strict=True)):
-            if out.requires_grad and not lse.requires_grad:
-                warnings.warn(
-                    f"outs[{i}] requires grad but lses[{i}] does not, so gradients in q and k will "
-                    "be wrong. Use return_lse=True: the lse of return_attn_probs is detached.",
-                    stacklevel=3,
-                )
+    for i, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+        if len(outs) > 1 and _has_derivative(out) and not _has_derivative(lse):
+            raise ValueError(
+                f"outs[{i}] has a derivative but lses[{i}] has none, so those in q and k would be "
+                "wrong. Use return_lse=True, as the lse of return_attn_probs is detached. If this "
+                "lse is meant to be constant, add 0 * out.sum() to it"
+            )
+
+
+def _has_derivative(tensor: Tensor) -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.is_grad_enabled() and tensor.requires_grad
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in wrapped_layers(tensor))
+    return is_recorded or shows_tangent(tensor)

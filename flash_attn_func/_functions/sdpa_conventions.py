@@ -9,7 +9,6 @@ float mask    kept, unless autocast copies it    not kept
 
 from __future__ import annotations
 
-from functools import cmp_to_key
 from operator import ge
 
 import torch
@@ -91,6 +90,6 @@ def _descend(*strides: int) -> bool:
 
 def laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     strides = torch.empty_like(query).stride()
-    outer_first = cmp_to_key(lambda a, b: -1 if is_known(strides[a] > strides[b]) else 0)
-    order = [*sorted(range(3), key=outer_first), 3]
+    outside = [sum(is_known(other > own) for other in strides[:3]) for own in strides[:3]]
+    order = [*sorted(range(3), key=outside.__getitem__), 3]
     return out.permute(order).contiguous().movedim((0, 1, 2, 3), order)

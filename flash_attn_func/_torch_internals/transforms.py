@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
@@ -165,6 +166,16 @@ def is_dual(tensor: Tensor) -> bool:
         return False
     with outside_transforms(), unrecorded():  # vmap over a graph would fail on this question
         return _unpack_dual(innermost(tensor), 0)[1] is not None
+
+
+def shows_tangent(tensor: Tensor) -> bool:
+    """Unlike `may_carry_tangent`, it is never true of a tensor without one."""
+    if not may_carry_tangent(tensor):
+        return False
+    if is_dual(tensor):
+        return True
+    layers = (x for x in wrapped_layers(tensor) if _CAN_UNWRAP and not _is_batched(x))
+    return any(_unpack_dual(layer, 0)[1] is not None for layer in islice(layers, 1))
 
 
 def may_carry_tangent(tensor: Tensor) -> bool:

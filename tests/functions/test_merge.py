@@ -165,10 +165,26 @@ def test_is_one_node_to_fx():
     assert_all_accurate(traced(*tensors), two_parts(*tensors))
 
 
-def test_warns_of_a_detached_lse():
+def test_a_detached_lse_is_refused_wherever_a_derivative_would_be_wrong():
     q, k, v = make_qkv()
-    with pytest.warns(UserWarning, match="return_lse=True"):
-        fa.merge_attention(*parts(q.requires_grad_(), k, v, return_attn_probs=True))
+
+    def merged(q, merge=fa.merge_attention):
+        return merge(*parts(q, k, v, return_attn_probs=True))[0].sum()
+
+    compiled = torch.compile(fa.merge_attention, backend="eager")
+    for differentiate in (
+        lambda: merged(q.clone().requires_grad_()),
+        lambda: merged(q.clone().requires_grad_(), compiled),
+        lambda: torch.func.jvp(merged, (q,), (q,)),
+        lambda: torch.func.jvp(torch.func.vmap(merged), (q[None],), (q[None],)),
+        lambda: torch.func.jacfwd(merged)(q),
+        lambda: torch.func.grad(lambda qs: torch.func.vmap(merged)(qs).sum())(q[None]),
+    ):
+        with pytest.raises(ValueError, match="return_lse=True"):
+            differentiate()
+    with torch.no_grad():
+        expected = fa.merge_attention(*parts(q, k, v))[0].sum()
+        assert_all_accurate([merged(q.requires_grad_())], [expected])
 
 
 OUT, LSE = torch.zeros(1, 3, 2, 4), torch.zeros(1, 2, 3)
