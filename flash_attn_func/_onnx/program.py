@@ -79,6 +79,8 @@ def _number(value: float | Tensor, dtype: torch.dtype, device: torch.device) -> 
     """Of shape (1,), since the TorchScript exporter takes a 0-d tensor's dtype for negotiable."""
     if isinstance(value, Tensor):
         return value.to(device, dtype).reshape(1)
+    if dtype is torch.float64 and not torch.jit.is_tracing():  # export would round a fill value
+        return torch.tensor([value], dtype=dtype, device=device)
     # torch.full refuses a number that its dtype rounds to infinity, and jit.trace refuses a bool.
     wide = torch.float64 if dtype.is_floating_point else torch.int64
     number = int(value) if isinstance(value, bool) else value
@@ -146,8 +148,8 @@ _RESPELLED: dict[str, Callable[..., Tensor]] = {
     "exp2": lambda x: torch.pow(_number(2.0, x.dtype, x.device), x),
     "expm1": _expm1,
     "log1p": _log1p,
-    "log2": lambda x: x.log() / math.log(2),
-    "log10": lambda x: x.log() / math.log(10),
+    "log2": lambda x: x.log() / _number(math.log(2), x.dtype, x.device),
+    "log10": lambda x: x.log() / _number(math.log(10), x.dtype, x.device),
     "times": lambda a, b: torch.where((a == 0) | (b == 0), 0.0, a * b),
     "floor_divide": _floor_divide,
     "integer_power": _integer_power,

@@ -28,7 +28,7 @@ FAULT = "score_mod or mask_mod indexes a captured tensor out of range, or divide
 
 class LoadGradient(NamedTuple):
     load: int  # the place of the load, whose operands say where the gradient goes
-    factor: Jet
+    factor: Jet  # of the load's kind
 
 
 class Stage(NamedTuple):
@@ -117,8 +117,8 @@ def derive_stage(
     return Stage(nodes, visible_place, place_of(fault), scores, slope, tuple(gradients))
 
 
-def _tangents(values: Sequence[Value], of_source: Callable[[Node], Value]) -> list[Value]:
-    """Forward mode, given the tangent of each score and load."""
+def _tangents(values: Sequence[Value], seed: Callable[[Node], Value | None]) -> list[Value]:
+    """Forward mode. `seed` gives a node's tangent, or None to derive it from its operands'."""
     if not values:
         return []
     graph = values[0].graph
@@ -126,9 +126,11 @@ def _tangents(values: Sequence[Value], of_source: Callable[[Node], Value]) -> li
     for place in needed(graph.nodes, [value.place for value in values]):
         node = graph.nodes[place]
         tangents[place] = graph.literal(0.0, node.kind)
-        if node.kind in FLOATING and node.op in ("score", "load"):
-            tangents[place] = of_source(node)
-        elif node.kind in FLOATING and node.op in OPERATIONS:
+        if node.kind not in FLOATING:
+            continue
+        if (seeded := seed(node)) is not None:
+            tangents[place] = seeded
+        elif node.op in OPERATIONS:
             rule, given = OPERATIONS[node.op].tangent, [tangents[x] for x in node.operands]
             if rule is not None and not all(tangent.is_literal(0) for tangent in given):
                 tangents[place] = rule(Value(graph, place), *graph.operands(node), *given)
@@ -136,7 +138,24 @@ def _tangents(values: Sequence[Value], of_source: Callable[[Node], Value]) -> li
 
 
 def _partial(value: Value, source: Node) -> Value:
-    return _tangents([value], lambda node: value.graph.literal(node == source, node.kind))[0]
+    """It has the source's kind."""
+    graph = value.graph
+
+    def seed(node: Node) -> Value | None:
+        if node == source or (source.kind, node.kind) == ("double", "float"):
+            return graph.literal(node == source, node.kind)
+        return None
+
+    if source.kind == value.kind:
+        return _tangents([value], seed)[0]
+    # A float may not hold the slope in a double. So split each path where it first meets a float.
+    total = graph.literal(0.0, "double")
+    for node in [graph.nodes[place] for place in needed(graph.nodes, [value.place])]:
+        if node.op == "to_float" and (wide := graph.operands(node)[0]).kind == "double":
+            before = _partial(wide, source)
+            if not before.is_literal(0):
+                total += apply("times", before, apply("to_double", _partial(value, node)))
+    return total
 
 
 def _jets(
@@ -146,7 +165,9 @@ def _jets(
     by_term = [values]
     while (bit := len(by_term)) < terms:
 
-        def next_term(source: Node, bit: int = bit) -> Value:
+        def next_term(source: Node, bit: int = bit) -> Value | None:
+            if source.op not in ("score", "load"):
+                return None
             *tensor, term = source.constants
             constants = (*tensor, term + bit)
             if source.op == "load" and constants not in moving:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import flash_attn_func as fa
 from flash_attn_func._onnx.program import meaning
 from flash_attn_func._program import OPERATIONS
 from flash_attn_func._program.graph import result_kind
@@ -92,3 +93,21 @@ def test_every_operation(exporter):
         except AssertionError as error:
             wrong[op, kinds] = str(error)
     assert not wrong, list(wrong)
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_numbers_beside_float64_keep_their_digits(exporter):
+    times = 1.7e9 + 5 * torch.arange(8, dtype=torch.float64)
+
+    def attend(tensors):
+        q, times = tensors["q"], tensors["times"]
+        return [
+            fa.flash_attn_func(
+                *(q, q, q),
+                score_mod=lambda score, b, h, i, j: score + (times[j] * 0.1).sin(),
+                mask_mod=lambda b, h, i, j: times[j] <= 1.7e9 + 17.5,
+            )
+        ]
+
+    tensors = {"q": torch.randn(1, 8, 1, 4), "times": times}
+    assert_close(list(exported(exporter, attend, tensors)(tensors)), attend(tensors))

@@ -42,6 +42,30 @@ def test_derivatives_in_captures_of_each_dtype(backend):
     dtypes.assert_derivatives_in_captures_of_each_dtype(backend)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_gradient_beyond_float32(backend):
+    dtypes.assert_a_gradient_beyond_float32(backend)
+
+
+def test_a_float64_tensor_with_no_axis_leaves_the_score_in_float32():
+    cap = torch.tensor(20.0, dtype=torch.float64)
+    request = dense_request(*qkv(dtype=torch.float32), score_mod=lambda s, *_: (s / cap).tanh())
+    assert "double" not in request.problem.options.program
+
+
+def test_only_small_tensors_are_stacked_also_under_autocast():
+    first, second = (torch.ones(6).expand(4, 6, 6) for _ in range(2))
+    gains = torch.ones(40, dtype=torch.float16)
+
+    def score_mod(score, b, h, i, j):
+        return sum(score * gain for gain in gains) + first[h, i, j] * second[h, i, j]
+
+    with torch.autocast("cpu"):
+        problem = dense_request(*qkv(dtype=torch.float32), score_mod=score_mod).problem
+    stored = [x.untyped_storage().nbytes() for x in problem.inputs[0].captured.values()]
+    assert sorted(stored) == [6 * 4, 6 * 4, 40 * 4]
+
+
 @pytest.mark.parametrize("module", [fa, fa.reference])
 def test_a_number_that_scales_a_half_type_is_not_rounded_first(module):
     q, hidden = torch.zeros(1, 2, 1, 1), torch.tensor([0, 1e-3]).half()

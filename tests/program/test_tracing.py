@@ -136,7 +136,7 @@ def test_a_compiled_helper_is_refused_and_stays_compiled(fullgraph):
 
     helper = torch.compile(lambda x: (2 * x).tanh(), backend=counting, fullgraph=fullgraph)
     for _ in range(2):
-        with pytest.raises(Exception, match="a separately compiled function"):
+        with pytest.raises(ValueError, match="a separately compiled function"):
             fa.flash_attn_func(*qkv(), score_mod=lambda score, *_: helper(score))
         helper(torch.ones(()))
     assert len(graphs) == 1
@@ -184,6 +184,7 @@ ACTIVATION = torch.nn.LeakyReLU(0.2)
         (lambda s, b, h, i, j: s + opaque(s), False),
         (lambda s, b, h, i, j: ACTIVATION(s) + EMBEDDING(h)[j], True),
         (with_a_changing_tensor, True),
+        (lambda s, b, h, i, j: torch.where(41 / (j + 40) >= 1, s, -s), True),
     ],
 )
 def test_compiled_functions_as_people_write_them(score_mod, fullgraph):

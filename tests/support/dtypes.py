@@ -55,6 +55,7 @@ _OF_TWO = [
 _WITH_A_NUMBER = [
     *(operator.add, operator.sub, operator.mul, operator.gt, operator.ge, operator.ne),
     lambda x, number: number - x,
+    lambda x, number: number / x,
     lambda x, number: x.clamp(max=number),
     lambda x, number: torch.where(x > 0, x, number),
 ]
@@ -127,11 +128,14 @@ def assert_torchs_values(drawn, backend, dtype=torch.float32, device="cpu"):
 
 _TIMES = 1.7e9 + 5 * torch.arange(100, dtype=torch.float64)
 _GATES = torch.tensor([0.1, 0.1, 0.1, 0.3, 0.3, 0.05] + [0.0] * 94, dtype=torch.bfloat16)
+_THRESHOLD = _GATES[0].double() - 1e-12
 _HALVES = torch.arange(2000, 2100).half()
 MASKS = {
     "float64 timestamps": lambda t, i, j: t(_TIMES)[j] <= t(_TIMES)[i],
     "a float64 number": lambda t, i, j: t(_TIMES)[j] - 1.7e9 - 0.5 < 5 * i.double(),
     "a bfloat16 threshold": lambda t, i, j: t(_GATES)[j] > 0.1,
+    "a tensor for a threshold": lambda t, i, j: t(_GATES).float()[j] > t(_THRESHOLD),
+    "a number over a tensor": lambda t, i, j: 41 / (j + 1) >= 1,
     "float16 sums": lambda t, i, j: t(_HALVES)[j] + 1 == t(_HALVES)[i],
     "positions in bfloat16": lambda t, i, j: (j + 300).bfloat16() == (i + 300).bfloat16(),
     "powers past 64 bits": lambda t, i, j: (5 & 2**j) != 0,
@@ -179,3 +183,23 @@ def assert_derivatives_in_captures_of_each_dtype(backend, device="cpu"):
         # The reference sums a half table's gradient in that type.
         error = 1e-4 if ours.itemsize > 2 else 4 * torch.finfo(ours.dtype).eps
         assert_close(ours, plain, rtol=0, atol=error * float(plain.abs().max()))
+
+
+def assert_a_gradient_beyond_float32(backend, device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = torch.randn(3, 1, 12, 2, 16, generator=generator).to(device)
+    logs = torch.randn(12, generator=generator, dtype=torch.float64).to(device)
+
+    def curvature(module):
+        def loss(logs):
+            tiny, huge = (logs - 100).exp(), logs * 1e50
+
+            def score_mod(score, b, h, i, j):
+                return (score + (tiny[j] / tiny[i]).log()).float().sin() + huge[j] / 1e50
+
+            return module.flash_attn_func(q, k, v, score_mod=score_mod).square().sum()
+
+        return func.jvp(func.grad(loss), (logs,), (logs.cos(),))
+
+    with fa.use_backend(backend):
+        assert_close(curvature(fa), curvature(fa.reference), rtol=1e-4, atol=1e-4)

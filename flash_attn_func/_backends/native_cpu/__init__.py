@@ -72,8 +72,11 @@ def _variant(problem: Problem) -> Variant:
 
 
 def _program(problem: Problem) -> Variant:
-    captured = problem.inputs[0].captured or {}
-    dtypes = tuple([(captured_position(name), x.dtype) for name, x in captured.items()])
+    dtypes = tuple(
+        (captured_position(name), term, tensor.dtype)
+        for term, inputs in enumerate(problem.inputs)
+        for name, tensor in (inputs.captured or {}).items()
+    )
     return _variant(problem)._replace(program=source_of(stage_of(problem), dtypes))
 
 

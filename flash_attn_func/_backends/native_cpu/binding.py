@@ -196,7 +196,7 @@ def _check_captured(problem: Problem) -> None:
             if (
                 value is None
                 or not len(batch) <= x.dim() <= len(batch) + MOST_AXES
-                or (x.dtype, x.shape[len(batch) :]) != (value.dtype, value.shape[len(batch) :])
+                or x.shape[len(batch) :] != value.shape[len(batch) :]
                 or any(own == 0 or full % own for own, full in zip(rows, batch, strict=True))
             ):
                 raise _error(_BAD_OPERANDS, problem)

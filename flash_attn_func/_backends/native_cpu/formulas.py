@@ -63,8 +63,8 @@ _EXPRESSIONS = {
     "weight": "pairs.weight()",
     "size": "at.tensors[{0}][0].size({1})",
     "offset": _TENSOR + ".offset({2}, {operands})",
-    "element": _TENSOR + ".elements<{scalar}, Stored{0}>({operands})",
-    "box": "at.scanner->extremes<{scalar}, Stored{0}>(" + _BOX + ", at.scan_limit)",
+    "element": _TENSOR + ".elements<{scalar}, Stored{0}_{1}>({operands})",
+    "box": "at.scanner->extremes<{scalar}, Stored{0}_{1}>(" + _BOX + ", at.scan_limit)",
 }
 _STATEMENTS = {
     "return": "return {values};",
@@ -79,8 +79,8 @@ _STATEMENTS = {
 
 
 @lru_cache(maxsize=256)
-def source_of(stage: Stage, dtypes: tuple[tuple[int, torch.dtype], ...]) -> str:
-    """`dtypes` has the position and the dtype of each captured tensor."""
+def source_of(stage: Stage, dtypes: tuple[tuple[int, int, torch.dtype], ...]) -> str:
+    """`dtypes` has the position, the term and the dtype of each captured tensor or tangent."""
     routines = Routines(stage)
     tensors = [int(node.constants[0]) for node in stage.nodes if node.op in ("load", "size")]
     constants = {
@@ -92,7 +92,7 @@ def source_of(stage: Stage, dtypes: tuple[tuple[int, torch.dtype], ...]) -> str:
         "bool KEEPS_SCORES": routines.reads("score", "pull_back"),
     }
     members = [f"  static constexpr {name} = {int(value)};" for name, value in constants.items()]
-    members += [f"  using Stored{tensor} = {_STORED[dtype]};" for tensor, dtype in dtypes]
+    members += [f"  using Stored{n}_{term} = {_STORED[dtype]};" for n, term, dtype in dtypes]
     for name, routine in routines.by_name.items():
         signature = _SIGNATURES.get(name, f"void {{}}({_AT})").format(name)
         members.append(f"\n  static ALWAYS_INLINE {signature} {{")

@@ -22,8 +22,6 @@ _ROWS_PER_ADDITION = 64  # to the gradient of a key
 
 
 def launch_pass(kernel: Kernel, program: Kernel | None, problem: Problem) -> Results:
-    if program is not None:
-        problem = _with_tangents_converted(problem)
     operands = operands_of(problem)
     tensors = [x for x in operands if x is not None]
     if any(map(Tensor.is_neg, tensors)):  # a sign that is not in memory
@@ -47,18 +45,6 @@ def launch_pass(kernel: Kernel, program: Kernel | None, problem: Problem) -> Res
         total = results[name].sum(0) if copies > 1 else results[name][0]
         results[name] = total.to(input_named(problem, name).dtype)
     return results
-
-
-def _with_tangents_converted(problem: Problem) -> Problem:
-    """A program reads all terms of a captured tensor in one dtype. A tangent may have another."""
-    values = problem.inputs[0].captured or {}
-    terms = [
-        x._replace(captured={name: t.to(values[name].dtype) for name, t in x.captured.items()})
-        if x.captured
-        else x
-        for x in problem.inputs
-    ]
-    return problem._replace(inputs=tuple(terms))
 
 
 def _new_results(problem: Problem, schedule: Schedule) -> Results:

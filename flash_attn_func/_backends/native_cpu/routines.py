@@ -134,8 +134,13 @@ class Routines:
     def _times_d_scores(self, factor: Jet, term: int) -> Value:
         """One term of dS * factor, which is zero at a pair without weight as dS is."""
         factors = [self._lower(x) for x in self._jet(factor)]
+
+        def times_d_score(part: int, other: Value) -> Value:
+            d_score = self.graph.leaf("d_score", "float", part)
+            return (apply("to_double", d_score) if other.kind == "double" else d_score) * other
+
         products = (
-            self.graph.leaf("d_score", "float", part) * factors[term ^ part]
+            times_d_score(part, factors[term ^ part])
             for part in range(term + 1)
             if part & term == part
         )

@@ -18,9 +18,7 @@ _STORED = frozenset().union(*STORED_DTYPES.values())
 
 def with_program(problem: Problem, recording: Recording) -> Problem:
     q, dtype = problem.q, accumulation_dtype(problem.q.dtype)
-    if len(recording.tensors) >= MOST_TENSORS:  # symbolic floats may add one
-        recording = recording.with_like_tensors_stacked()
-    recording = recording.with_symbolic_floats_captured(q.device)
+    recording = recording.with_symbolic_floats_captured(q.device).with_tensors_stacked_to_fit()
     translation = translate(recording.steps, recording.results, dtype, torch.get_default_dtype())
     if len(translation.tensors) > MOST_TENSORS:
         raise ValueError(

@@ -217,7 +217,6 @@ FORMULAS: dict[str, Formula] = {
     "rsub": lambda input, other, *, alpha=1: other - input * alpha,
     "mul": _binary("multiply"),
     "div": _div,
-    "rdiv": _reflected(_div),
     "neg": _unary("negate"),
     "positive": lambda input: input,
     "sign": _sign,

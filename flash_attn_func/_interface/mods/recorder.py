@@ -6,6 +6,7 @@ Dynamo traces this file, so it only logs, in plain tuples. `translation.py` does
 from __future__ import annotations
 
 import numbers
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from .vocabulary import Reference, Step, refusal
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _LOST_DERIVATIVE = "an autograd.Function or a no_grad block, whose derivative would be lost"
+_COMPILED_HELPER = "a separately compiled function, which could hide an autograd.Function"
 
 
 def recording_of(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
@@ -69,10 +71,7 @@ _record_uncompiled = never_compiled(_record)
 
 
 def _refuse_compiled_helper() -> None:
-    raise refusal(
-        "a separately compiled function, in which an autograd.Function would lose its derivative; "
-        "call it uncompiled"
-    )
+    raise refusal(_COMPILED_HELPER)
 
 
 def _was_marked_dirty(placeholder: Tensor) -> bool:
@@ -92,6 +91,7 @@ class _Recorder(TorchFunctionMode):
         self.floats: list[float] = []
         self.integers: list[Any] = []  # which may be symbolic
         self.traced: dict[Tensor, int] = {}  # the step that each placeholder stands for
+        self.scored: set[int] = set()  # the steps that depend on the score
         self.aliased: list[int] = []  # steps whose placeholders share their memory with another
         self.copied = 0  # the first tensors are copies, which no code can change
         self.modes = derivative_modes()
@@ -115,7 +115,12 @@ class _Recorder(TorchFunctionMode):
 
     def _recorded_call(self, function: Callable[..., Any], arguments: list[Tensor]) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            return run_inside(self, function, *arguments)
+            try:
+                return run_inside(self, function, *arguments)
+            except RuntimeError as error:  # Dynamo reports our refusal as a fault of its own
+                if _COMPILED_HELPER in str(error):
+                    raise refusal(_COMPILED_HELPER) from None
+                raise
         from ..._torch_internals.side_effects import allowing_side_effects
 
         # Dynamo counts entering a mode as a side effect, though leaving it undoes that.
@@ -154,12 +159,20 @@ class _Recorder(TorchFunctionMode):
             return self._embedding(*args, **kwargs)
         if name in vocabulary.CONVERSIONS_TO_OTHER and args[0] not in self.traced:
             return args[0].to(args[1].dtype)  # such as table.to(score)
+        if func is operator.truediv and not isinstance(args[0], Tensor):  # as Dynamo passes it
+            name, args = "rdiv", args[::-1]
+        if name == "rdiv":  # which torch rounds twice
+            name, args = "mul", (self._operation("reciprocal", args[:1], {}), args[1])
         return self._operation(name, args, kwargs)
 
     def _operation(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         vocabulary.require_known(name)
         is_in_place = vocabulary.writes(name, kwargs)
         name = name.removesuffix("_")
+        steps = [self.traced.get(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        is_scored = any(step in self.scored for step in steps)
+        if name in vocabulary.COMPARISONS or (is_scored and name not in vocabulary.CONVERSIONS):
+            args = self._with_scalars_as_numbers(args)
         dtype = vocabulary.result_dtype(name, args, kwargs)
         if name in vocabulary.MAY_RETURN_SELF and dtype is args[0].dtype and not kwargs.get("copy"):
             return args[0]
@@ -186,6 +199,22 @@ class _Recorder(TorchFunctionMode):
         self._placeholder(("to", args[0].dtype, (self._reference(result),), ()))
         self.traced[args[0]] = len(self.steps) - 1
         return args[0]
+
+    def _with_scalars_as_numbers(self, args: Sequence[Any]) -> list[Any]:
+        """Beside a tensor of all pairs, a captured one with no axis does not widen the dtype.
+
+        In other arithmetic on indices it does, as in FlexAttention.
+        """
+        dtypes = [x.dtype for x in args if isinstance(x, Tensor) and x in self.traced]
+        dtype = vocabulary.promoted(dtypes, False, False, torch.bool)
+
+        def yields(x: Any) -> bool:
+            if not isinstance(x, Tensor) or x in self.traced or x.dim() > 0:
+                return False
+            is_alike = x.dtype.is_floating_point == dtype.is_floating_point
+            return is_alike and x.dtype is not dtype and torch.bool not in (dtype, x.dtype)
+
+        return [x.to(dtype) if yields(x) else x for x in args]
 
     def _embedding(
         self,
@@ -240,6 +269,9 @@ class _Recorder(TorchFunctionMode):
         else:
             with unrecorded():
                 placeholder = torch.empty(shape, dtype=step[1], device="meta")
+        operands = (*step[2], *(reference for _, reference in step[3]))
+        if step[0] == "score" or any(x[0] == "step" and x[1] in self.scored for x in operands):
+            self.scored.add(len(self.steps))
         self.traced[placeholder] = len(self.steps)
         self.steps.append(step)
         return placeholder

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._program.program import MOST_AXES
+from ..._program.program import MOST_AXES, MOST_TENSORS
 from .vocabulary import Reference, Step
 
 
@@ -42,19 +42,24 @@ class Recording(NamedTuple):
         floats = [0.0 if n in symbolic else number for n, number in enumerate(self.floats)]
         return self._referring(moved)._replace(tensors=[*self.tensors, numbers], floats=floats)
 
-    def with_like_tensors_stacked(self) -> Recording:
+    def with_tensors_stacked_to_fit(self) -> Recording:
         """Each `w[n]` in a loop is a tensor of its own, and kernels take only so many."""
+        if (excess := len(self.tensors) - MOST_TENSORS) <= 0:
+            return self
         groups: dict[object, list[int]] = {}
         for position, x in enumerate(self.tensors):
             kind = (x.dtype, x.device, str(x.shape)) if x.dim() < MOST_AXES else position
             groups.setdefault(kind, []).append(position)
         tensors, moved = list(self.tensors), dict[Reference, Reference]()
-        for members in groups.values():
-            if len(members) > 1:
-                stack = torch.stack([self.tensors[position] for position in members])
+        # Stacking copies, so it starts with the tensors that are likely to be small.
+        for members in sorted(groups.values(), key=lambda members: tensors[members[0]].dim()):
+            if excess > 0 and len(members) > 1:
+                with torch.autocast("cpu", enabled=False):  # whose stack refuses some dtypes
+                    stack = torch.stack([tensors[position] for position in members])
                 for row, position in enumerate(members):
                     moved["tensor", position, stack.dtype] = "row", (len(tensors), row), stack.dtype
                 tensors.append(stack)
+                excess -= len(members) - 1
         return self._referring(moved)._replace(tensors=tensors)
 
     def _referring(self, moved: Mapping[Reference, Reference]) -> Recording:

@@ -25,7 +25,7 @@ _NEVER_ROUND = (
     *("floor", "ceil", "trunc", "round", "positive", *CONDITIONS, *vocabulary.LIKE_THE_FIRST),
 )
 # Beside a half type, torch takes their Python numbers in float32.
-_WIDEN_NUMBERS = ("mul", "div", "rdiv", "floor_divide", "lerp", "leaky_relu", "elu", "softplus")
+_WIDEN_NUMBERS = ("mul", "div", "floor_divide", "lerp", "leaky_relu", "elu", "softplus")
 _HALF_ROUNDINGS = {torch.float16: "round_to_float16", torch.bfloat16: "round_to_bfloat16"}
 
 

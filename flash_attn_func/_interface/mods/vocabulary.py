@@ -26,7 +26,7 @@ PROMOTED = (
     "bitwise_left_shift", "bitwise_right_shift", "rlshift", "rrshift",
 )  # fmt: skip
 FLOATING = (
-    "div", "rdiv", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10",
+    "div", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10",
     "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh",
     "acosh", "atanh", "erf", "sigmoid", "log_sigmoid", "softplus", "silu", "gelu", "elu",
     "leaky_relu", "hardtanh", "logaddexp", "hypot",

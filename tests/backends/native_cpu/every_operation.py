@@ -57,4 +57,5 @@ if __name__ == "__main__":
     text = _with_a_mask_and_a_score(errors_program()).text()
     stage = derive_stage(text, 1, frozenset(), frozenset({OPERANDS["float"], OPERANDS["double"]}))
     stored = "bool int8 bfloat16 float64 int64 float16 float32"
-    print(source_of(stage, tuple(enumerate(getattr(torch, name) for name in stored.split()))))
+    dtypes = tuple((n, 0, getattr(torch, name)) for n, name in enumerate(stored.split()))
+    print(source_of(stage, dtypes))

@@ -66,5 +66,7 @@ def test_a_tangent_in_another_dtype_than_its_table():
         return fa.flash_attn_func(*tensors, score_mod=lambda s, b, h, i, j: s + table[j])
 
     with fa.use_backend("native_cpu"):
-        tangents = [torch.func.jvp(attend, (table,), (t,))[1] for t in (table, table.double())]
-    torch.testing.assert_close(*tangents)
+        narrow = table.bfloat16()
+        found = torch.func.jvp(attend, (narrow,), (table,))
+        expected = torch.func.jvp(attend, (narrow.float(),), (table.double(),))
+    torch.testing.assert_close(found, expected)

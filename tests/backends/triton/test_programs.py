@@ -56,6 +56,7 @@ def test_a_mask_that_float32_would_get_wrong(name, device):
 
 def test_derivatives_in_captures_of_each_dtype(device):
     dtypes.assert_derivatives_in_captures_of_each_dtype("triton", device)
+    dtypes.assert_a_gradient_beyond_float32("triton", device)
 
 
 _DISTANCE = "-", "i", "j"

@@ -54,7 +54,8 @@ struct Place : Frame {
   // For a table in which a gradient gathers.
   ALWAYS_INLINE Doubles sum(Axis axis, int table) const { return get<double>(axis, table); }
   ALWAYS_INLINE void clear(Axis axis, int table) const { set<double>(axis, table, Doubles{}); }
-  BULKY void add(Axis axis, int table, Reals x) const {
+  template <class Floating>
+  BULKY void add(Axis axis, int table, Floating x) const {
     set<double>(axis, table, sum(axis, table) + converted<Doubles>(x));
   }
 };
