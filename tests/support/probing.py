@@ -30,6 +30,21 @@ def probing():
         yield caught
 
 
+@contextmanager
+def tf32():
+    """Allows TF32 on a GPU, and leaves the CPU's products alone."""
+    matmul = torch.backends.cuda.matmul
+    name, value = (
+        ("fp32_precision", "tf32") if hasattr(matmul, "fp32_precision") else ("allow_tf32", True)
+    )
+    before = getattr(matmul, name)
+    setattr(matmul, name, value)
+    try:
+        yield
+    finally:
+        setattr(matmul, name, before)
+
+
 def planted(module, name, fault):
     """Passes a simulated kernel's results through `fault`."""
     kernel = getattr(module, name)

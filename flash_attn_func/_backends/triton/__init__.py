@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from ..._problem import Problem, Results, features
 from ..._program import stage_of
@@ -42,6 +43,16 @@ def _run_triton(problem: Problem) -> Results:
     with torch.cuda.device_of(problem.q):
         results = launch_pass(problem)
     return results | {"dmask": dropout_mask(problem)} if problem.return_dmask else results
+
+
+def mend(
+    problem: Problem, results: Results, witness: Tensor | None, largest_forward_lse: float
+) -> Results:
+    """Another back end's forward or backward results, with the untrustworthy heads overwritten."""
+    from . import passes
+
+    with torch.cuda.device_of(problem.q):
+        return passes.mend_pass(problem, passes.Mending(results, witness), largest_forward_lse)
 
 
 BACKEND = Backend(

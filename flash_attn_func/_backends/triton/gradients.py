@@ -19,7 +19,7 @@ from .operands import (
     with_strides,
     without_padding,
 )
-from .outputs import find_softmax, find_tangent, read_direction
+from .outputs import Mending, Softmax, find_softmax, find_tangent, read_direction
 from .sweeps import Sweeps
 
 _DELTA_TILE = 4096  # elements
@@ -32,7 +32,7 @@ _NO_RESULTS: Arguments = {
 }
 
 
-def pull_back(problem: Problem) -> Results:
+def pull_back(problem: Problem, mending: Mending | None = None) -> Results:
     """The gradients, or their tangents. One that no term reaches is zero, and takes no sweep."""
     u, g, tg = Inputs(), Outputs(), problem.cotangents[-1]
     is_moving = problem.kind == "curvature" and not all_zero(problem.inputs[1])
@@ -48,7 +48,7 @@ def pull_back(problem: Problem) -> Results:
     if mask_form == "queries":
         swept.discard("mask")
 
-    results = _Pullback(Sweeps(problem), swept, u, g, tg, is_moving).run() if swept else {}
+    results = _Pullback(Sweeps(problem), swept, u, g, tg, is_moving, mending).run() if swept else {}
     if mask_form == "queries" and tg.lse is not None:
         results["mask"] = bias_gradients.gradient_by_query(problem, tg.lse)
     for name in problem.needs - results.keys():
@@ -61,15 +61,28 @@ class _Pullback:
     """A sweep by query, a sweep by key, and the statistics that both read."""
 
     def __init__(
-        self, sweeps: Sweeps, wanted: set[str], u: Inputs, g: Outputs, tg: Outputs, is_moving: bool
+        self,
+        sweeps: Sweeps,
+        wanted: set[str],
+        u: Inputs,
+        g: Outputs,
+        tg: Outputs,
+        is_moving: bool,
+        mending: Mending | None,
     ) -> None:
-        self._sweeps, self._wanted = sweeps, wanted
+        self._sweeps, self._wanted, self._mending = sweeps, wanted, mending
         self._name = "curvature" if is_moving else "backward"
         self._mask_form = bias_gradients.wanted_mask_form(sweeps.problem)
         self._u = read_direction(sweeps, u)
         self._g, self._tg = as_operand(g.out, sweeps.dtype), as_operand(tg.out, sweeps.dtype)
         self._dlse, self._t_dlse = in_float32(g.lse), in_float32(tg.lse)
-        self._gradients = sweeps.new_results(frozenset(wanted & {"q", "k", "v"}))
+        if mending is None:
+            self._gradients = sweeps.new_results(frozenset(wanted & {"q", "k", "v"}))
+        else:
+            given = mending.results
+            self._gradients = {
+                n: present(as_operand(given[n], sweeps.dtype).tensor) for n in wanted
+            }
         inputs = named(sweeps.problem.inputs[0])
         self._captured = {
             name: sweeps.zeros(*inputs[name].shape, dtype=torch.float64)
@@ -89,16 +102,16 @@ class _Pullback:
     def _statistics(self) -> Arguments:
         sweeps, u = self._sweeps, self._u
         through_scores = self._wanted != {"v"}
-        softmax = find_softmax(sweeps)
+        softmax = find_softmax(sweeps, self._mending)
         t_out, t_lse, delta, t_delta = ABSENT, None, None, None
         if u.moves_scores or (u.v is not ABSENT and through_scores):
             t_out, t_lse = find_tangent(sweeps, u, softmax)
         if through_scores:
-            t_delta = self._delta(self._t_dlse, self._tg, softmax.out, self._g, t_out)
-            delta = self._delta(self._dlse, self._g, softmax.out) if u.moves_scores else None
+            t_delta = self._delta(self._t_dlse, self._tg, softmax, self._g, t_out)
+            delta = self._delta(self._dlse, self._g, softmax) if u.moves_scores else None
         return {
-            "lse": softmax.lse,
-            "log2_total": softmax.log2_total,
+            **softmax.parts,
+            **softmax.suspects,
             "t_lse": t_lse if u.moves_scores else None,
             "delta": delta,
             "t_delta": t_delta,
@@ -108,7 +121,7 @@ class _Pullback:
         self,
         dlse: Tensor | None,
         tg: Operand,
-        out: Operand,
+        softmax: Softmax,
         g: Operand = ABSENT,
         t_out: Operand = ABSENT,
     ) -> Tensor:
@@ -116,7 +129,8 @@ class _Pullback:
         sweeps, width = self._sweeps, tile_width(self._sweeps.v_dim)
         rows = _DELTA_TILE // max(32, width)
         delta, tiles = sweeps.new_statistic(), -(-sweeps.queries // rows)
-        arguments = with_strides(g=g, out=out, tg=tg, t_out=t_out)
+        arguments = with_strides(g=g, tg=tg, t_out=t_out) | softmax.outputs | softmax.suspects
+        arguments.update(group=sweeps.heads // sweeps.kv_heads)
         arguments.update(dlse=dlse, delta=delta, heads=sweeps.heads, tokens=sweeps.queries)
         arguments.update(tiles=tiles, ROWS=rows, V_DIM=sweeps.v_dim, V_WIDTH=width)
         sweeps.run_small(kernels.row_deltas, sweeps.batch * sweeps.heads * tiles, arguments)
@@ -185,7 +199,7 @@ class _Pullback:
         """Few kv heads would leave most of the GPU idle, so several programs share out the query
         heads of each. Two for each processor even out the unequal loops of a causal mask."""
         sweeps, group = self._sweeps, self._sweeps.heads // self._sweeps.kv_heads
-        if group == 1:
+        if group == 1 or self._mending is not None:  # the sum of shares would reach every head
             return 1
         config = sweeps.candidates(sweep)[0]
         programs = sweeps.batch * sweeps.kv_heads * -(-sweeps.keys // config.own)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._problem import Inputs, all_zero, present
+from ..._problem import Inputs, Results, all_zero, present
 from ..._program import FAULT
 from ..._torch_internals import assert_on_device
+from ..lse_limits import LARGEST_LSE, may_have_approximate_lse
 from . import kernels
 from .operands import (
     ABSENT,
@@ -23,13 +24,23 @@ from .operands import (
 )
 from .sweeps import Sweeps
 
+NO_PARTS: Arguments = {"peak": None, "log2_total": None}
+_CHECKED_TOKENS = 2048
+
+
+class Mending(NamedTuple):
+    """Another back end's results, of which a pass overwrites only the suspects'."""
+
+    results: Results
+    witness: Tensor | None  # one number; unless it is finite, every head is a suspect
+
 
 class Softmax(NamedTuple):
     """The forward pass's results, as the derivative kernels read them."""
 
-    out: Operand
-    lse: Tensor  # only the peak score, if there is a log2_total
-    log2_total: Tensor | None = None
+    outputs: Arguments  # out, and redone for the suspects
+    parts: Arguments  # of the lse
+    suspects: Arguments
 
 
 class Direction(NamedTuple):
@@ -50,12 +61,34 @@ def read_direction(sweeps: Sweeps, u: Inputs) -> Direction:
     return Direction(q, k, v, bias, moves_scores)
 
 
-def forward(sweeps: Sweeps, out: Tensor, lse: Tensor, log2_total: Tensor | None = None) -> None:
-    arguments = with_strides(q=sweeps.q, k=sweeps.k, v=sweeps.v, out=new_operand(out))
+def _scores_are_finer_than_tf32(sweeps: Sweeps, mending: Mending | None) -> bool:
+    """Those of a derivative, which then cannot use an lse of TF32 scores."""
+    if sweeps.dtype is not torch.float32 or sweeps.problem.kind == "forward":
+        return False
+    return mending is not None or sweeps.precision != "tf32"
+
+
+def find_suspects(
+    sweeps: Sweeps, lse: Tensor, limit: float, mending: Mending | None, parts: Arguments
+) -> Arguments:
+    """The heads with an lse beyond this limit, as `is_suspect` reads them."""
+    suspects = sweeps.empty(sweeps.batch, sweeps.heads)
+    arguments = dict(parts, lse=lse, suspects=suspects, witness=mending and mending.witness)
+    arguments.update(tokens=sweeps.queries, limit=limit)
+    arguments.update(
+        heeds_mark=int(_scores_are_finer_than_tf32(sweeps, mending)), TOKENS=_CHECKED_TOKENS
+    )
+    sweeps.run_small(kernels.find_suspects, suspects.numel(), arguments)
+    return {"suspects": suspects, "has_suspects": 1, "only_suspects": int(mending is not None)}
+
+
+def forward(sweeps: Sweeps, out: Operand, others: Arguments) -> None:
+    """`others` has the suspects, and the lse or its parts."""
+    arguments = with_strides(q=sweeps.q, k=sweeps.k, v=sweeps.v, out=out)
     may_fault = sweeps.stage is not None and sweeps.stage.fault is not None
     fault = sweeps.zeros(1, dtype=torch.int32) if may_fault else None
-    arguments.update(lse=lse, log2_total=log2_total, fault=fault)
-    sweeps.run("forward", kernels.forward, arguments)
+    arguments.update(NO_PARTS, lse=None, fault=fault)
+    sweeps.run("forward", kernels.forward, arguments | others)
     if fault is None:
         return
     if not fault.is_cpu:
@@ -65,41 +98,47 @@ def forward(sweeps: Sweeps, out: Tensor, lse: Tensor, log2_total: Tensor | None 
 
 
 def tangent(sweeps: Sweeps, u: Direction, softmax: Softmax, t_out: Tensor, t_lse: Tensor) -> None:
-    out = softmax.out if u.moves_scores else ABSENT
     arguments = with_strides(q=sweeps.q, k=sweeps.k, v=sweeps.v, tq=u.q, tk=u.k, tv=u.v)
-    arguments.update(with_strides(out=out, t_out=new_operand(t_out)))
-    arguments.update(u.bias, lse=softmax.lse, log2_total=softmax.log2_total, t_lse=t_lse)
+    arguments |= softmax.outputs if u.moves_scores else with_strides(out=ABSENT, redone=ABSENT)
+    arguments |= softmax.parts | softmax.suspects | u.bias
+    arguments.update(with_strides(t_out=new_operand(t_out)), t_lse=t_lse)
     sweeps.run("tangent", kernels.tangent, arguments)
+    if u.moves_scores:
+        sweeps.run("tangent", kernels.tangent, arguments | {"only_suspects": 1})
 
 
 def _saved_is_too_coarse(sweeps: Sweeps) -> bool:
-    """A float mask or a score_mod can round the row's total out of lse. And dropout's factor is
-    rounded into a half out, whose products then fail to cancel in a row with one dominant key."""
-    is_half = sweeps.dtype.itemsize == 2
-    return sweeps.has_scores_of_any_size or (is_half and sweeps.problem.options.dropout_p > 0)
+    """For every head. An error in a score cancels in the softmax only if the lse has it too."""
+    problem = sweeps.problem
+    if sweeps.dtype is torch.float32:
+        return sweeps.precision == "tf32"
+    # Dropout's factor is rounded into a half out, whose products then fail to cancel in a row with
+    # one dominant key.
+    return problem.options.dropout_p > 0 or may_have_approximate_lse(problem)
 
 
-def _new_working_outputs(sweeps: Sweeps) -> tuple[Tensor, Tensor]:
-    """An out and an lse, or their tangents, that are computed only for a later kernel."""
+def _new_working_out(sweeps: Sweeps) -> Tensor:
+    """An out, or its tangent, that is computed only for a later kernel."""
     dtype = torch.float32 if sweeps.problem.options.dropout_p else sweeps.dtype
-    out = sweeps.empty(sweeps.batch, sweeps.queries, sweeps.heads, sweeps.v_dim, dtype=dtype)
-    return out, sweeps.new_statistic()
+    return sweeps.empty(sweeps.batch, sweeps.queries, sweeps.heads, sweeps.v_dim, dtype=dtype)
 
 
-def find_softmax(sweeps: Sweeps) -> Softmax:
-    if not _saved_is_too_coarse(sweeps):
-        saved = sweeps.problem.saved
-        return Softmax(as_operand(saved.out, sweeps.dtype), present(in_float32(saved.lse)))
-    out, lse = _new_working_outputs(sweeps)
-    log2_total = sweeps.new_statistic() if sweeps.has_scores_of_any_size else None
-    forward(sweeps, out, lse, log2_total)
-    return Softmax(new_operand(out), lse, log2_total)
+def find_softmax(sweeps: Sweeps, mending: Mending | None = None) -> Softmax:
+    saved, redone = sweeps.problem.saved, new_operand(_new_working_out(sweeps))
+    parts = {name: sweeps.new_statistic() for name in NO_PARTS}
+    lse = present(in_float32(saved.lse))
+    suspects = find_suspects(sweeps, lse, LARGEST_LSE[sweeps.dtype], mending, parts)
+    redoes_all = mending is None and _saved_is_too_coarse(sweeps)
+    forward(sweeps, redone, parts | suspects | {"only_suspects": int(not redoes_all)})
+    out = redone if redoes_all else as_operand(saved.out, sweeps.dtype)
+    return Softmax(with_strides(out=out, redone=redone), parts, suspects)
 
 
 def find_tangent(sweeps: Sweeps, u: Direction, softmax: Softmax) -> tuple[Operand, Tensor]:
     t_out, t_lse = sweeps.problem.saved.out_tangent, sweeps.problem.saved.lse_tangent
-    if t_out is not None and t_lse is not None and not _saved_is_too_coarse(sweeps):
+    is_rounded = sweeps.dtype.itemsize == 2 and sweeps.problem.options.dropout_p > 0
+    if t_out is not None and t_lse is not None and not is_rounded:
         return as_operand(t_out, sweeps.dtype), present(in_float32(t_lse))
-    t_out, t_lse = _new_working_outputs(sweeps)
+    t_out, t_lse = _new_working_out(sweeps), sweeps.new_statistic()
     tangent(sweeps, u, softmax, t_out, t_lse)
     return new_operand(t_out), t_lse

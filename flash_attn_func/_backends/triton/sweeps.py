@@ -58,10 +58,9 @@ class Sweeps:
         stage = self.stage = None if problem.options.program is None else stage_of(problem)
         self._has_mask_mod = stage is not None and stage.visible is not None
         self._has_score_mod = stage is not None and bool(stage.scores)
-        self.has_scores_of_any_size = self.has_float_mask or self._has_score_mod
         found = target.of(self.device)
         assert found is not None
-        self.target = found
+        self.target, self.precision = found, target.dot_precision(found.architecture, self.dtype)
         self._shared = self._score_arguments() | self._dropout_arguments()
         self._shared |= mask_arguments("mask", mask, self.batch, self.keys)
         table = contiguous(problem.layout.block_table)
@@ -115,10 +114,7 @@ class Sweeps:
             self._plans[key] = self._plan(config, side, by_key)
         arguments = {**self._shared, **side, **self._plans[key], **own}
         programs = (matrices or self.batch * arguments["own_heads"]) * arguments["tiles"]
-        # Where a row's peak is subtracted from its scores, they must be rounded as the peak was:
-        # for huge scores, exp of the difference would overflow.
-        may_fuse = kernel is not kernels.forward and not self.has_float_mask
-        options = launch.Options(config.warps, config.stages, may_fuse)
+        options = launch.Options(config.warps, config.stages)
         parts = [arguments]
         if config.split and own.get("dy") is not None and own["dx"] is not None:
             parts = [arguments | {"dy": None}, arguments | {"dx": None, "d_key_bias": None}]
@@ -145,9 +141,9 @@ class Sweeps:
             "COARSE_TANH": is_coarse and not self._has_score_mod,  # which may magnify the error
             "MASK_MOD": self._has_mask_mod,
             "SCORE_MOD": self._has_score_mod,
-            "ANY_SIZE": self.has_scores_of_any_size,
+            "ANY_SIZE": self.has_float_mask or self._has_score_mod,
             "captured": None,
-            "PRECISION": target.dot_precision(self.target.architecture, self.dtype),
+            "PRECISION": self.precision,
             "DIM": self.dim,
             "WIDTH": tile_width(self.dim),
             "V_DIM": self.v_dim,

@@ -89,10 +89,13 @@ def why_not_on(device: torch.device) -> str | None:
 
 
 def dot_precision(architecture: str, dtype: torch.dtype) -> str:
-    """Half types have only one. AMD's matrix cores multiply float32 as it is."""
+    """Half types have only one. AMD's cores and the interpreter multiply float32 as it is."""
     if dtype is not torch.float32 or architecture.startswith("gfx"):
         return "ieee"
-    return fp32_precision()
+    precision = fp32_precision()
+    return (
+        "ieee" if (architecture, precision) == (INTERPRETER.architecture, "tf32x3") else precision
+    )
 
 
 def fp32_precision() -> str:

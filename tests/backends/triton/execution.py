@@ -26,8 +26,8 @@ def compile_for_ttsem():
     reads it. Shared memory is allotted later, so every sweep takes its first configuration."""
     mlir.enable_generic_printing()
     mlir.tokenize = lru_cache(256)(mlir.tokenize)  # it reads each mention of a type afresh
-    # The same products, summed in BLAS's order in place of one at a time.
-    ops._fma_chain = lambda a, b, c, dtype: np.asarray(a, dtype) @ np.asarray(b, dtype) + c
+    # The same products, summed by BLAS. Its order varies with the place, which float64 hides.
+    ops._fma_chain = lambda a, b, c, dtype: (np.float64(a) @ np.float64(b) + c).astype(dtype)
     # Up to half the compiling. It only chooses which thread copies what, and ttsem has no threads.
     passes.ttgpuir.add_coalesce_async_copy = lambda manager: None
     for backend in backends.values():

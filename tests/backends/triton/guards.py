@@ -37,10 +37,14 @@ class _Moat:
         self._copy = self._memory.as_strided(source.shape, source.stride(), start).copy_(source)
         self.tensor = self._copy.expand(tensor.shape)
 
+    def is_written(self):
+        return not _same_bits(self._copy, self._original)
+
     def hand_back(self):
-        """Returns whether the poison is intact."""
-        if not _same_bits(self._copy, self._original):
-            self._original.copy_(self._copy)
+        self._original.copy_(self._copy)
+
+    def is_intact(self):
+        """Destroys the copy."""
         self._copy.fill_(_poison(self._copy.dtype))
         return _same_bits(self._memory, torch.full_like(self._memory, _poison(self._copy.dtype)))
 
@@ -63,8 +67,10 @@ def guard_zones():
             used = arguments.keys() & kernel.fn.__annotations__.keys()
             moats = {n: _Moat(arguments[n]) for n in used if torch.is_tensor(arguments[n])}
             run(kernel, programs, arguments | {n: m.tensor for n, m in moats.items()}, *others)
+            for moat in [moat for moat in moats.values() if moat.is_written()]:
+                moat.hand_back()
             for name, moat in moats.items():
-                assert moat.hand_back(), f"{kernel.__name__} wrote outside {name}"
+                assert moat.is_intact(), f"{kernel.__name__} wrote outside {name}"
 
     def poisoning(function):
         def poisoned(*arguments):
@@ -76,5 +82,6 @@ def guard_zones():
     with (
         mock.patch.object(launch, "run", guarded),
         mock.patch.object(passes, "launch_pass", poisoning(passes.launch_pass)),
+        mock.patch.object(passes, "mend_pass", poisoning(passes.mend_pass)),
     ):
         yield

@@ -44,7 +44,25 @@ def start_interpreter():
     torch.set_num_threads(1)
     # NumPy warns of inf - inf and the like in lanes that the kernels discard.
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")
+    _truncate_tf32_operands()
     _speed_up_interpreter()
+
+
+def _truncate_tf32_operands():
+    """As a tensor core does. The interpreter would multiply them in full."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    create_dot = InterpreterBuilder.create_dot
+
+    def truncated(x):
+        return TensorHandle((x.data.view("int32") & -(2**13)).view("float32"), x.dtype)
+
+    def dot(builder, a, b, total, precision, *others):
+        if precision.name == "TF32":
+            a, b = truncated(a), truncated(b)
+        return create_dot(builder, a, b, total, precision, *others)
+
+    InterpreterBuilder.create_dot = dot
 
 
 def _speed_up_interpreter():

@@ -53,7 +53,7 @@ def _assert_sound(kernel, architecture):
 def test_every_kernel_fits_and_uses_tensor_cores(architecture, dtype, dim):
     with dry_run(architecture) as launched:
         differentiate("curvature", *_tensors(dim=dim, dtype=dtype))
-    assert {kernel.name for kernel in launched} == {*SWEEPING, "row_deltas"}
+    assert {kernel.name for kernel in launched} == {*SWEEPING, "row_deltas", "find_suspects"}
     for kernel in launched:
         _assert_sound(kernel, architecture)
         assert not re.search(r"(ld|st)\.global\S*\.[bu]16", kernel.asm["ptx"]), "not vectorised"
@@ -93,13 +93,10 @@ def test_every_option_compiles(architecture):
     learned = {"attn_mask": torch.zeros(40, 40), "alibi_slopes": torch.ones(4)}
     with dry_run(architecture) as launched, _with_small_tiles():
         differentiate("curvature", *_tensors(dim=12), learned, **options)
-    small = {"row_deltas", "survey", "plan_tiles", "hash_tokens"}
+    small = {"row_deltas", "find_suspects", "survey", "plan_tiles", "hash_tokens"}
     assert {kernel.name for kernel in launched} == {*SWEEPING, *small}
     for kernel in launched:
         _assert_sound(kernel, architecture)
-        if kernel.name in SWEEPING and architecture == "sm90":
-            # With a float mask, each sweep must round the scores as the one that found the peak.
-            assert not _fused_operands(kernel, "ex2"), kernel.name
 
 
 def _with_program(q, k, v, table, reach):
@@ -119,7 +116,13 @@ def test_a_program_compiles_once_for_any_numbers_and_tensors():
             curvatures(partial(_with_program, reach=reach), (*_tensors(dim=16), table))
         binaries.add(tuple(kernel.hash for kernel in launched))
     assert len(binaries) == 1
-    assert {kernel.name for kernel in launched} == {*SWEEPING, "row_deltas", "survey", "plan_tiles"}
+    assert {kernel.name for kernel in launched} == {
+        *SWEEPING,
+        "row_deltas",
+        "find_suspects",
+        "survey",
+        "plan_tiles",
+    }
     assert any(re.search(r"\b(atom|red)\.\S*add\.f64", kernel.asm["ptx"]) for kernel in launched)
 
 
@@ -160,6 +163,19 @@ def test_forward_subtracts_the_peak_from_the_scores_that_it_came_from():
     with dry_run("sm90") as launched:
         differentiate("forward", *_tensors(dim=128))
     assert not _fused_operands(launched[0], "ex2")
+
+
+def test_edge_tiles_round_each_score_as_the_forward_pass_does():
+    """LLVM and ptxas may fuse a `mul` into a sum, but must leave an `fma` of 0 as it is."""
+    with dry_run("sm90") as launched:
+        differentiate("curvature", *_tensors(dim=128))
+    for kernel in launched:
+        if kernel.name in SWEEPING[1:]:
+            ptx = kernel.asm["ptx"]
+            rounded = re.findall(r"fma\.rn\.f32\s[^;]*, 0f00000000;", ptx)
+            in_each_loop = len(re.findall(r"\bex2\.", ptx)) // 2
+            assert len(rounded) >= in_each_loop > 0
+            assert len(_fused_operands(kernel, "ex2")) <= in_each_loop
 
 
 def test_fp32_takes_three_products_unless_tf32_is_allowed():

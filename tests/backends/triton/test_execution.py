@@ -10,8 +10,10 @@ import flash_attn_func as fa
 from flash_attn_func._backends.triton import launch
 
 from ...support.cases import Case
-from ...support.compare import check, func_gradients, outputs, probes, tangents
+from ...support.compare import check, func_gradients, gradients, outputs, probes, tangents
+from ...support.large_scores import relative_errors
 from ...support.programs import ProgramCase
+from ...support.tools import qkv
 
 pytest.importorskip("triton")
 pytest.importorskip("ttsem")
@@ -110,6 +112,18 @@ def test_a_training_step_with_a_program():
     score, mask = ("add", "score", ("table", "h", distance)), ("<", distance, 70)
     with executed("sm90", processors=2):
         check(ProgramCase(_case("packed", 64), score, mask, None), func_gradients, "triton")
+
+
+def test_huge_scores_in_three_tf32_products():
+    """Each row has one key that counts. Its score must have the same bits in every sweep."""
+    q, k, v = qkv(60, batch=1, heads=1, kv_heads=1, dim=16, dtype=torch.float32)
+    q, k = 2e4 * q, 2e4 * k
+
+    def in_values(module):
+        return lambda v: (module.flash_attn_func(q.to(v), k.to(v), v, softmax_scale=0.3),)
+
+    with executed("sm90"), fa.use_backend("triton"):
+        assert relative_errors(gradients, in_values(fa), in_values(fa.reference), (v,)) < 1e-6
 
 
 def test_paged_keys():

@@ -13,9 +13,11 @@ from .forward import forward
 from .pullback import pullback
 from .row_deltas import row_deltas
 from .survey import plan_tiles, survey
+from .suspects import find_suspects
 from .tangent import tangent
 
 __all__ = [
+    "find_suspects",
     "forward",
     "hash_tokens",
     "plan_tiles",

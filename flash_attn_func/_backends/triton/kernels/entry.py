@@ -23,6 +23,8 @@ _SMALL_TENSORS = {
     "lse",
     "t_lse",
     "dlse",
+    "suspects",
+    "witness",
 }
 
 

@@ -162,34 +162,46 @@ def takes_part(
 
 
 @triton.jit
+def planned_edges(plan: tl.tensor, entry: tl.tensor) -> tl.tensor:
+    return tl.full((), 0, tl.int32) if plan is None else tl.load(plan + entry + 1)
+
+
+@triton.jit
 def tile_count(
     plan: tl.tensor, entry: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    inner_begin: tl.tensor, inner_end: tl.tensor, OTHER: tl.constexpr, EDGE: tl.constexpr,
+    inner_begin: tl.tensor, inner_end: tl.tensor, all_edges: tl.tensor,
+    OTHER: tl.constexpr, EDGE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """Of the interior or the edge tiles. With `all_edges`, the former count among the latter."""
     if plan is not None:
-        count = tl.load(plan + entry + EDGE)
-    elif EDGE:
-        count = tl.cdiv(end, OTHER) - begin // OTHER - (inner_end - inner_begin)
+        interior = tl.load(plan + entry)
+        every = interior + planned_edges(plan, entry)
     else:
-        count = inner_end - inner_begin
-    return count
+        interior = inner_end - inner_begin
+        every = tl.cdiv(end, OTHER) - begin // OTHER
+    interior = tl.where(all_edges, 0, interior)
+    return every - interior if EDGE else interior
 
 
 @triton.jit
 def nth_tile(
-    n: tl.tensor, plan: tl.tensor, entry: tl.tensor, entry_last: tl.tensor,
+    n: tl.tensor, plan: tl.tensor, entry: tl.tensor, entry_last: tl.tensor, edges: tl.tensor,
     seen: tl.tensor, flags: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    inner_begin: tl.tensor, inner_end: tl.tensor, OTHER: tl.constexpr, EDGE: tl.constexpr,
+    inner_begin: tl.tensor, inner_end: tl.tensor, all_edges: tl.tensor,
+    OTHER: tl.constexpr, EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The first token of the n-th interior or edge tile, and which of its tokens to read.
 
     A token that takes no part is never read: it may hold NaN, which a zero weight would spread.
     """
     if plan is not None:
-        tile = tl.load(plan + (entry_last - n if EDGE else entry + PLAN_HEADER + n))
+        place = entry + PLAN_HEADER + n
+        if EDGE:
+            place = tl.where(n < edges, entry_last - n, place - edges)
+        tile = tl.load(plan + place)
     elif EDGE:
         tile = begin // OTHER + n
-        tile += tl.where(tile < inner_begin, 0, inner_end - inner_begin)
+        tile += tl.where((tile < inner_begin) | all_edges, 0, inner_end - inner_begin)
     else:
         tile = inner_begin + n
     token = tile * OTHER

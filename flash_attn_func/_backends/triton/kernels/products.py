@@ -5,6 +5,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from ..target import interpreting
+
+_INTERPRETED = tl.constexpr(interpreting())
+
 
 @triton.jit
 def products(own: tl.tensor, other: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
@@ -17,6 +21,48 @@ def add_products(
 ) -> tl.tensor:
     """total + own other'."""
     return tl.dot(own, tl.trans(other), total, input_precision=PRECISION)
+
+
+@triton.jit
+def _split(x: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The nearest TF32 number, and the rest."""
+    big = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    return big, x - big
+
+
+@triton.jit
+def add_score_products(
+    total: tl.tensor, own: tl.tensor, other: tl.tensor,
+    PRECISION: tl.constexpr, BY_KEY: tl.constexpr, EDGE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`add_products`, whose edge tiles have the same bits by query and by key. Triton's own tf32x3
+    starts with the rest of `own`, whichever side that is."""
+    if EDGE and PRECISION == "tf32x3":
+        own_big, own_rest = _split(own)
+        other_big, other_rest = _split(tl.trans(other))
+        if BY_KEY:
+            small = tl.dot(own_big, other_rest, input_precision="tf32")
+            small = tl.dot(own_rest, other_big, small, input_precision="tf32")
+        else:
+            small = tl.dot(own_rest, other_big, input_precision="tf32")
+            small = tl.dot(own_big, other_rest, small, input_precision="tf32")
+        small = tl.where(small == small, small, 0.0)  # the rest of an infinity is NaN
+        total = tl.dot(own_big, other_big, small, input_precision="tf32") + total
+    elif EDGE and (_INTERPRETED and PRECISION == "ieee"):  # NumPy's order of sums varies by place
+        terms = own.to(tl.float64)[:, None, :] * other.to(tl.float64)[None, :, :]
+        total += tl.sum(terms, 2).to(tl.float32)
+    else:
+        total = add_products(total, own, other, PRECISION)
+    return total
+
+
+@triton.jit
+def score_products(
+    own: tl.tensor, other: tl.tensor,
+    PRECISION: tl.constexpr, BY_KEY: tl.constexpr, EDGE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    zeros = tl.zeros((own.shape[0], other.shape[0]), tl.float32)
+    return add_score_products(zeros, own, other, PRECISION, BY_KEY, EDGE)
 
 
 @triton.jit

@@ -29,6 +29,7 @@ from .geometry import (
     own_tile,
     plan_entry,
     plan_row,
+    planned_edges,
     reach,
     seen_rows,
     takes_part,
@@ -37,7 +38,7 @@ from .geometry import (
 from .masks import load_mask, visibility
 from .memory import load_rows, load_tile, row_index, store_rows, store_tile
 from .mods import mask_mod, mod_curvature, mod_pullback, mod_tangent, score_mod
-from .products import accumulate, add_products, products
+from .products import accumulate, add_products, add_score_products, products, score_products
 from .scores import (
     biased,
     biased_tangent,
@@ -48,6 +49,7 @@ from .scores import (
     distances,
     weights,
 )
+from .suspects import is_suspect
 
 
 @triton.jit
@@ -57,11 +59,11 @@ def _along_queries(values: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _statistics(
-    lse: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor, delta: tl.tensor, t_delta: tl.tensor,
+    peak: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor, delta: tl.tensor, t_delta: tl.tensor,
     index: tl.tensor, valid: tl.tensor, BY_KEY: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     return (
-        _along_queries(load_rows(lse, index, valid), BY_KEY),
+        _along_queries(load_rows(peak, index, valid), BY_KEY),
         _along_queries(load_rows(log2_total, index, valid), BY_KEY),
         _along_queries(load_rows(t_lse, index, valid), BY_KEY),
         _along_queries(load_rows(delta, index, valid), BY_KEY),
@@ -81,7 +83,8 @@ def pullback(
     tb: tl.tensor, tb_b: tl.int64, tb_s: tl.int32, tb_h: tl.int64,
     t_slopes: tl.tensor, t_mask: tl.tensor, t_mask_sharing: tl.int32, T_MASK_HAS_KEYS: tl.constexpr,
     t_mask_batch: tl.int64, t_mask_head: tl.int64, t_mask_row: tl.int64,
-    lse: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor, delta: tl.tensor, t_delta: tl.tensor,
+    peak: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor, delta: tl.tensor, t_delta: tl.tensor,
+    suspects: tl.tensor, has_suspects: tl.int32, only_suspects: tl.int32,
     dx: tl.tensor, dx_b: tl.int64, dx_s: tl.int32, dx_h: tl.int64,
     dy: tl.tensor, dy_b: tl.int64, dy_s: tl.int32, dy_h: tl.int64,
     dlse: tl.tensor, d_slopes: tl.tensor, d_key_bias: tl.tensor,
@@ -132,10 +135,13 @@ def pullback(
         served, x_head = 1, own_head
         own_index = row_index(own_tokens, own_heads, batch, own, own_head)
         own_hash = load_rows(query_hashes, own_index, owned)
-        row_lse, row_total, row_t_lse, row_delta, row_t_delta = _statistics(
-            lse, log2_total, t_lse, delta, t_delta, own_index, owned, BY_KEY
+        row_peak, row_total, row_t_lse, row_delta, row_t_delta = _statistics(
+            peak, log2_total, t_lse, delta, t_delta, own_index, owned, BY_KEY
         )
     heads = own_heads * served  # of the queries
+    suspect = is_suspect(suspects, has_suspects, batch, heads, own_head * served, group)
+    if (only_suspects != 0) & (suspect == 0):
+        return
     xs = load_tile(x, x_b, x_s, x_h, batch, own, x_head, owned, DIM, WIDTH)
     txs = load_tile(tx, tx_b, tx_s, tx_h, batch, own, x_head, owned, DIM, WIDTH)
     ys = load_tile(y, y_b, y_s, y_h, batch, own, x_head, owned, V_DIM, V_WIDTH)
@@ -152,15 +158,18 @@ def pullback(
             slope_index = sequence * heads + head
             row = plan_row(batch, head, plan_sharing, plan_heads)
             entry, entry_last = plan_entry(row, tile, tiles, other_tokens, OTHER)
+            edges = planned_edges(plan, entry)
             _own_flags, flags = seen_rows(
                 row, own_tokens, other_tokens, own_start, other_start, BY_KEY
             )
             key_sums = tl.zeros((OWN,), tl.float32)
-            count = tile_count(plan, entry, begin, end, inner_begin, inner_end, OTHER, EDGE)
+            count = tile_count(
+                plan, entry, begin, end, inner_begin, inner_end, suspect, OTHER, EDGE
+            )
             for n in range(count):
                 token, valid = nth_tile(
-                    n, plan, entry, entry_last, seen, flags,
-                    begin, end, inner_begin, inner_end, OTHER, EDGE,
+                    n, plan, entry, entry_last, edges, seen, flags,
+                    begin, end, inner_begin, inner_end, suspect, OTHER, EDGE,
                 )  # fmt: skip
                 at = other_start + token
                 as_ = load_tile(a, a_b, a_s, a_h, batch, at, other_head, valid, DIM, WIDTH)
@@ -169,8 +178,8 @@ def pullback(
                 tbs = load_tile(tb, tb_b, tb_s, tb_h, batch, at, other_head, valid, V_DIM, V_WIDTH)
                 if BY_KEY:
                     index = row_index(other_tokens, heads, batch, at, head)
-                    row_lse, row_total, row_t_lse, row_delta, row_t_delta = _statistics(
-                        lse, log2_total, t_lse, delta, t_delta, index, valid, BY_KEY
+                    row_peak, row_total, row_t_lse, row_delta, row_t_delta = _statistics(
+                        peak, log2_total, t_lse, delta, t_delta, index, valid, BY_KEY
                     )
                 visible, bias = visibility(
                     batch, head, first, token, valid, own_length, other_length, low, high,
@@ -183,13 +192,13 @@ def pullback(
                         visible, batch, sequence, head, first, token, captured, BY_KEY
                     )
                 distance = distances(first, token, diagonal, slopes, OWN, OTHER)
-                raw = products(xs, as_, PRECISION)
-                z, tanh = capped(raw, scale, softcap, COARSE_TANH, ANY_SIZE)
+                raw = score_products(xs, as_, PRECISION, BY_KEY, EDGE)
+                z, tanh = capped(raw, scale, softcap, COARSE_TANH, ANY_SIZE, EDGE)
                 s = z
                 if SCORE_MOD:
                     s = score_mod(z, batch, sequence, head, first, token, captured, BY_KEY)
                 s = biased(s, visible, bias, distance, slopes, slope_index, FLOAT_MASK, ANY_SIZE)
-                p = weights(s, row_lse, row_total, ANY_SIZE)
+                p = weights(s, row_peak, row_total, ANY_SIZE, EDGE)
                 if SCORE_MOD:  # its -inf can leave a row without a key, unknown to the survey
                     visible = (s != float("-inf")) & owned[:, None]
                     p = tl.where(visible, p, 0.0)
@@ -200,15 +209,17 @@ def pullback(
 
                 if t_lse is not None:
                     t_raw = tl.zeros((OWN, OTHER), tl.float32)
+                    if BY_KEY and ta is not None:  # tQ K' first, as the tangent kernel sums
+                        t_raw = add_score_products(t_raw, xs, tas, PRECISION, BY_KEY, EDGE)
                     if tx is not None:
-                        t_raw = add_products(t_raw, txs, as_, PRECISION)
-                    if ta is not None:
-                        t_raw = add_products(t_raw, xs, tas, PRECISION)
+                        t_raw = add_score_products(t_raw, txs, as_, PRECISION, BY_KEY, EDGE)
+                    if not BY_KEY and ta is not None:
+                        t_raw = add_score_products(t_raw, xs, tas, PRECISION, BY_KEY, EDGE)
                     t_bias = load_mask(
                         t_mask, t_mask_sharing, t_mask_batch, t_mask_head, t_mask_row, batch, head,
                         first, token, own_length, other_length, T_MASK_HAS_KEYS, OWN, OTHER, BY_KEY,
                     )  # fmt: skip
-                    t_z = capped_tangent(t_raw, tanh, scale, softcap)
+                    t_z = capped_tangent(t_raw, tanh, scale, softcap, EDGE)
                     t_s = t_z
                     if SCORE_MOD:
                         t_s = mod_tangent(

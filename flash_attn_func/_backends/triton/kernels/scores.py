@@ -6,6 +6,9 @@ Without a cap c, Z is R. Without a score_mod, Y is Z.
 
 Scores are held times log2(e), ready for exp2, unless a float mask or a score_mod can give them
 ANY_SIZE: finfo.min would overflow. Their derivatives are not.
+
+A compiler may or may not fuse a product into a sum. A suspect's scores must have the same bits in
+every kernel, so they are written with `tl.fma`, and their last product is ROUNDED on its own.
 """
 
 from __future__ import annotations
@@ -34,18 +37,25 @@ def distances(
 
 
 @triton.jit
+def _times(x: tl.tensor, factor: tl.tensor, ROUNDED: tl.constexpr) -> tl.tensor:
+    return tl.fma(x, factor, 0.0) if ROUNDED else x * factor
+
+
+@triton.jit
 def scaled_tanh(x: tl.tensor, factor: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
     """tanh(factor x). The cap multiplies its error, which is about 5e-7 if COARSE, and otherwise
     relative to the result: 1 - e cancels near zero, so a series serves there."""
     if COARSE:  # rsqrt is one instruction, and a division several
-        root = tl.rsqrt(0.5 + tl.exp2(x * (factor * (2.0 * LOG2_E)) - 1.0))  # of 2 / (1 + e^2x)
-        tanh = 1.0 - root * root
+        half_power = tl.exp2(tl.fma(x, factor * (2.0 * LOG2_E), -1.0))
+        root = tl.rsqrt(0.5 + half_power)  # of 2 / (1 + e^2x)
+        tanh = tl.fma(root * -1.0, root, 1.0)
     else:
         x *= factor
         e = tl.exp2(tl.abs(x) * (LOG2_E * -2.0))
         far = (1.0 - e) / (1.0 + e)
         x2 = x * x
-        series = (((x2 * (62 / 2835) - 17 / 315) * x2 + 2 / 15) * x2 - 1 / 3) * x2 * x + x
+        series = tl.fma(tl.fma(tl.fma(x2, 62 / 2835, -17 / 315), x2, 2 / 15), x2, -1 / 3)
+        series = tl.fma(series * x2, x, x)
         tanh = tl.where(x2 < 0.0625, series, tl.where(x < 0, -far, far))
     return tanh
 
@@ -53,16 +63,16 @@ def scaled_tanh(x: tl.tensor, factor: tl.tensor, COARSE: tl.constexpr) -> tl.ten
 @triton.jit
 def capped(
     raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
-    COARSE_TANH: tl.constexpr, ANY_SIZE: tl.constexpr,
+    COARSE_TANH: tl.constexpr, ANY_SIZE: tl.constexpr, ROUNDED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Z from Q K', and the T that its derivatives take."""
     UNIT: tl.constexpr = 1.0 if ANY_SIZE else LOG2_E
     if softcap is None:
         tanh = raw
-        z = raw * (scale * UNIT)
+        z = _times(raw, scale * UNIT, ROUNDED)
     else:
         tanh = scaled_tanh(raw, scale / softcap, COARSE_TANH)
-        z = tanh * (softcap * UNIT)
+        z = _times(tanh, softcap * UNIT, ROUNDED)
     return z, tanh
 
 
@@ -74,7 +84,7 @@ def biased(
     """S from Y, with -inf where hidden."""
     UNIT: tl.constexpr = 1.0 if ANY_SIZE else LOG2_E
     if slopes is not None:
-        s -= distance * (tl.load(slopes + slope_index) * UNIT)
+        s = tl.fma(distance, tl.load(slopes + slope_index) * -UNIT, s)
     if FLOAT_MASK:
         s += bias
     return tl.where(visible, s, float("-inf"))
@@ -89,10 +99,10 @@ def _through_tanh(x: tl.tensor, tanh: tl.tensor, softcap: tl.tensor) -> tl.tenso
 
 @triton.jit
 def capped_tangent(
-    t_raw: tl.tensor, tanh: tl.tensor, scale: tl.tensor, softcap: tl.tensor
+    t_raw: tl.tensor, tanh: tl.tensor, scale: tl.tensor, softcap: tl.tensor, ROUNDED: tl.constexpr
 ) -> tl.tensor:
     """tZ = (1 - T^2) tR."""
-    return _through_tanh(t_raw * scale, tanh, softcap)
+    return _through_tanh(_times(t_raw, scale, ROUNDED), tanh, softcap)
 
 
 @triton.jit
@@ -133,8 +143,10 @@ def exponential(difference: tl.tensor, ANY_SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def weights(
-    s: tl.tensor, lse: tl.tensor, log2_total: tl.tensor, ANY_SIZE: tl.constexpr
+    s: tl.tensor, peak: tl.tensor, log2_total: tl.tensor, ANY_SIZE: tl.constexpr, EDGE: tl.constexpr
 ) -> tl.tensor:
-    """P, or NaN in a row without a key. If ANY_SIZE, `lse` is only the row's peak: added to
-    a peak such as -1e9, the log of the total would be rounded away."""
-    return tl.exp2((s - lse) * LOG2_E - log2_total if ANY_SIZE else s - lse * LOG2_E)
+    """P, or NaN in a row without a key. Added to a peak such as 1e9, the log of the total would be
+    rounded away. Only a suspect has a peak other than 0, and it has no interior tiles."""
+    if EDGE:
+        s -= peak
+    return tl.exp2(tl.fma(s, LOG2_E, log2_total * -1.0) if ANY_SIZE else s - log2_total)
