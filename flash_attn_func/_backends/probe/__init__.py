@@ -33,7 +33,7 @@ def why_failed(name: str, problem: Problem) -> str | None:
         return None
     subject = _subject(name, problem)
     small = recipes(problem) if has_values(problem.q) else None
-    return verdicts.outcomes.get((subject, small), verdicts.failures.get(subject))
+    return verdicts.outcomes.get(verdicts.key_of(subject, small), verdicts.failures.get(subject))
 
 
 def why_unproved(name: str, problem: Problem, contestants: Contestants) -> str | None:
@@ -48,7 +48,7 @@ def why_unproved(name: str, problem: Problem, contestants: Contestants) -> str |
     subject, small = _subject(name, problem), recipes(problem)
     trial = partial(run_trial, name, small, problem, contestants)
     reason = verdicts.why_unproved(subject, small, trial)
-    if has_sizes and (subject, small) in verdicts.outcomes:
+    if has_sizes and verdicts.key_of(subject, small) in verdicts.outcomes:
         if len(_recent) >= _MOST_RECENT:
             _recent.clear()
         _recent[signature] = reason
@@ -91,4 +91,8 @@ def _subject(name: str, problem: Problem) -> Subject:
     q, v = problem.q, problem.v
     work = "forward and backward pass" if problem.options.kernel_dropout else f"{problem.kind} pass"
     used = {features.describe(feature) for feature in features.used_by(problem)}
-    return Subject.of(name, work, q, v, used)
+    subject, options = Subject.of(name, work, q, v, used), problem.options
+    if options.program is None:
+        return subject
+    functions = options.program, options.program_floats, options.program_integers
+    return subject._replace(functions=functions)

@@ -6,6 +6,7 @@ layout; `python -m flash_attn_func check` measures accuracy.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -48,14 +49,19 @@ def size_of(expected: Tensor) -> float:
 
 
 def require_close(
-    name: str, actual: Tensor, expected: Tensor, dtype: torch.dtype, size: float | None = None
+    name: str,
+    actual: Tensor,
+    expected: Tensor,
+    dtype: torch.dtype,
+    size: float | None = None,
+    slack: float = 0.0,
 ) -> None:
     """`dtype` is that of the kernel's inputs. Errors count as a share of `size`, by default the
-    largest expected value."""
+    largest expected value, and `slack` more is allowed."""
     if actual.shape != expected.shape:
         raise Fault(f"{name} has shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
     tolerance = _TF32_TOLERANCE if uses_tf32(dtype) else _TOLERANCES[dtype]
-    limit = tolerance * (size_of(expected) if size is None else size)
+    limit = tolerance * (size_of(expected) if size is None else size) + slack
     # A score_mod may give NaN, or scores so large that float32 cannot hold their lse any closer.
     agrees = torch.isclose(actual.double(), expected, rtol=1e-6, atol=0.0, equal_nan=True)
     errors = (actual - expected).abs().masked_fill(agrees, 0.0)
@@ -63,8 +69,15 @@ def require_close(
     wrong = int((errors > limit).sum())
     if wrong:
         place = torch.unravel_index(errors.argmax(), errors.shape)
+        found, right = _told_apart(float(actual[place]), float(expected[place]))
         raise Fault(
-            f"{name}{list(map(int, place))} is {float(actual[place]):.3g} where the tiled engine "
-            f"has {float(expected[place]):.3g}, and {wrong} of {errors.numel()} values are off by "
-            f"more than {limit:.2g}"
+            f"{name}{list(map(int, place))} is {found} where the tiled engine has {right}, and "
+            f"{wrong} of {errors.numel()} values are off by more than {limit:.2g}"
         )
+
+
+def _told_apart(first: float, second: float) -> tuple[str, str]:
+    """With enough digits to show two of their difference."""
+    ratio = max(abs(first), abs(second)) / abs(first - second)
+    digits = max(3, 2 + math.ceil(math.log10(ratio))) if math.isfinite(ratio) else 3
+    return f"{first:.{digits}g}", f"{second:.{digits}g}"

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from ..._problem import ROLES, Header, Problem, Slot, compact, flatten
+from .comparison import uses_tf32
 from .recipe import Lengths, Operand, Recipe
 
 _HIDDEN_SHARE = 0.25  # of the pairs under a mask
 _STEEPEST_SLOPE = 0.03
 _SEGMENTS = 3
+_COMMON_SCORE = 100.0
+_JUST_SHORT_OF_A_TF32_STEP = 1 + 2**-10 - 2**-20
 
 
 def sample(recipe: Recipe, call: Problem) -> Problem:
@@ -31,6 +34,8 @@ def sample(recipe: Recipe, call: Problem) -> Problem:
             made[operand.slot] = _from_the_call(own.cpu(), operand.slot, generator)
             continue
         values = _values(operand, recipe.lengths, generator).to(operand.dtype)
+        if uses_tf32(operand.dtype):  # a steep score_mod would magnify the rounding of a score
+            values = values.bfloat16().float()
         if operand.heads_first:
             values = values.transpose(-3, -2).contiguous().transpose(-3, -2)
         made[operand.slot] = values.expand(operand.shape)
@@ -47,6 +52,18 @@ def sample(recipe: Recipe, call: Problem) -> Problem:
     if problem.packed and recipe.lengths.queries == recipe.lengths.keys:
         shared = problem.layout._replace(cu_seqlens_k=problem.layout.cu_seqlens_q)
         return problem._replace(layout=shared)
+    return problem
+
+
+def with_a_common_score(problem: Problem) -> Problem:
+    """Adds to every score a large term that TF32 rounds badly. The softmax cancels that error,
+    unless a derivative pairs its own scores with the lse of more exact ones."""
+    problem = converted(problem, torch.clone)
+    columns = {"q": _COMMON_SCORE / problem.scale, "k": _JUST_SHORT_OF_A_TF32_STEP}
+    for term, inputs in enumerate(problem.inputs):
+        for name, value in columns.items():
+            if (tensor := getattr(inputs, name)) is not None:
+                compact(tensor)[..., 0] = 0.0 if term else value
     return problem
 
 

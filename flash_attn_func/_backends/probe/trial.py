@@ -12,13 +12,15 @@ from ..._problem import AUXILIARY, ROLES, Outputs, Problem, Results, Saved, grou
 from ..._torch_internals import plain_tensor_ops
 from ..protocol import Declined
 from . import dropout
-from .comparison import Fault, errors_as_faults, require_close, size_of
+from .comparison import Fault, errors_as_faults, require_close, size_of, uses_tf32
 from .isolation import borrowed_generator
 from .recipe import Recipe
-from .sample import converted, sample
+from .sample import converted, sample, with_a_common_score
 
 # A mask's or a slope's gradient sums the errors of many pairs, and may itself cancel to zero.
 _ALLOWANCE_FOR_SUMS = 4.0
+# Times the tiled engine's own error in float32, which a score_mod can make as large as it likes.
+_ALLOWANCE_FOR_PROGRAMS = 8.0
 
 
 class Contestants(NamedTuple):
@@ -42,7 +44,7 @@ def run_trial(
             continue
         try:
             if not draws_dropout:
-                return trial.compare_pass(problem)
+                return trial.compare_passes(problem)
             trial.compare_step_with_dropout(problem)
         except Fault as fault:
             queries, keys = ("+".join(map(str, side)) for side in recipe.lengths)
@@ -69,17 +71,28 @@ class _Trial(NamedTuple):
                 results = self.contestants.run(self.name, placed)
             return {name: results[name].cpu() for name in problem.result_names}
 
-    def expected(self, problem: Problem) -> Results:
-        exact = converted(problem, lambda t: t.double() if t.is_floating_point() else t)
+    def expected(self, problem: Problem, dtype: torch.dtype = torch.float64) -> Results:
+        exact = converted(problem, lambda t: t.to(dtype) if t.is_floating_point() else t)
         try:
             return self.contestants.run_tiled(exact._replace(return_dmask=False))
         except Exception as error:
             raise Declined(f"the tiled engine raised {type(error).__name__}: {error}") from None
 
-    def compare_pass(self, problem: Problem) -> None:
+    def compare_passes(self, problem: Problem) -> None:
+        self._compare_pass(problem)
+        is_plain = problem.options.program is None and problem.scale != 0
+        if problem.kind != "forward" and is_plain and uses_tf32(problem.q.dtype):
+            self._compare_pass(with_a_common_score(problem))
+
+    def _compare_pass(self, problem: Problem) -> None:
         problem = problem._replace(saved=self._saved(problem))
         expected = self.expected(problem)  # first, so that no kernel meets a program's bad index
-        _compare(problem, self.actual(problem), expected)
+        rounded = None if problem.options.program is None else self.expected(problem, torch.float32)
+        _compare(problem, self.actual(problem), expected, rounded)
+        if self.name == "triton" and problem.saved.lse is not None:
+            # Other code serves a head whose lse is too large to trust, and must not read it.
+            saved = problem.saved._replace(lse=problem.saved.lse + 1e5)
+            _compare(problem, self.actual(problem._replace(saved=saved)), expected, rounded)
 
     def _saved(self, problem: Problem) -> Saved:
         """The tiled engine's, since a derivative may follow any back end's forward pass."""
@@ -113,7 +126,10 @@ def _direction(like: Tensor) -> Tensor:
     return torch.randn(like.shape, generator=torch.Generator().manual_seed(1)).to(like.dtype)
 
 
-def _compare(problem: Problem, actual: Results, expected: Results) -> None:
+def _compare(
+    problem: Problem, actual: Results, expected: Results, rounded: Results | None = None
+) -> None:
+    """`rounded` is the tiled engine's result in float32."""
     for name in problem.result_names:
         if name in AUXILIARY:
             continue
@@ -123,4 +139,8 @@ def _compare(problem: Problem, actual: Results, expected: Results) -> None:
         elif ROLES.get(name) not in ("rows", "keys", "statistics"):
             size = _ALLOWANCE_FOR_SUMS * max(1.0, size)
         label = f"d{name}" if problem.cotangents else name
-        require_close(label, actual[name], expected[name], problem.q.dtype, size)
+        slack = 0.0
+        if rounded is not None:
+            error = (rounded[name] - expected[name]).nan_to_num(0.0, 0.0, 0.0).abs().max()
+            slack = _ALLOWANCE_FOR_PROGRAMS * float(error)
+        require_close(label, actual[name], expected[name], problem.q.dtype, size, slack)

@@ -29,6 +29,7 @@ class Subject(NamedTuple):
     device: torch.device
     call: str
     switches: Hashable
+    functions: Hashable = None  # the score and mask functions, with their numbers
 
     @classmethod
     def of(cls, backend: str, work: str, q: Tensor, v: Tensor, used: Iterable[str]) -> Subject:
@@ -60,11 +61,20 @@ def switches(dtype: torch.dtype) -> Hashable:
     )
 
 
+def _proof_key(subject: Subject, recipe: Hashable) -> tuple[Subject, Hashable]:
+    return subject._replace(functions=None), recipe
+
+
+def key_of(subject: Subject, recipe: Hashable) -> tuple[Subject, Hashable]:
+    """In `outcomes`. A proof serves a function whatever its numbers; a failure only with these."""
+    proof = _proof_key(subject, recipe)
+    return proof if proof in outcomes else (subject, recipe)
+
+
 def why_unproved(subject: Subject, recipe: Hashable, trial: Callable[[], None]) -> str | None:
     """Runs `trial` unless the verdict is in. It fails by raising Fault, or Declined if the kernel
     is not to blame. Any other error, such as a full memory, is the caller's and no verdict."""
-    key = subject, recipe
-    if key in outcomes:
+    if (key := key_of(subject, recipe)) in outcomes:
         return outcomes[key]
     if subject not in failures and is_capturing(subject.device):
         return (
@@ -72,8 +82,10 @@ def why_unproved(subject: Subject, recipe: Hashable, trial: Callable[[], None]) 
             "capture; make the same call once before capturing"
         )
     with _one_at_a_time:
-        if key not in outcomes:
-            outcomes[key] = failures.get(subject) or _outcome(subject, trial)
+        if (key := key_of(subject, recipe)) not in outcomes:
+            reason = failures.get(subject) or _outcome(subject, trial)
+            key = key if reason else _proof_key(subject, recipe)
+            outcomes[key] = reason
         if subject in failures:
             _warn_once(subject)
     return outcomes[key]
