@@ -97,7 +97,7 @@ def test_hidden_pairs_do_not_matter(device, way):
 
 
 def test_a_long_sum_is_accurate(device):
-    with _with_large_tiles(device, 512):
+    with _with_large_tiles(device, 256):
         hidden_pairs.assert_a_long_sum_is_accurate("triton", 1024, device)
 
 
