@@ -28,6 +28,7 @@ def register() -> None:
     - The texts of a flattened batch stay apart, with or without a cache. A text begins at each of
       `cu_seq_lens_q`, or else wherever your `position_ids` return to their row's lowest. As in
       transformers, the positions do not cut a 4-D mask, or a padding mask of several rows.
+      A model's convolutions and recurrences are its own, and need the collator's `seq_idx`.
     - A layer that is not causal follows the offsets only if they end with its tokens, or with those
       that `attention_mask` keeps, since image encoders are handed the text's offsets.
     - `output_attentions=True` returns the weights and makes the output from them, in quadratic

@@ -20,8 +20,7 @@ from torch.utils.checkpoint import _CheckpointFrame, checkpoint
 
 import flash_attn_func as fa
 from flash_attn_func import replace_sdpa
-from tests.support.forking import run_forked
-from tests.support.tools import Calls
+from tests.support.tools import Calls, run_python
 
 
 def uses_ours(function):
@@ -374,7 +373,7 @@ for context in (flash_attn_func.replace_sdpa, contextlib.nullcontext):
 
 
 def test_the_first_compilation_of_a_process_may_come_in_the_block():
-    run_forked("-c", FIRST_COMPILATION)
+    run_python("-c", FIRST_COMPILATION)
 
 
 def test_a_block_inside_compiled_code():

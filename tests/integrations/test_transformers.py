@@ -248,6 +248,12 @@ def test_a_window_without_a_mask(window, is_causal, band):
     assert_matches(out, reference.flash_attn_func(x, x, x, window_size=band))
 
 
+def test_packed_texts_whose_keys_cannot_be_placed_are_refused():
+    model, batch = model_pair("doge")[0], collated(with_offsets=False)
+    with pytest.raises(ValueError, match="packed text, where a dense mask has more keys"):
+        model(**batch, cache=transformers.StaticCache(config=model.config, max_cache_len=14))
+
+
 def test_offsets_over_a_paged_cache_are_refused():
     query, key = torch.randn(1, 2, 2, 4), torch.randn(1, 2, 7, 4)
     offsets = {"cu_seq_lens_q": torch.tensor([0, 1, 2]), "cu_seq_lens_k": torch.tensor([0, 4, 7])}

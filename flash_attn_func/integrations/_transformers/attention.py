@@ -14,6 +14,7 @@ from ..._functions.flash import flash_attn_func
 from ..._functions.weights import attention_weights
 from ..._interface.scalars import describe
 from ..._interface.tensors import attention_dtype
+from ..._ops.value_checks import checked_indices
 from ..._problem import UNBOUNDED
 from .compact_mask import decode, is_compact, marks_only_padding
 from .packing import Texts, split, texts_at_offsets, texts_at_positions
@@ -21,6 +22,7 @@ from .positions import positions_of_texts
 
 _CAPTURING_MODULE = "transformers.utils.output_capturing"
 _LAYER_TYPES = {"sliding_window": "sliding_attention", "attention_chunk_size": "chunked_attention"}
+_UNPLACED = "the number of a packed text, where a dense mask has more keys than queries,"
 _UNSUPPORTED = "sinks", "block_table", "k_cache", "v_cache"
 _SPARSE_KEYS = "indices", "block_indices"
 
@@ -113,9 +115,9 @@ def _suits_flash(query: Tensor, kwargs: dict[str, Any]) -> bool:
     return attention_dtype(query) in HALF_TYPES and not has_more and query.shape[2] != 1
 
 
-def _is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+def _is_causal(module: nn.Module, kwargs: dict[str, Any], default: bool = False) -> bool:
     is_causal = kwargs.get("is_causal")
-    return getattr(module, "is_causal", False) if is_causal is None else is_causal
+    return getattr(module, "is_causal", default) if is_causal is None else is_causal
 
 
 def _texts(
@@ -140,10 +142,14 @@ def _texts(
     positions = positions_of_texts(module, kwargs, mask_decides)
     if positions is None:
         return None
+    is_dense = "attn_mask" in options
     is_causal = options["window_size"][1] == 0
-    if "attn_mask" in options:  # which does not say where a cache's keys end
-        is_causal = _is_causal(module, kwargs) and query.shape[2] == key.shape[2]
-    return texts_at_positions(options, positions, is_causal, query, key)
+    if is_dense:  # a layer that does not say counts as causal, as under transformers' SDPA
+        is_causal = _is_causal(module, kwargs, default=True)
+    texts = texts_at_positions(options, positions, is_causal, query, key)
+    if texts is not None and is_dense and query.shape[2] != key.shape[2]:
+        return checked_indices(texts[0], 1, _UNPLACED), texts[1]
+    return texts
 
 
 def _window(module: nn.Module, kwargs: dict[str, Any]) -> tuple[int, int]:

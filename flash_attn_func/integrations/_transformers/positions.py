@@ -25,24 +25,25 @@ _KEYWORD = "func_attention_positions"
 
 def set_hook(model: PreTrainedModel, is_wanted: bool) -> None:
     remove_forward_pre_hook(model, _hand_down)
-    if is_wanted and _takes_positions(type(model)):
+    if is_wanted and _parameters(type(model)):
         model.register_forward_pre_hook(_hand_down, with_kwargs=True)
 
 
 @torch.compiler.assume_constant_result
-def _takes_positions(kind: type[nn.Module]) -> bool:
-    return _passes_keywords_on(kind.forward)
+def _parameters(kind: type[nn.Module]) -> tuple[str, ...]:
+    return _parameters_if_suited(kind.forward)
 
 
 @cache
-def _passes_keywords_on(forward: Callable[..., Any]) -> bool:
-    """transformers' own models do so with those that they do not know."""
+def _parameters_if_suited(forward: Callable[..., Any]) -> tuple[str, ...]:
+    """Only transformers' own models are known to pass on the keywords that they do not know."""
     parameters = inspect.signature(forward).parameters
-    return (
+    is_suited = (
         str(getattr(forward, "__module__", None)).startswith("transformers.")
         and "position_ids" in parameters
         and any(x.kind is x.VAR_KEYWORD for x in parameters.values())
     )
+    return tuple(parameters)[1:] if is_suited else ()
 
 
 def _hand_down(
@@ -50,10 +51,12 @@ def _hand_down(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     kwargs = dict(kwargs)
     _, outer = kwargs.pop(_KEYWORD, (None, None))
-    positions: Any = kwargs.get("position_ids")
-    mask = kwargs.get("attention_mask")
-    is_understood = len(args) <= 1 and (positions is None or _is_a_table(positions))
-    if not (is_understood and _takes_positions(type(model))):  # its forward may have been replaced
+    names = _parameters(type(model))  # its forward may have been replaced
+    by_position = {name: args[i] for i, name in enumerate(names[: len(args)])}
+    given = {**by_position, **kwargs}
+    positions: Any = given.get("position_ids")
+    mask = given.get("attention_mask")
+    if not names or not (positions is None or _is_a_table(positions)):
         return args, kwargs  # the layers judge by what reaches them
     # As in transformers, a mask decides alone, unless it only marks the padding of a single row.
     if outer is None and mask is not None and not (_is_a_table(mask) and mask.shape[0] == 1):
@@ -62,7 +65,12 @@ def _hand_down(
         positions is not None and not torch.compiler.is_dynamo_compiling() and is_vmapped(positions)
     )
     # Without a mask, transformers would branch on their values.
-    if is_mapped and mask is None and positions.shape[0] == 1:
+    if (
+        is_mapped
+        and mask is None
+        and positions.shape[0] == 1
+        and "attention_mask" not in by_position
+    ):
         kwargs["attention_mask"] = torch.ones(positions.shape, device=positions.device).bool()
     return args, {**kwargs, _KEYWORD: (model.config.model_type, positions)}
 
