@@ -240,10 +240,12 @@ def _checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
     """Check what dense and packed input share."""
     q, k, v = _with_one_dtype(q, k, v)
     *_, heads, dim = q.shape
-    *_, kv_heads, k_dim = k.shape
-    if not are_assured_equal(k.shape[:-1], v.shape[:-1]):
+    *k_sizes, k_dim = k.shape
+    *v_sizes, v_dim = v.shape
+    kv_heads = k_sizes[-1]
+    if not are_assured_equal(k_sizes, v_sizes):
         raise ValueError(f"k and v may differ only in head dim, got {_shapes(k=k, v=v)}")
-    if not (is_assured(dim == k_dim) and is_assured(dim != 0) and is_assured(v.shape[-1] != 0)):
+    if not is_assured((dim == k_dim) & (dim != 0) & (v_dim != 0)):
         raise ValueError(
             f"q and k must have one head dim, and none may be 0, got {_shapes(q=q, k=k, v=v)}"
         )

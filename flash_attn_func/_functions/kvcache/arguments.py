@@ -141,7 +141,8 @@ def checked_step(
     slopes: Tensor | None,
     hopper: HopperArguments | None = None,
 ) -> Step:
-    q, k_cache, v_cache = with_live_sizes(q), with_live_sizes(k_cache), with_live_sizes(v_cache)
+    if torch.jit.is_tracing():
+        q, k_cache, v_cache = map(with_live_sizes, (q, k_cache, v_cache))
     packed_q = packed_new = None
     if hopper is not None and hopper.cu_seqlens_q is not None:
         q = _one_row("q", q)
@@ -229,7 +230,7 @@ def _checked_tensors(
     v_dim, new = v_cache.shape[3], () if k is None else k.shape[:2]
     if is_known(kv_heads == 0) or heads % kv_heads != 0:
         raise ValueError(f"the heads of k_cache must divide those of q, got {kv_heads} and {heads}")
-    if is_known(dim == 0) or is_known(v_dim == 0):
+    if is_known((dim == 0) | (v_dim == 0)):
         raise ValueError(f"q and v_cache must have head dims above 0, got {dim} and {v_dim}")
     shapes = {
         "k_cache": (rows, slots, kv_heads, dim),
