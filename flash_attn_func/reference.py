@@ -77,8 +77,6 @@ def flash_attn_func(
     if alibi_slopes is not None:
         scores = (scores - alibi_slopes[..., None, None] * ahead.abs()).to(q.dtype)
 
-    if min(window_size) < -1:
-        raise ValueError(f"each side of window_size must be at least -1, got {window_size}")
     left, right = window_size[0], 0 if causal else window_size[1]
     visible = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
     if q_segment_ids is not None:

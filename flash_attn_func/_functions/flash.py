@@ -60,9 +60,9 @@ def flash_attn_func(
         softmax_scale: Defaults to 1 / sqrt(headdim). It may be any number that is finite in the
             lse's dtype, or a one-element tensor, which is differentiable.
         causal: Query i sees the keys j <= p, so by default the last query sees every key.
-        window_size: (left, right). Query i sees p - left <= j <= p + right. A side of -1 or None
-            is unbounded. A lower side is refused, and so is -1 beside None, because
-            FlashAttention-4 reads those as a moved diagonal. `q_offset` moves it here.
+        window_size: (left, right). Query i sees p - left <= j <= p + right. A side is unbounded
+            if it is negative or None. A pair that FlashAttention-4 reads as a moved diagonal, such
+            as (None, -1) or (5, -2), is refused. `q_offset` moves the diagonal here.
         softcap: 0.0 leaves the scores uncapped, as does a cap above 1e31, or 1e292 in float64.
             A derivative in it is refused.
         alibi_slopes: (heads,) or (batch, heads). Differentiable. Distances count up to about 2^58.

@@ -94,19 +94,31 @@ def as_window(window_size: Any, causal: object) -> tuple[int, int]:
             raise TypeError(
                 f"window_size must be a pair (left, right), got {describe(window_size)}"
             ) from None
-        # FlashAttention-4 writes None for no bound, and moves the diagonal by a negative side.
-        lowest = 0 if left is None or right is None else UNBOUNDED
-        left, right = _window_side(left, lowest), _window_side(right, lowest)
+        left, right = _window_sides(left, right)
     return left, 0 if as_bool("causal", causal) else right
 
 
-def _window_side(value: object, lowest: int) -> int:
+def _window_sides(given_left: object, given_right: object) -> tuple[int, int]:
+    left, right = _window_side(given_left), _window_side(given_right)
+    if left >= 0 and right >= 0:
+        return left, right
+    # FlashAttention-4 writes None for no bound, and moves the diagonal by a negative side.
+    if given_left is None or given_right is None:
+        may_be_moved = (given_left is not None and left < 0) or (
+            given_right is not None and right < 0
+        )
+    else:
+        may_be_moved = min(left, right) < UNBOUNDED and left + right >= 0
+    if may_be_moved:
+        raise ValueError(
+            f"window_size=({given_left}, {given_right}) is ambiguous, as FlashAttention-4 reads it "
+            "as a moved diagonal. For no bound, write -1 and no None. To move the "
+            "diagonal, use flash_attn_func's q_offset"
+        )
+    return left if left >= 0 else UNBOUNDED, right if right >= 0 else UNBOUNDED
+
+
+def _window_side(value: object) -> int:
     if value is None or (isinstance(value, float) and value == math.inf):
         return UNBOUNDED
-    side = as_int("window_size", value)
-    if side < lowest:
-        raise ValueError(
-            f"each side of window_size must be at least -1, or 0 beside None, got {side}. Write -1 "
-            "for a side without a bound. To move the diagonal, use flash_attn_func's q_offset"
-        )
-    return side
+    return as_int("window_size", value)

@@ -30,6 +30,7 @@ OFFSETS = torch.tensor([0, 3, 8], dtype=torch.int32)
         ("window_size", (None, None), (-1, -1)),
         ("window_size", (float("inf"), 2**70), (-1, -1)),
         ("window_size", (None, 0), (-1, 0)),
+        ("window_size", (-5, 0), (-1, 0)),
         ("softcap", None, 0.0),
         ("softcap", 2, 2.0),
         ("softcap", float("inf"), 0.0),
@@ -156,7 +157,7 @@ def test_bad_packed_arguments(changes, error, message):
         fa.flash_attn_varlen_func(**good | changes)
 
 
-@pytest.mark.parametrize("window", [(None, -2), (None, -1), (-1, None), (-5, 0), (3, -2)], ids=str)
+@pytest.mark.parametrize("window", [(None, -2), (None, -1), (-1, None), (-5, 5), (3, -2)], ids=str)
 def test_a_moved_diagonal_is_refused_by_every_function_with_a_window(window):
     x, tokens = randn(2, 8, 2, 4), randn(8, 2, 4)
     packed = tokens, tokens, tokens, OFFSETS, OFFSETS, 5, 5
@@ -170,12 +171,10 @@ def test_a_moved_diagonal_is_refused_by_every_function_with_a_window(window):
         (fa3.flash_attn_varlen_func, *packed),
         (partial(fa3.flash_attn_with_kvcache, attention_chunk=2), x, x, x),
     ]
-    if None not in window:
-        calls.append((fa.reference.flash_attn_func, x, x, x))
     for function, *arguments in calls:
-        with pytest.raises(ValueError, match="each side of window_size must be at least -1"):
+        with pytest.raises(ValueError, match=r"window_size=.* is ambiguous"):
             function(*arguments, window_size=window)
-    with pytest.raises(ValueError, match="each side of window_size"):
+    with pytest.raises(ValueError, match=r"window_size=.* is ambiguous"):
         _flash_attn_forward(x, x, x, 0.0, None, False, *window, 0.0, None, False)
 
 
