@@ -1,6 +1,5 @@
 """Tensor subclasses in the public functions, and the warnings when attention goes round us."""
 
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -348,9 +347,8 @@ def test_need_weights_warns_once(compiled):
 @torch.no_grad()
 def test_nested_tensors_warn(through):
     x = torch.nested.nested_tensor([torch.randn(3, 8), torch.randn(5, 8)])
-    layer = nn.MultiheadAttention(8, 2, batch_first=True).eval()
-    context = fa.replace_sdpa() if through == "layer" else nullcontext()
-    with pytest.warns(UserWarning, match="nested .* flash_attn_varlen_func"), context:  # noqa: PT031
+    layer = fa.replace_sdpa(nn.MultiheadAttention(8, 2, batch_first=True).eval())
+    with pytest.warns(UserWarning, match="nested .* flash_attn_varlen_func"):  # noqa: PT031
         if through == "layer":
             layer(x, x, x, need_weights=False)
         else:
