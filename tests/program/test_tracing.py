@@ -20,7 +20,7 @@ from flash_attn_func._interface.mods import record
 
 from ..support.compare import curvatures, gradients
 from ..support.tools import qkv, randn
-from .test_recording import EMBEDDING, Reversed, ReversedAlias, with_a_changing_tensor
+from .test_recording import EMBEDDING, TABLE, Reversed, ReversedAlias, with_a_changing_tensor
 
 pytestmark = pytest.mark.usefixtures("_on_tiled")
 
@@ -184,6 +184,7 @@ ACTIVATION = torch.nn.LeakyReLU(0.2)
         (lambda s, b, h, i, j: s + opaque(s), False),
         (lambda s, b, h, i, j: ACTIVATION(s) + EMBEDDING(h)[j], True),
         (with_a_changing_tensor, True),
+        (lambda s, b, h, i, j: s * TABLE[0, 1].float() + (j > TABLE[0, 2].int()), True),
         (lambda s, b, h, i, j: torch.where(41 / (j + 40) >= 1, s, -s), True),
     ],
 )

@@ -63,6 +63,8 @@ def _record(score_mod: object, mask_mod: object, q: Tensor) -> Recording:
         score = recorder.result_of("score_mod", score_mod, ("score", *POSITIONS))
     if mask_mod is not None:
         mask = recorder.result_of("mask_mod", mask_mod, POSITIONS)
+    if not torch.compiler.is_dynamo_compiling() and any(map(_was_marked_dirty, recorder.traced)):
+        raise refusal(_LOST_DERIVATIVE)
     steps = tuple(recorder.steps)
     return Recording(steps, (score, mask), recorder.tensors, recorder.floats, recorder.integers)
 
@@ -91,7 +93,6 @@ class _Recorder(TorchFunctionMode):
         self.floats: list[float] = []
         self.integers: list[Any] = []  # which may be symbolic
         self.traced: dict[Tensor, int] = {}  # the step that each placeholder stands for
-        self.scored: set[int] = set()  # the steps that depend on the score
         self.aliased: list[int] = []  # steps whose placeholders share their memory with another
         self.copied = 0  # the first tensors are copies, which no code can change
         self.modes = derivative_modes()
@@ -109,8 +110,6 @@ class _Recorder(TorchFunctionMode):
         result = self._recorded_call(function, arguments)
         if not isinstance(result, (Tensor, bool, int, float)):
             raise TypeError(f"{name} must return a tensor, got {result!r}")
-        if not torch.compiler.is_dynamo_compiling() and any(map(_was_marked_dirty, self.traced)):
-            raise refusal(_LOST_DERIVATIVE)
         return self._reference(result)
 
     def _recorded_call(self, function: Callable[..., Any], arguments: list[Tensor]) -> Any:
@@ -169,10 +168,8 @@ class _Recorder(TorchFunctionMode):
         vocabulary.require_known(name)
         is_in_place = vocabulary.writes(name, kwargs)
         name = name.removesuffix("_")
-        steps = [self.traced.get(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-        is_scored = any(step in self.scored for step in steps)
-        if name in vocabulary.COMPARISONS or (is_scored and name not in vocabulary.CONVERSIONS):
-            args = self._with_scalars_as_numbers(args)
+        if [x for x in args if isinstance(x, Tensor) and x not in self.traced]:
+            args = self._with_scalars_as_numbers(name, args)
         dtype = vocabulary.result_dtype(name, args, kwargs)
         if name in vocabulary.MAY_RETURN_SELF and dtype is args[0].dtype and not kwargs.get("copy"):
             return args[0]
@@ -200,21 +197,31 @@ class _Recorder(TorchFunctionMode):
         self.traced[args[0]] = len(self.steps) - 1
         return args[0]
 
-    def _with_scalars_as_numbers(self, args: Sequence[Any]) -> list[Any]:
-        """Beside a tensor of all pairs, a captured one with no axis does not widen the dtype.
+    def _with_scalars_as_numbers(self, name: str, args: Sequence[Any]) -> Sequence[Any]:
+        """In a comparison or beside the score, a captured tensor with no axis does not widen the
+        dtype. In other arithmetic it does, as in FlexAttention."""
+        of_pairs = [x for x in args if isinstance(x, Tensor) and x in self.traced]
+        dtype = vocabulary.promoted([x.dtype for x in of_pairs], False, False, torch.bool)
 
-        In other arithmetic on indices it does, as in FlexAttention.
-        """
-        dtypes = [x.dtype for x in args if isinstance(x, Tensor) and x in self.traced]
-        dtype = vocabulary.promoted(dtypes, False, False, torch.bool)
-
-        def yields(x: Any) -> bool:
+        def would_widen(x: Any) -> bool:
             if not isinstance(x, Tensor) or x in self.traced or x.dim() > 0:
                 return False
             is_alike = x.dtype.is_floating_point == dtype.is_floating_point
             return is_alike and x.dtype is not dtype and torch.bool not in (dtype, x.dtype)
 
-        return [x.to(dtype) if yields(x) else x for x in args]
+        if name in vocabulary.CONVERSIONS or not any(would_widen(x) for x in args):
+            return args
+        if name not in vocabulary.COMPARISONS and not self._depend_on_score(of_pairs):
+            return args
+        return [x.to(dtype) if would_widen(x) else x for x in args]
+
+    def _depend_on_score(self, placeholders: list[Tensor]) -> bool:
+        scored: set[int] = set()
+        for place, (name, _, positional, named) in enumerate(self.steps):
+            operands = (*positional, *(reference for _, reference in named))
+            if name == "score" or any(x[0] == "step" and x[1] in scored for x in operands):
+                scored.add(place)
+        return any(self.traced[x] in scored for x in placeholders)
 
     def _embedding(
         self,
@@ -269,9 +276,6 @@ class _Recorder(TorchFunctionMode):
         else:
             with unrecorded():
                 placeholder = torch.empty(shape, dtype=step[1], device="meta")
-        operands = (*step[2], *(reference for _, reference in step[3]))
-        if step[0] == "score" or any(x[0] == "step" and x[1] in self.scored for x in operands):
-            self.scored.add(len(self.steps))
         self.traced[placeholder] = len(self.steps)
         self.steps.append(step)
         return placeholder
