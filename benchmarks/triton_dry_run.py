@@ -129,9 +129,9 @@ def compile_sweep(sweep, config, architecture, dtype, dim, **options):
     """The kernels of one sweep in one configuration, whether or not they fit the GPU."""
     run = Sweeps.run
 
-    def only_this_sweep(self, name, *arguments):
-        if name == sweep:
-            run(self, name, *arguments)
+    def only_this_sweep(self, name, kernel, arguments, *others):
+        if name == sweep and not arguments["only_suspects"]:  # which repeats a binary
+            run(self, name, kernel, arguments, *others)
 
     tensors = (torch.zeros(1, 64, 2, dim, dtype=dtype) for _ in range(3))
     with (

@@ -8,13 +8,13 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..protocol import Declined
 from . import target
 from .operands import Arguments
 
 _MOST_PROGRAMS = 2**31 - 1
+_CONSTANTS = frozenset({type(None), bool, int, str})  # `isinstance` of Tensor is slow for these
 _DRIVER_ERRORS = "[CUDA]", "[HIP]"  # such as a full memory, which may pass
 # Given its binary, a launch spares Triton's inspection of each of up to 100 arguments.
 _binaries: dict[Hashable, Any] = {}
@@ -56,7 +56,7 @@ def run(
     parameters = _parameters(kernel.fn)
     # Of a tensor only the dtype counts, since operands.py aligns those whose address matters.
     kinds = [
-        value.dtype if isinstance(value, Tensor) else float if type(value) is float else value
+        value if type(value) in _CONSTANTS else float if type(value) is float else value.dtype
         for value in parameters.specialised(arguments)
     ]
     variant = kernel.fn, device, options, *kinds
