@@ -34,7 +34,7 @@ def after_forward_on(name):
 @pytest.mark.parametrize(
     ("derivative", "size", "options"),
     [
-        ("gradients", 1e5, {}),
+        ("gradients", 1e5, {"causal": True}),
         ("gradients", -1e7, {"softmax_scale": -SCALE, "causal": True}),
         ("tangents", 1e7, {"attn_mask": torch.arange(50) < 45}),
         ("tangents", -1e9, {}),
