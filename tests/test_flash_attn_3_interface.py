@@ -257,6 +257,18 @@ def test_kvcache_in_one_graph_with_gradients(seed):
     torch.testing.assert_close(slope, (up - down) / 2e-6, atol=1e-6, rtol=1e-6)
 
 
+def test_a_compiled_step_checks_the_queries_offsets_before_it_writes():
+    q, new, cache = randn(4, 2, 8), randn(2, 2, 2, 8), torch.zeros(2, 2, 6, 2, 8).double()
+
+    def step(offsets):
+        options = {"cache_seqlens": 1, "cu_seqlens_q": offsets, "max_seqlen_q": 3}
+        return fa3.flash_attn_with_kvcache(q, *cache, new, new, **options)
+
+    with pytest.raises(ValueError, match="cu_seqlens_q"):
+        torch.compile(step, fullgraph=True)(torch.tensor([0, 0, 4]))
+    assert not cache.any()
+
+
 @pytest.mark.parametrize("batch", [0, 2])
 def test_chunks_without_keys_or_sequences(batch):
     q, k, v = qkv(3, 4, batch=batch)

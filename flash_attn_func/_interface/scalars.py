@@ -86,16 +86,18 @@ def as_dropout_p(value: object) -> float:
 
 
 def as_window(window_size: Any, causal: object) -> tuple[int, int]:
-    left = right = UNBOUNDED
-    if window_size is not None:
-        try:
-            left, right = window_size
-        except (TypeError, ValueError):
-            raise TypeError(
-                f"window_size must be a pair (left, right), got {describe(window_size)}"
-            ) from None
-        left, right = _window_sides(left, right)
-    return left, 0 if as_bool("causal", causal) else right
+    if window_size is None:
+        return UNBOUNDED, 0 if as_bool("causal", causal) else UNBOUNDED
+    try:
+        left, right = window_size
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"window_size must be a pair (left, right), got {describe(window_size)}"
+        ) from None
+    if as_bool("causal", causal):
+        _window_side(right)  # which must still be valid
+        right = 0
+    return _window_sides(left, right)
 
 
 def _window_sides(given_left: object, given_right: object) -> tuple[int, int]:

@@ -180,6 +180,14 @@ class RotaryEmbedding(nn.Module):
             self._table_sources = None, None
         super().register_buffer(name, tensor, persistent)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> RotaryEmbedding:
+        """After `to_empty`, stale memory could pass for values that someone has filled in."""
+        unset = [name for name, buffer in self.named_buffers(recurse=False) if buffer.is_meta]
+        super()._apply(*args, **kwargs)
+        for name in unset:
+            getattr(self, name).zero_()
+        return self
+
     def forward(
         self,
         qkv: Tensor,

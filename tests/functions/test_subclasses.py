@@ -1,6 +1,5 @@
 """Tensor subclasses in the public functions, and the warnings when attention goes round us."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

@@ -178,6 +178,12 @@ def test_a_moved_diagonal_is_refused_by_every_function_with_a_window(window):
         _flash_attn_forward(x, x, x, 0.0, None, False, *window, 0.0, None, False)
 
 
+def test_causal_settles_the_right_side_of_a_window():
+    tensors = qkv()
+    found = fa.flash_attn_func(*tensors, causal=True, window_size=(None, -1))
+    assert_close(found, fa.flash_attn_func(*tensors, causal=True))
+
+
 def test_bad_packing():
     with pytest.raises(
         ValueError, match=r"qkv must have shape \(batch, seqlen, 3.*\(2, 6, 2, 4, 4\)"

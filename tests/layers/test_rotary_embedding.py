@@ -180,6 +180,16 @@ def test_frequencies_set_after_the_meta_device_are_used_or_refused():
     torch.testing.assert_close(module(qkv.clone()), expected)
 
 
+def test_stale_memory_does_not_pass_for_frequencies(monkeypatch):
+    other, qkv = RotaryEmbedding(8, base=5e5), torch.randn(1, 5, 3, 1, 8)
+    with torch.device("meta"):
+        module = RotaryEmbedding(8)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty_like", lambda *_, **__: other.inv_freq.clone())
+        module.to_empty(device="cpu")
+    torch.testing.assert_close(module(qkv.clone()), RotaryEmbedding(8)(qkv.clone()))
+
+
 def test_bad_arguments():
     qkv = torch.randn(2, 5, 3, 2, 8)
     with pytest.raises(ValueError, match="needs max_seqlen"):

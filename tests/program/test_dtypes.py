@@ -53,6 +53,13 @@ def test_a_float64_tensor_with_no_axis_leaves_the_score_in_float32():
     assert "double" not in request.problem.options.program
 
 
+def test_a_tensor_with_no_axis_is_not_rounded_beside_a_score_in_a_half_type():
+    tensors, gain = qkv(dtype=torch.float32), torch.tensor(1e5)
+    with fa.use_backend("tiled"):
+        found = fa.flash_attn_func(*tensors, score_mod=lambda s, *_: (s * 1e-5).half() * gain)
+    assert_close(found, fa.flash_attn_func(*tensors))
+
+
 def test_only_small_tensors_are_stacked_also_under_autocast():
     first, second = (torch.ones(6).expand(4, 6, 6) for _ in range(2))
     gains = torch.ones(40, dtype=torch.float16)

@@ -49,7 +49,7 @@ _OF_TWO = [
     *(_divided(operator.floordiv), _divided(operator.mod)),
     lambda a, b: a.clamp(min=b),
     lambda a, b: torch.where(a > b, a, b),
-    lambda a, b: a.long() ** b.long().clamp(-2, 200),
+    lambda a, b: _cast(a, torch.int64) ** _cast(b, torch.int64).clamp(-2, 200),
     lambda a, b: a >> (b & 3),
 ]
 _WITH_A_NUMBER = [
@@ -135,6 +135,7 @@ MASKS = {
     "a float64 number": lambda t, i, j: t(_TIMES)[j] - 1.7e9 - 0.5 < 5 * i.double(),
     "a bfloat16 threshold": lambda t, i, j: t(_GATES)[j] > 0.1,
     "a tensor for a threshold": lambda t, i, j: t(_GATES).float()[j] > t(_THRESHOLD),
+    "the same by keyword": lambda t, i, j: torch.gt(t(_GATES)[j], other=t(_THRESHOLD)),
     "a number over a tensor": lambda t, i, j: 41 / (j + 1) >= 1,
     "float16 sums": lambda t, i, j: t(_HALVES)[j] + 1 == t(_HALVES)[i],
     "positions in bfloat16": lambda t, i, j: (j + 300).bfloat16() == (i + 300).bfloat16(),

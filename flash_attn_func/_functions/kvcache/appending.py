@@ -29,6 +29,8 @@ def append_and_attend(step: Step, attend: Attend = attend_to_cache) -> tuple[Ten
     k = _rotated(step, step.k, step.packed_new, True)
     if is_tracing():  # a graph holds no handler
         sequences, slots = _new_slots(step)
+        if step.packed_q is not None:  # adds 0, so that a compiler checks the lengths first
+            slots = slots + step.packed_q.lengths.clamp(max=0).sum()
         places = step.cache_index(sequences, slots if is_compiling_only() else written_slots(slots))
         # `cache[places] = new` would drop the leading axes that have size 1 in the example.
         step.k_cache.index_put_(places, k)

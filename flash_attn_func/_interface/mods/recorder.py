@@ -168,8 +168,10 @@ class _Recorder(TorchFunctionMode):
         vocabulary.require_known(name)
         is_in_place = vocabulary.writes(name, kwargs)
         name = name.removesuffix("_")
-        if [x for x in args if isinstance(x, Tensor) and x not in self.traced]:
-            args = self._with_scalars_as_numbers(name, args)
+        values = [*args, *kwargs.values()]
+        if [x for x in values if isinstance(x, Tensor) and x not in self.traced]:
+            values = self._with_scalars_as_numbers(name, values)
+            args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
         dtype = vocabulary.result_dtype(name, args, kwargs)
         if name in vocabulary.MAY_RETURN_SELF and dtype is args[0].dtype and not kwargs.get("copy"):
             return args[0]
@@ -197,11 +199,13 @@ class _Recorder(TorchFunctionMode):
         self.traced[args[0]] = len(self.steps) - 1
         return args[0]
 
-    def _with_scalars_as_numbers(self, name: str, args: Sequence[Any]) -> Sequence[Any]:
+    def _with_scalars_as_numbers(self, name: str, args: list[Any]) -> list[Any]:
         """In a comparison or beside the score, a captured tensor with no axis does not widen the
         dtype. In other arithmetic it does, as in FlexAttention."""
         of_pairs = [x for x in args if isinstance(x, Tensor) and x in self.traced]
         dtype = vocabulary.promoted([x.dtype for x in of_pairs], False, False, torch.bool)
+        if dtype.is_floating_point and name not in vocabulary.COMPARISONS:
+            dtype = vocabulary.common_dtype(dtype, torch.float32)  # the least that a score has
 
         def would_widen(x: Any) -> bool:
             if not isinstance(x, Tensor) or x in self.traced or x.dim() > 0:
