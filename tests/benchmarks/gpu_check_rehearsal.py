@@ -12,13 +12,15 @@ import signal
 import sys
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import torch
 
 from benchmarks import gpu_targets
 from benchmarks.gpu_check import cases, jobs, stages, workers, yardstick
-from flash_attn_func._backends import registry, selection
+from flash_attn_func._backends import registry, selection, tiled
 from flash_attn_func._backends.probe import verdicts
+from flash_attn_func._backends.vendor import mending
 
 from ..simulators import simulated_gpu
 from ..support.probing import trusting
@@ -57,7 +59,15 @@ def _failing_once_broken(run):
     return guarded
 
 
+def _mend(problem, results, *limits):
+    """The tiled engine stands in for the Triton kernels that redo a vendor's large scores."""
+    lse = problem.saved.lse if problem.cotangents else results["lse"]
+    return tiled.run_tiled(problem) if lse.nan_to_num(0, 0, 0).abs().max() > 2**15 else {}
+
+
 def _simulate(stack):
+    mending.triton = SimpleNamespace(mend=_mend)
+    mending.selection = SimpleNamespace(why_not_after_probe=lambda name, problem: None)
     stack.enter_context(simulated_gpu(*SIMULATED))
     stack.enter_context(trusting("aten_efficient", "misplaces"))
     for backend in map(selection.load, (*SIMULATED, "tiled")):
