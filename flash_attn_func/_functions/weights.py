@@ -10,6 +10,7 @@ from torch import Tensor
 from .._autograd import differentiable_forward
 from .._interface.arguments import DENSE_AXES, dense_request
 from .._interface.mods import MaskMod, ScoreMod, recording_of, with_program
+from .._interface.sinks import Denominator
 from .._interface.tensors import as_integers, check_rank
 from .._ops.value_checks import checked_indices
 from .._problem import UNBOUNDED, Inputs, Outputs, Problem, Saved, accumulation_dtype
@@ -72,8 +73,8 @@ def attention_weights(
     lse = forward["lse"]
     if request.sinks is None:
         share = torch.ones_like(lse)
-    else:  # an infinity would turn higher derivatives into NaN
-        share = (lse.masked_fill(lse == -torch.inf, 0.0) - request.sinks.unsqueeze(-1)).sigmoid()
+    else:
+        share = Denominator.of(lse, request.sinks).share_of_keys()
     pullback = problem._replace(
         saved=Saved(forward["out"], lse),
         cotangents=(Outputs(lse=share),),

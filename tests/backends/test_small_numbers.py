@@ -60,6 +60,24 @@ def test_a_closed_gate_keeps_its_derivatives(through, dtype, tiny):
     assert_derivatives_near(make, (torch.zeros(4, 1, dtype=dtype),), (gradients, tangents))
 
 
+@with_a_tiny_number
+def test_a_closed_sink_keeps_its_derivatives_in_the_weights(dtype, tiny):
+    q, k, _ = qkv(20, batch=1, dtype=dtype)
+
+    def make(module):
+        def weights(gate):
+            sinks = (gate + tiny).log()
+            if module is fa:
+                return (fa.attention_weights(q, k, sinks=sinks),)
+            one_hot = torch.eye(20).to(gate)[None, :, None].expand(1, 20, 2, 20)
+            out = module.flash_attn_func(q.to(gate), k.to(gate), one_hot, sinks=sinks)
+            return (out.transpose(1, 2),)
+
+        return weights
+
+    assert_derivatives_near(make, (torch.zeros(4, dtype=dtype),), (gradients, tangents))
+
+
 @pytest.mark.parametrize(("dtype", "lowest"), [(torch.float32, -110), (torch.float64, -750)])
 def test_weights_go_down_to_the_smallest_subnormal_number(dtype, lowest):
     scores, info = torch.linspace(0, lowest, 300, dtype=dtype), torch.finfo(dtype)

@@ -9,15 +9,8 @@ import torch
 from torch import Tensor
 
 from ..._problem import Problem, compact, present
+from ..lse_limits import LARGEST_LSE
 
-# The backward kernel rebuilds the weights as exp(score - lse), with a relative error of
-# eps * |lse|. A row masked throughout with -1e9 would get weights of 1 each.
-_LARGEST_LSE = {
-    torch.float64: 2.0**15,  # an error of 7e-12
-    torch.float32: 2.0**8,  # 3e-5
-    torch.float16: 2.0**11,  # 2e-4 with a float32 lse, which is less than one rounding
-    torch.bfloat16: 2.0**13,  # 1e-3, likewise
-}
 _FEW = 256  # numbers that Python reads faster than torch reduces them
 
 
@@ -29,7 +22,7 @@ def _as_numbers(lse: Tensor) -> list[float] | None:
 
 def lse_is_too_coarse(problem: Problem) -> bool:
     """Whether the backward kernel would rebuild wrong weights. True for NaN too."""
-    lse, limit = present(problem.saved.lse), _LARGEST_LSE[problem.q.dtype]
+    lse, limit = present(problem.saved.lse), LARGEST_LSE[problem.q.dtype]
     few = _as_numbers(lse)
     if (lse.abs().amax().item() if few is None else math.hypot(*few)) <= limit:
         return False

@@ -85,7 +85,6 @@ class Kernels:
                 _log.warning("flash_attn_func: 'native_cpu' declines a function, as %s", error)
                 raise
             self._failed_build = str(error)
-            _log.warning("flash_attn_func: back end 'native_cpu' is unusable, as %s", error)
             raise
 
 
