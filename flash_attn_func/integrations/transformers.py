@@ -21,14 +21,17 @@ def register() -> None:
 
     - The model gets `exact_derivatives` too, whenever it or one of its blocks is called. For this,
       the call of each of their classes is wrapped, and does nothing more for other models.
-    - Causal, bidirectional, sliding, chunked, padded and packed masks are linear in length, and
-      built without reading a value. An overlay, such as the image blocks of a multimodal model,
-      gets eager attention's dense mask. Your own 4-D bool or float mask is used as given.
+    - Causal, bidirectional, sliding, chunked, padded and packed masks are linear in length. An
+      overlay, such as the image blocks of a multimodal model, gets eager attention's dense mask.
+      Your own 4-D bool or float mask is used as given.
     - An `attention_mask` of all ones counts as padding; omit it to leave the choice of kernel free.
     - The texts of a flattened batch stay apart, with or without a cache. A text begins at each of
-      `cu_seq_lens_q`, or else wherever your `position_ids` return to their row's lowest. As in
-      transformers, the positions do not cut a 4-D mask, or a padding mask of several rows.
-      A model's convolutions and recurrences are its own, and need the collator's `seq_idx`.
+      `cu_seq_lens_q`. Without those, a row is flattened if your `position_ids` consist wholly of
+      runs that begin at the same position and rise by one. They are read once in a call, or on the
+      device when traced or mapped. For this, `forward` and `find_packed_sequence_indices` are
+      wrapped. A model's convolutions and recurrences are its own, and need the collator's `seq_idx`.
+    - We do not cut cross-attention by positions, or a step that continues a cache, or a call with
+      an `attention_mask`, unless that is a causal model's single row of ones.
     - A layer that is not causal follows the offsets only if they end with its tokens, or with those
       that `attention_mask` keeps, since image encoders are handed the text's offsets.
     - `output_attentions=True` returns the weights and makes the output from them, in quadratic

@@ -183,8 +183,10 @@ def test_packing_given_by_a_collator(name, with_offsets):
     ours, eager = model_pair(name)
     batch = collated(with_offsets)
     expected = separate_logits(eager, {}, batch["input_ids"], batch["position_ids"])
-    variants = [{}, {"attention_mask": torch.ones(1, 11)}]
-    if name in [*DECODERS, "llama4_text"]:
+    variants = [{}]
+    if with_offsets or "bert" not in name:
+        variants += [{"attention_mask": torch.ones(1, 11)}]
+    if name in [*DECODERS, "llama4_text"] or (name == "doge" and not with_offsets):
         static = transformers.StaticCache(config=ours.config, max_cache_len=14)
         variants += [{"use_cache": False}, {"cache": static}]
     for variant in variants:
@@ -226,15 +228,107 @@ def test_positions_that_mark_no_packing(positions, mask):
     assert_matches(*(real_logits(model, {}, inputs) for model in model_pair("llama")))
 
 
-def test_positions_that_the_model_counts_itself_leave_the_choice_of_kernel_free(monkeypatch):
+def in_a_graph(model):
+    torch.compiler.reset()
+    return torch.compile(model, backend="eager", fullgraph=torch.__version__ >= "2.7")
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("form", ["eager", "mapped"])
+def test_only_runs_from_one_position_are_texts(form, use_cache):
+    ours, eager = model_pair("llama", use_cache=use_cache)
+    rows = torch.tensor([[0, 0, 1, 1, 2], [3, 1, 4, 0, 2], [4, 3, 2, 1, 0], [5, 6, 0, 1, 2]])
+    ids = torch.arange(2, 7)[None]
+
+    def logits(model, row):
+        return model(ids, position_ids=row[None]).logits
+
+    expected = torch.stack([logits(eager, row) for row in rows])
+    if form == "mapped":
+        assert_matches(func.vmap(lambda row: logits(ours, row))(rows), expected)
+    else:
+        assert_matches(torch.stack([logits(ours, row) for row in rows]), expected)
+
+
+def test_a_graph_tells_flattened_rows_from_others():
+    ours, eager = model_pair("llama")
+    ids, compiled = torch.arange(2, 7)[None], in_a_graph(ours)
+    flattened, grouped = torch.tensor([[[0, 1, 0, 1, 2]], [[0, 0, 1, 1, 2]]])
+    expected = separate_logits(eager, {}, ids, flattened)
+    assert_matches(compiled(ids, position_ids=flattened).logits, expected)
+    assert_matches(*(model(ids, position_ids=grouped).logits for model in (compiled, eager)))
+
+
+@pytest.mark.parametrize("positions", [[4, 4, 5, 5], [4, 5, 4, 5]])
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_step_over_a_cache_is_not_cut(positions, is_static):
+    def step(model):
+        ids = torch.arange(2, 6)[None]
+        cache = transformers.StaticCache(config=model.config, max_cache_len=9)
+        cache = cache if is_static else transformers.DynamicCache(config=model.config)
+        model(ids, cache=cache)
+        return model(ids, cache=cache, position_ids=torch.tensor([positions])).logits
+
+    assert_matches(*map(step, model_pair("llama")))
+
+
+@pytest.mark.parametrize("name", ["bert", "modernbert"])
+def test_an_encoder_with_a_mask_is_not_cut(name):
+    inputs = collated(with_offsets=False) | {"attention_mask": torch.ones(1, 11)}
+    assert_matches(*(model(**inputs).logits for model in model_pair(name)))
+
+
+def test_cross_attention_is_not_cut():
+    ours, eager = model_pair("gpt2", add_cross_attention=True)
+    batch = collated(with_offsets=False)
+    states = {"encoder_hidden_states": torch.randn(1, 11, ours.config.n_embd, dtype=ours.dtype)}
+    texts = batch["input_ids"].split([6, 1, 4], 1)
+    expected = torch.cat([eager(text, **states).logits for text in texts], 1)
+    assert_matches(ours(**batch, **states).logits, expected)
+
+
+def test_a_direct_call_of_a_base_models_forward():
+    ours, eager = (model.base_model for model in model_pair("modernbert"))
+    batch = collated(with_offsets=False)
+    expected = torch.cat([eager(text)[0] for text in batch["input_ids"].split([6, 1, 4], 1)], 1)
+    assert_matches(ours.forward(batch["input_ids"], None, batch["position_ids"])[0], expected)
+
+
+@pytest.mark.parametrize("positions", [None, [[0, 1, 2, 3]], [[0, 1, 0, 1]]])
+def test_layers_and_losses_get_no_keyword_of_ours(positions):
+    def keywords(model):
+        seen = []
+        model.loss_function = lambda **kwargs: seen.append(set(kwargs))
+        model.model.layers[0].register_forward_pre_hook(
+            lambda _, args, kwargs: seen.append(set(kwargs)), with_kwargs=True
+        )
+        ids = torch.arange(4)[None]
+        model(ids, labels=ids, position_ids=positions and torch.tensor(positions))
+        return seen
+
+    ours, eager = map(keywords, model_pair("llama"))
+    assert len(ours) == 2
+    assert ours == eager
+
+
+ORDINARY_CALLS = {
+    "plain": lambda model, ids: model(ids),
+    "counted": lambda model, ids: model(ids, position_ids=ids),
+    "prefill": lambda model, ids: model.generate(ids + 2, max_new_tokens=1),
+}
+
+
+@pytest.mark.parametrize("call", ORDINARY_CALLS)
+def test_an_ordinary_batch_leaves_the_choice_of_kernel_free(monkeypatch, call):
     given = {}
     monkeypatch.setattr(
         "flash_attn_func.integrations._transformers.attention.flash_attn_func",
         lambda q, k, v, **options: given.update(options) or q,
     )
-    model_pair("llama")[0](torch.arange(5)[None])
+    ORDINARY_CALLS[call](model_pair("llama")[0].bfloat16(), torch.arange(5)[None])
     assert given
-    assert not any(isinstance(value, torch.Tensor) for value in given.values())
+    assert "q_segment_ids" not in given
+    assert call == "prefill" or "attn_mask" not in given
 
 
 @pytest.mark.parametrize(
@@ -246,12 +340,6 @@ def test_a_window_without_a_mask(window, is_causal, band):
     options = {"sliding_window": window, "is_causal": is_causal}
     out, _ = attention_forward(torch.nn.Module(), *[x.transpose(1, 2)] * 3, None, **options)
     assert_matches(out, reference.flash_attn_func(x, x, x, window_size=band))
-
-
-def test_packed_texts_whose_keys_cannot_be_placed_are_refused():
-    model, batch = model_pair("doge")[0], collated(with_offsets=False)
-    with pytest.raises(ValueError, match="packed text, where a dense mask has more keys"):
-        model(**batch, cache=transformers.StaticCache(config=model.config, max_cache_len=14))
 
 
 def test_offsets_over_a_paged_cache_are_refused():

@@ -14,15 +14,12 @@ from ..._functions.flash import flash_attn_func
 from ..._functions.weights import attention_weights
 from ..._interface.scalars import describe
 from ..._interface.tensors import attention_dtype
-from ..._ops.value_checks import checked_indices
 from ..._problem import UNBOUNDED
 from .compact_mask import decode, is_compact, marks_only_padding
-from .packing import Texts, split, texts_at_offsets, texts_at_positions
-from .positions import positions_of_texts
+from .packing import Texts, split, texts_at_offsets
 
 _CAPTURING_MODULE = "transformers.utils.output_capturing"
 _LAYER_TYPES = {"sliding_window": "sliding_attention", "attention_chunk_size": "chunked_attention"}
-_UNPLACED = "the number of a packed text, where a dense mask has more keys than queries,"
 _UNSUPPORTED = "sinks", "block_table", "k_cache", "v_cache"
 _SPARSE_KEYS = "indices", "block_indices"
 
@@ -53,7 +50,7 @@ def attention_forward(
             options["window_size"] = _window(module, kwargs)
     else:
         options = {"attn_mask": attention_mask, "window_size": (UNBOUNDED, UNBOUNDED)}
-    texts = _texts(module, attention_mask, options, kwargs, query, key)
+    texts = _texts(attention_mask, options, kwargs, query, key)
     if texts is not None:
         options |= split(options, texts, _configured_size(module, "attention_chunk_size"))
     elif marks_only_padding(attention_mask) and _suits_flash(query, kwargs):
@@ -115,41 +112,17 @@ def _suits_flash(query: Tensor, kwargs: dict[str, Any]) -> bool:
     return attention_dtype(query) in HALF_TYPES and not has_more and query.shape[2] != 1
 
 
-def _is_causal(module: nn.Module, kwargs: dict[str, Any], default: bool = False) -> bool:
-    is_causal = kwargs.get("is_causal")
-    return getattr(module, "is_causal", default) if is_causal is None else is_causal
-
-
 def _texts(
-    module: nn.Module,
-    mask: Tensor | None,
-    options: dict[str, Any],
-    kwargs: dict[str, Any],
-    query: Tensor,
-    key: Tensor,
+    mask: Tensor | None, options: dict[str, Any], kwargs: dict[str, Any], query: Tensor, key: Tensor
 ) -> Texts | None:
-    if kwargs.get("cu_seq_lens_q") is not None:
-        if mask is None and options["window_size"][1] == 0 and query.shape[2] != key.shape[2]:
-            raise NotImplementedError(
-                "func_attention does not support cu_seq_lens_q over a paged cache, got "
-                f"{query.shape[2]} queries, {key.shape[2]} keys and no mask; use generate()"
-            )
-        return texts_at_offsets(options, kwargs, query, key)
-    marks_padding = marks_only_padding(mask) or (
-        mask is not None and not is_compact(mask) and mask.shape[1:3] == (1, 1)
-    )
-    mask_decides = query.shape[0] != 1 if marks_padding else "attn_mask" in options
-    positions = positions_of_texts(module, kwargs, mask_decides)
-    if positions is None:
+    if kwargs.get("cu_seq_lens_q") is None:
         return None
-    is_dense = "attn_mask" in options
-    is_causal = options["window_size"][1] == 0
-    if is_dense:  # a layer that does not say counts as causal, as under transformers' SDPA
-        is_causal = _is_causal(module, kwargs, default=True)
-    texts = texts_at_positions(options, positions, is_causal, query, key)
-    if texts is not None and is_dense and query.shape[2] != key.shape[2]:
-        return checked_indices(texts[0], 1, _UNPLACED), texts[1]
-    return texts
+    if mask is None and options["window_size"][1] == 0 and query.shape[2] != key.shape[2]:
+        raise NotImplementedError(
+            "func_attention does not support cu_seq_lens_q over a paged cache, got "
+            f"{query.shape[2]} queries, {key.shape[2]} keys and no mask; use generate()"
+        )
+    return texts_at_offsets(options, kwargs, query, key)
 
 
 def _window(module: nn.Module, kwargs: dict[str, Any]) -> tuple[int, int]:
@@ -163,7 +136,10 @@ def _window(module: nn.Module, kwargs: dict[str, Any]) -> tuple[int, int]:
         left = right = max(window - 1, UNBOUNDED)
     else:
         raise ValueError(f"sliding_window must be an int or a pair, got {window!r}")
-    return left, 0 if _is_causal(module, kwargs) else right
+    is_causal = kwargs.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", False)
+    return left, 0 if is_causal else right
 
 
 def _configured_size(module: nn.Module, name: str) -> int | None:

@@ -1,4 +1,4 @@
-"""The mask function that transformers calls once for each kind of layer. It reads no values."""
+"""The mask function that transformers calls once for each kind of layer."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from ..._backends.vendor.devices import HALF_TYPES
 from ..._interface.tensors import attention_dtype
 from ..._problem import UNBOUNDED
 from .compact_mask import encode
-from .mask_pattern import MaskFunction, read_pattern
+from .mask_pattern import MaskFunction, Pattern, read_pattern
+from .packing import split_segments
+from .positions import flattened_texts
 
 _MODELS_THAT_EDIT_THE_MASK = ("deepseek_v4", "doge")
 
@@ -37,6 +39,17 @@ def build_mask(
         rows = torch.arange(batch_size, device=device)
         keys = torch.arange(kv_length, device=device) + kv_offset
         pattern = read_pattern(mask_function, kwargs.get("local_size"), rows, keys)
+    shape = batch_size, q_length, kv_length
+    # Of transformers' creators, only the bidirectional ones say whether their mask may be skipped.
+    is_causal = "allow_is_bidirectional_skip" not in kwargs
+    texts = flattened_texts(kwargs.get("config"), is_causal, shape, q_offset)
+    if texts is not None:  # a static cache has room for more keys
+        places = torch.arange(kv_offset + kv_length, device=device).clamp(max=q_length - 1)
+        texts = texts.to(device)[:, places]
+        in_one_text = masking_utils.packed_sequence_mask_function(texts)
+        mask_function = masking_utils.and_masks(mask_function, in_one_text)
+        if pattern is not None:
+            pattern = _cut(pattern, texts[:, kv_offset:], kwargs.get("local_size"))
     # Segments are known at the keys' positions only, and causal queries lie among those.
     if pattern is None or (
         pattern.segments is not None and pattern.right != 0 and q_length != kv_length
@@ -78,9 +91,15 @@ def build_mask(
     offset = None
     if banded and (isinstance(first_query, Tensor) or first_query != kv_length - q_length):
         offset = keys.new_zeros(()) + first_query
-    shape = batch_size, q_length, kv_length
     only_padding = pattern.segments is None
     return encode(shape, device, (pattern.left, pattern.right), segments, offset, only_padding)
+
+
+def _cut(pattern: Pattern, texts: Tensor, local_size: int | None) -> Pattern:
+    if pattern.segments is not None:
+        chunk_size = local_size if pattern.left == UNBOUNDED else None
+        texts = split_segments(pattern.segments, texts, texts.amax() + 1, chunk_size)
+    return Pattern(pattern.left, pattern.right, texts)
 
 
 def _flash_could_take_bools(config: Any, dtype: torch.dtype) -> bool:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from .._takeover.marking import set_marks
 from .own_attention import explain_closed_lists, warn_of_own_attention
-from .positions import set_hook
+from .positions import set_noting
 
 
 @cache  # so that each method is wrapped once
@@ -44,4 +44,4 @@ def _take_over(name: str, model: PreTrainedModel) -> None:
     is_ours = any(part.config._attn_implementation == name for part in parts)
     set_marks(model, is_ours)
     for part in parts:
-        set_hook(part, is_ours)
+        set_noting(part, part.config._attn_implementation == name)

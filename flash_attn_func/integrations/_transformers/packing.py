@@ -1,4 +1,4 @@
-"""Keeps apart the texts of a packed batch, from its offsets or its positions. It reads no value."""
+"""Keeps apart the texts of a packed batch, from its offsets. It reads no value."""
 
 from __future__ import annotations
 
@@ -36,34 +36,23 @@ def texts_at_offsets(
     return q_texts * describes_layer, kv_texts * describes_layer
 
 
-def texts_at_positions(
-    options: Options, positions: Tensor, is_causal: bool, query: Tensor, key: Tensor
-) -> Texts | None:
-    """As in transformers' flash path, a text begins wherever a row has its lowest position."""
-    batch, _, length, _ = query.shape
-    if length <= 1 or positions.shape[1] != length or positions.shape[0] not in (1, batch):
-        return None
-    # Encoders give repeated positions other meanings, and a flattened batch is a single row.
-    if not is_causal and (batch != 1 or length != key.shape[2]):
-        return None
-    positions, real = positions.to(query.device), _real_queries(options, query, key)
-    if real is None:
-        real = torch.ones_like(positions, dtype=torch.bool)
-    lowest = torch.where(real, positions, positions.amax()).amin(1, keepdim=True)
-    begins = (positions == lowest) & real & (real.cumsum(1) > 1)
-    return _with_keys(begins.cumsum(1).expand(batch, length), options, key)
-
-
 def split(options: Options, texts: Texts, chunk_size: int | None) -> Options:
     """The segment ids in `options`, cut between the texts."""
     if "kv_segment_ids" not in options:
         return {"q_segment_ids": texts[0], "kv_segment_ids": texts[1]}
-    ids = [options["q_segment_ids"].long(), options["kv_segment_ids"].long()]
-    if chunk_size is not None:
-        ids = [_chunks(*pair, chunk_size) for pair in zip(ids, texts, strict=True)]
     count = texts[0].amax() + texts[1].amax() + 1
-    # A negative id, which is padding, stays negative.
-    return {"q_segment_ids": ids[0] * count + texts[0], "kv_segment_ids": ids[1] * count + texts[1]}
+    return {
+        name: split_segments(options[name], own, count, chunk_size)
+        for name, own in zip(("q_segment_ids", "kv_segment_ids"), texts, strict=True)
+    }
+
+
+def split_segments(
+    ids: Tensor, texts: Tensor, count: Tensor | int, chunk_size: int | None
+) -> Tensor:
+    """`count` is above the number of any text. A negative id, which is padding, stays negative."""
+    ids = ids.long() if chunk_size is None else _chunks(ids.long(), texts, chunk_size)
+    return ids * count + texts
 
 
 def _chunks(ids: Tensor, texts: Tensor, size: int) -> Tensor:

@@ -1,93 +1,162 @@
-"""Tells a model's layers whether its caller's `position_ids` may mark packed texts.
+"""Finds the texts of a flattened batch in the `position_ids` that a model's caller gave.
 
-A layer cannot tell the caller's positions from those that the model counts itself, unless it reads
-them, which waits for a GPU. Taking all for packed would cost every step the flash kernels. Some
-models also keep the positions from their layers. So a hook hands them down with the other keywords.
+transformers does not show the positions to a mask function, and some models keep them from their
+layers. So `forward` notes them for as long as it runs, and the texts reach the layers in the mask.
+Positions that a model counts itself are never noted, and cost nothing.
 """
 
 from __future__ import annotations
 
 import inspect
+import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import Tensor
+from transformers import PreTrainedModel, masking_utils
 
 from ..._torch_internals import is_vmapped
-from ..._torch_internals.modules import remove_forward_pre_hook
+from ..._torch_internals.tracers import is_readable
+from .._takeover.entering import own_code
 
-# Its value is the type of the model that was called, and the positions or None.
-_KEYWORD = "func_attention_positions"
-
-
-def set_hook(model: PreTrainedModel, is_wanted: bool) -> None:
-    remove_forward_pre_hook(model, _hand_down)
-    if is_wanted and _parameters(type(model)):
-        model.register_forward_pre_hook(_hand_down, with_kwargs=True)
+_MARK = "_notes_its_positions"
+_TEXT_AND_THREE_AXES = 4  # the rows of a multimodal model's positions, as in Qwen2-VL
 
 
-@torch.compiler.assume_constant_result
-def _parameters(kind: type[nn.Module]) -> tuple[str, ...]:
-    return _parameters_if_suited(kind.forward)
+class _Call:
+    """A call whose positions may be those of a flattened batch."""
+
+    def __init__(self, config: Any, positions: Tensor, given: dict[str, Any]) -> None:
+        self.model_types = config.model_type, getattr(config, "text_config", config).model_type
+        self.positions, self.mask = positions, given.get("attention_mask")
+        self.is_decoder = given.get("encoder_hidden_states") is not None
+        self.is_flattened: bool | None = None  # until it is read
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.call: _Call | None = None
+
+
+_thread = _Thread()
+
+
+def flattened_texts(
+    config: Any, is_causal: bool, shape: tuple[int, int, int], q_offset: int | Tensor
+) -> Tensor | None:
+    """(batch, queries): the text of each token, or None if the mask is to stay as it is.
+
+    `shape` is the mask's (batch, queries, keys).
+    """
+    call = _thread.call
+    if call is None or getattr(config, "model_type", None) not in call.model_types:
+        return None
+    positions, (batch, length_q, length_k) = call.positions, shape
+    if positions.shape[1] != length_q or positions.shape[0] not in (1, batch):
+        return None
+    if is_causal:
+        call.is_decoder = True  # so any other mask is for cross-attention
+    elif call.is_decoder or call.mask is not None or length_q != length_k:
+        return None
+    if call.is_flattened is False or (not isinstance(q_offset, Tensor) and q_offset != 0):
+        return None
+
+    begins = positions[:, 1:] == positions[:, :1]
+    is_flattened = (begins | (positions.diff() == 1)).all(1, keepdim=True)
+    if call.mask is not None:
+        is_flattened = is_flattened & call.mask.bool().all().to(positions.device)
+    if isinstance(q_offset, Tensor):
+        is_flattened = is_flattened & (q_offset == 0).to(positions.device)
+    begins = begins & is_flattened
+    if call.is_flattened is None and _can_be_read(begins):
+        call.is_flattened = bool(begins.any())
+        if not call.is_flattened:
+            return None
+    return torch.nn.functional.pad(begins.long(), (1, 0)).cumsum(1).expand(batch, length_q)
+
+
+def _can_be_read(tensor: Tensor) -> bool:
+    return is_readable(tensor) and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def set_noting(model: PreTrainedModel, is_wanted: bool) -> None:
+    vars(model).pop(_MARK, None)
+    if is_wanted and "position_ids" in inspect.signature(type(model).forward).parameters:
+        vars(model)[_MARK] = _Mark(type(model))
+
+
+class _Mark:
+    """Unpickling one prepares the class too."""
+
+    def __init__(self, kind: type[PreTrainedModel]) -> None:
+        self._kind = kind
+        _let_transformers_pack_under_vmap()
+        owner: Any = next(base for base in kind.__mro__ if "forward" in vars(base))
+        if not hasattr(owner.forward, _MARK):
+            owner.forward = _noting(owner.forward, f"{owner.__name__}_forward")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Mark, (self._kind,)
+
+
+def _noting(method: Callable[..., Any], code_name: str) -> Callable[..., Any]:
+    names = tuple(inspect.signature(method).parameters)[1:]
+
+    @wraps(method)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        outer, call = _thread.call, None
+        if getattr(self, _MARK, None) is not None:
+            by_position = {name: args[i] for i, name in enumerate(names[: len(args)])}
+            call = _call_of(self.config, {**by_position, **kwargs})
+        if call is None and outer is None:
+            return method(self, *args, **kwargs)
+        try:
+            _note(call)
+            return method(self, *args, **kwargs)
+        finally:
+            _note(outer)
+
+    noting: Any = forward
+    noting.__code__ = own_code(noting.__code__, code_name)
+    setattr(noting, _MARK, True)
+    return forward
+
+
+def _note(call: _Call | None) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        _thread.call = call
+        return
+    from ..._torch_internals.side_effects import allowing_side_effects
+
+    allowing_side_effects(lambda: setattr(_thread, "call", call))  # as inside a checkpoint
+
+
+def _call_of(config: Any, given: dict[str, Any]) -> _Call | None:
+    positions, mask = given.get("position_ids"), given.get("attention_mask")
+    if not isinstance(positions, Tensor) or given.get("cu_seq_lens_q") is not None:
+        return None
+    if positions.dim() == 3 and positions.shape[0] == _TEXT_AND_THREE_AXES:
+        positions = positions[0]
+    if positions.dim() != 2 or positions.shape[1] == 1:
+        return None
+    # As in transformers' flash path, a mask decides alone, unless it is a single row of ones.
+    if mask is not None and not (isinstance(mask, Tensor) and mask.shape[:-1] == (1,)):
+        return None
+    return _Call(config, positions, given)
 
 
 @cache
-def _parameters_if_suited(forward: Callable[..., Any]) -> tuple[str, ...]:
-    """Only transformers' own models are known to pass on the keywords that they do not know."""
-    parameters = inspect.signature(forward).parameters
-    is_suited = (
-        str(getattr(forward, "__module__", None)).startswith("transformers.")
-        and "position_ids" in parameters
-        and any(x.kind is x.VAR_KEYWORD for x in parameters.values())
-    )
-    return tuple(parameters)[1:] if is_suited else ()
+def _let_transformers_pack_under_vmap() -> None:
+    """With no mask and no cache it finds the texts itself, and branches on their number."""
+    find = masking_utils.find_packed_sequence_indices
 
+    @wraps(find)
+    def find_in_any_sample(position_ids: Tensor) -> Tensor | None:
+        is_ours = not torch.compiler.is_dynamo_compiling() and _thread.call is not None
+        if not (is_ours and is_vmapped(position_ids)):
+            return find(position_ids)
+        return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(1)
 
-def _hand_down(
-    model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    kwargs = dict(kwargs)
-    _, outer = kwargs.pop(_KEYWORD, (None, None))
-    names = _parameters(type(model))  # its forward may have been replaced
-    by_position = {name: args[i] for i, name in enumerate(names[: len(args)])}
-    given = {**by_position, **kwargs}
-    positions: Any = given.get("position_ids")
-    mask = given.get("attention_mask")
-    if not names or not (positions is None or _is_a_table(positions)):
-        return args, kwargs  # the layers judge by what reaches them
-    # As in transformers, a mask decides alone, unless it only marks the padding of a single row.
-    if outer is None and mask is not None and not (_is_a_table(mask) and mask.shape[0] == 1):
-        positions = None
-    is_mapped = (
-        positions is not None and not torch.compiler.is_dynamo_compiling() and is_vmapped(positions)
-    )
-    # Without a mask, transformers would branch on their values.
-    if (
-        is_mapped
-        and mask is None
-        and positions.shape[0] == 1
-        and "attention_mask" not in by_position
-    ):
-        kwargs["attention_mask"] = torch.ones(positions.shape, device=positions.device).bool()
-    return args, {**kwargs, _KEYWORD: (model.config.model_type, positions)}
-
-
-def _is_a_table(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dim() == 2
-
-
-def positions_of_texts(
-    module: nn.Module, kwargs: dict[str, Any], mask_decides: bool
-) -> Tensor | None:
-    """The positions that may mark packed texts in this layer.
-
-    A model also hands its keywords to parts of other types, such as an image encoder.
-    """
-    model_type, positions = kwargs.get(_KEYWORD, ("", None))
-    if model_type and model_type == getattr(getattr(module, "config", None), "model_type", None):
-        return positions
-    positions = kwargs.get("position_ids")
-    return positions if _is_a_table(positions) and not mask_decides else None
+    masking_utils.find_packed_sequence_indices = find_in_any_sample
