@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._torch_internals.interception import BUILT_IN_NAMESPACES, with_globals
-from .table import LAYERS, Layer, is_product
+from .table import LAYERS, REFUSED, Layer, is_product
 
 # By these, a Python function of torch's hands its call to a mode.
 _DISPATCH_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -47,10 +47,11 @@ def _scatter_reduce_in_place(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return input.copy_(input.clone().scatter_reduce(*args, **kwargs))
 
 
-_OPERATORS = {name for layer in LAYERS for name in layer.operators.split()}
+_ENTRIES = *LAYERS, *REFUSED
+_OPERATORS = {name for layer in _ENTRIES for name in layer.operators.split()}
 
 ENTRIES_OF: dict[Callable[..., Any], list[Layer]] = {
-    function: [layer for layer in LAYERS if name in layer.operators.split()]
+    function: [layer for layer in _ENTRIES if name in layer.operators.split()]
     for name in sorted(_OPERATORS)
     for function in _built_in(name)
 }

@@ -11,9 +11,11 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
-from .formulas import activations, distances, losses, matrices, norms, sampling, scattering, spectra
+import torch
+
+from .formulas import activations, distances, losses, matrices, norms, sampling, scattering
 
 Arguments = dict[int | str, Any]  # of a call, by position or by keyword
 
@@ -113,10 +115,6 @@ LAYERS = (
     Layer("triangular_solve", matrices.triangular_solve, _REVERSE, results=2),
     Layer("cholesky_inverse", matrices.cholesky_inverse, _REVERSE),
     Layer("linalg_householder_product orgqr", matrices.householder_product, _REVERSE),
-    Layer("linalg_eig", spectra.eig, _REVERSE, results=2),
-    Layer("linalg_eigvals", spectra.eigvals, _REVERSE),
-    Layer("linalg_eigh", spectra.eigh, _REVERSE, results=2),
-    Layer("linalg_eigvalsh", spectra.eigvalsh, _REVERSE),
     Layer("scatter_reduce", scattering.scatter_product, "", is_product),
     Layer("silu", activations.silu, _ALL_BUT_REVERSE_OVER_DUAL),
     Layer("mish", activations.mish, _ALL_BUT_REVERSE_OVER_DUAL),
@@ -144,3 +142,16 @@ LAYERS = (
     Layer(_TRANSPOSED, sampling.conv_transpose, _UP_TO_SECOND, _pads_output),
     Layer("embedding_bag", sampling.embedding_bag, applies=_has_a_plain_gradient),
 )
+
+
+def _refuse_eig(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        "before torch 2.16, two forward-mode derivatives of a derivative of linalg.eig or eigvals "
+        "are wrong; take all but one in reverse mode, or use eigh for a Hermitian matrix"
+    )
+
+
+# torch's other faults with eigenvalues show as NaN or an error. A formula would be worse than
+# torch's operator near equal eigenvalues.
+_EIG = Layer("linalg_eig linalg_eigvals", _refuse_eig, "(?!.*[FD].*[FD].).*")
+REFUSED = (_EIG,) if torch.__version__ < "2.16.0.dev" else ()

@@ -2,12 +2,14 @@
 
 from .blocks import Block, drive
 from .modes import OurMode, run_inside, run_outside
+from .overrides import Overrides
 from .state import Settings, require_faithful_reruns, run_on, this_thread
 from .use_backend import use_backend
 
 __all__ = [
     "Block",
     "OurMode",
+    "Overrides",
     "Settings",
     "drive",
     "require_faithful_reruns",

@@ -8,12 +8,15 @@ from typing import Any, TypeVar
 from torch.overrides import TorchFunctionMode
 
 from .._torch_internals.interception import SEES_MODES, finish_interrupted_dispatch, function_modes
+from .overrides import Overrides
 
 Result = TypeVar("Result")
 
 
 class OurMode(TorchFunctionMode):
     """A mode that has nothing to change inside our own functions, and would only slow them."""
+
+    overrides: Overrides  # what a block needs beside the mode
 
 
 def run_inside(

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode
 
 from .._torch_internals.interception import (
     CANNOT_DEFER,
@@ -22,7 +21,7 @@ from .._torch_internals.interception import (
     enclosing_checkpoints,
     keep_rerun,
 )
-from .modes import leave
+from .modes import OurMode, leave
 from .overrides import Overrides
 
 Result = TypeVar("Result")
@@ -32,8 +31,8 @@ class Settings(NamedTuple):
     """A mode's class stands for the block that enters it."""
 
     backend: str | None = None  # set by use_backend
-    sdpa: type[TorchFunctionMode] | None = None  # set by replace_sdpa
-    layers: type[TorchFunctionMode] | None = None  # by exact_derivatives; `sdpa` does as much
+    sdpa: type[OurMode] | None = None  # set by replace_sdpa
+    layers: type[OurMode] | None = None  # by exact_derivatives; `sdpa` does as much
 
 
 Change = Callable[[Settings], Settings]  # from the settings around a block to those inside it
@@ -54,7 +53,7 @@ class Entry:
 
     def __init__(self, change: Change, block: object = None) -> None:
         self.change, self.block = change, block
-        self._modes: list[TorchFunctionMode] = []
+        self._modes: list[OurMode] = []
 
     def open(self) -> None:
         own = self.change(_DEFAULTS)
@@ -65,12 +64,15 @@ class Entry:
         kind = own.layers if own.sdpa is None else own.sdpa
         if kind is not None:
             self._modes.append(kind())
+            if not is_dynamo_compiling():
+                kind.overrides.hold(self)
             self._modes[-1].__enter__()
 
     def close(self, error: BaseException | None = None) -> None:
         if not is_dynamo_compiling():
             for mode in self._modes:
                 leave(mode, error)
+                mode.overrides.release(self)
             _carrying.release(self)
         elif self._modes:
             self._modes[-1].__exit__(None, None, None)

@@ -29,7 +29,7 @@ def register() -> None:
       `cu_seq_lens_q`. Without those, a row is flattened if your `position_ids` consist wholly of
       runs that begin at the same position and rise by one. They are read once in a call, or on the
       device when traced or mapped. For this, `forward` and `find_packed_sequence_indices` are
-      wrapped. A model's convolutions and recurrences are its own, and need the collator's `seq_idx`.
+      wrapped. A model's convolutions and recurrences are its own, and need `seq_idx`.
     - We do not cut cross-attention by positions, or a step that continues a cache, or a call with
       an `attention_mask`, unless that is a causal model's single row of ones.
     - A layer that is not causal follows the offsets only if they end with its tokens, or with those

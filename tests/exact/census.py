@@ -177,13 +177,6 @@ IN_THE_TABLE = {
         lambda x: linalg.householder_product(0.5 * x.mT, 0.3 * x[..., 0]),
         lambda x: (0.5 * x[0].T).orgqr(input2=0.3 * x[1, 0, :2]),
     ],
-    "linalg_eig": [lambda x: linalg.eig(spread(x)).eigenvectors.abs()],
-    "linalg_eigvals": [lambda x: linalg.eigvals(spread(x))],
-    "linalg_eigh": [
-        lambda x: linalg.eigh(spread(x) + spread(x).mT).eigenvectors.square(),
-        lambda x: linalg.eigh(spread(x) + spread(x).mT, UPLO="U").eigenvalues,
-    ],
-    "linalg_eigvalsh": [lambda x: linalg.eigvalsh(spread(x) + spread(x).mT)],
     "scatter_reduce": [
         lambda x: x.cos().scatter_reduce(2, INDICES.expand(2, 4, 6) // 2, x, "prod"),
         lambda x: torch.scatter_reduce(x[0], 0, LABEL_SETS % 3, x[1], "prod", include_self=False),

@@ -1,5 +1,6 @@
 """Each layer of the table is right under `exact_derivatives`, and is needed."""
 
+import math
 from contextlib import nullcontext
 
 import pytest
@@ -22,7 +23,7 @@ from ..support.differences import (
     wrong_orders,
 )
 from ..support.tools import randn
-from .census import IN_THE_TABLE, MENDED_IN_2_16, SHAPE, SOUND, loss_of, results_of
+from .census import IN_THE_TABLE, MENDED_IN_2_16, SHAPE, SOUND, loss_of, results_of, spread
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 
@@ -175,8 +176,36 @@ def test_autograd_nested_in_a_lone_func_grad_is_right_or_raises(name, x):
         wrong_orders(loss, x, ["RAA"])
 
 
-def test_equal_eigenvalues_keep_their_value_and_first_derivative():
-    identity = torch.eye(3, dtype=torch.float64)
+SPECTRA = {
+    "eig": lambda x: torch.linalg.eig(spread(x)).eigenvectors.abs(),
+    "eigvals": lambda x: torch.linalg.eigvals(spread(x)),
+    "eigh": lambda x: torch.linalg.eigh(spread(x) + spread(x).mT).eigenvectors.square(),
+    "eigvalsh": lambda x: torch.linalg.eigvalsh(spread(x) + spread(x).mT),
+}
+
+
+@pytest.mark.parametrize("name", SPECTRA)
+def test_no_derivative_of_a_spectrum_is_silently_wrong(name, x):
+    loss = loss_of(SPECTRA[name])
+    for order in EVERY_ORDER:
+        try:
+            wrong = wrong_orders(exact_derivatives(loss), x, [order])
+        except RuntimeError:  # which includes NotImplementedError
+            assert fails(loss, x, order)
+        else:
+            assert all(math.isnan(value) for value, _ in wrong.values()), order
+
+
+def test_equal_eigenvalues_give_the_right_derivative_or_nan():
+    def squares(x):
+        return torch.linalg.eigvalsh(x).square().sum()
+
+    def slope_of_the_top(x):
+        return func.jvp(lambda x: torch.linalg.eigvalsh(x)[-1], (x,), (ones,))[1]
+
+    swap, ones = 1 - torch.eye(2), torch.full((3, 3), 10.0)
     with exact_derivatives():
-        values, tangent = func.jvp(torch.linalg.eigvalsh, (identity,), (identity + 1,))
-    assert_close((values, tangent.sum()), (identity.sum(0), (identity + 1).trace()))
+        product = func.jvp(func.grad(squares), (torch.eye(2),), (swap,))[1]
+        curvature = func.jvp(slope_of_the_top, (torch.tensor([1.0, 1, 3]).diag(),), (ones,))[1]
+    assert_close(torch.where(product.isnan(), 2 * swap, product), 2 * swap)
+    assert_close(curvature, torch.tensor(200.0))

@@ -342,13 +342,15 @@ def test_need_weights_warns_once(compiled):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("through", ["drop-in", "layer"])
+@pytest.mark.parametrize("through", ["drop-in", "layer", "layer in a block"])
 @torch.no_grad()
 def test_nested_tensors_warn(through):
     x = torch.nested.nested_tensor([torch.randn(3, 8), torch.randn(5, 8)])
-    layer = fa.replace_sdpa(nn.MultiheadAttention(8, 2, batch_first=True).eval())
+    layer = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+    call = layer if through == "layer" else lambda *args, **kwargs: layer(*args, **kwargs)
+    attend = fa.replace_sdpa(call)
     with pytest.warns(UserWarning, match="nested .* flash_attn_varlen_func"):  # noqa: PT031
-        if through == "layer":
-            layer(x, x, x, need_weights=False)
+        if through != "drop-in":
+            attend(x, x, x, need_weights=False)
         else:
             fa.scaled_dot_product_attention(*[x.unsqueeze(1)] * 3)

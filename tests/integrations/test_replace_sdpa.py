@@ -19,7 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.utils.checkpoint import _CheckpointFrame, checkpoint
 
 import flash_attn_func as fa
-from flash_attn_func import replace_sdpa
+from flash_attn_func import exact_derivatives, replace_sdpa
 from tests.support.tools import Calls, run_python
 
 
@@ -196,9 +196,9 @@ def test_nested_tensors_go_to_torch():
     def run():
         return layer(sequences).unbind(), imported_earlier(heads, heads, heads).unbind()
 
-    expected = run()
-    replace_sdpa(layer)  # torch's layer takes nested input only where it sees no mode
-    torch.testing.assert_close(replace_sdpa()(run)(), expected)
+    torch.testing.assert_close(replace_sdpa()(run)(), run())
+    torch.testing.assert_close(exact_derivatives()(run)(), run())
+    assert "__call__" not in vars(torch.nn.MultiheadAttention)
 
 
 @pytest.mark.filterwarnings("ignore:replace_sdpa cannot reach")
@@ -359,6 +359,33 @@ def test_compiled_code_follows_the_block():
         with context():
             torch.testing.assert_close(compiled(x), layer(x))
     assert graphs_with_ours == [False, True]
+
+
+@pytest.mark.parametrize("part", ["encoder", "layers.0", "layers.0.self_attn"])
+@torch.no_grad()
+def test_compiled_layers_leave_torchs_fast_path_only_in_the_block(part):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    encoder, x = torch.nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 5, 8)
+    module = encoder if part == "encoder" else encoder.get_submodule(part)
+    codes = []
+
+    def backend(graph, _):
+        codes.append(graph.code)
+        return graph
+
+    def run(call):
+        return call(x, x, x, need_weights=False)[0] if part.endswith("attn") else call(x)
+
+    torch.compiler.reset()
+    compiled = torch.compile(module, backend=backend, fullgraph=True)
+    for context in (replace_sdpa, nullcontext):
+        with context():
+            actual = run(compiled)
+        torch.testing.assert_close(actual, run(module))
+    is_fused = ["_encoder_layer_fwd" in code or "_native_multi_head" in code for code in codes]
+    assert not is_fused[0]
+    if not part.endswith("attn") and torch.__version__ < "2.16":  # Dynamo never fuses the others
+        assert is_fused[1]
 
 
 FIRST_COMPILATION = """

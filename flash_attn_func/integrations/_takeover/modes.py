@@ -18,6 +18,7 @@ from ..._functions.subclasses import overriding
 from ..._settings import OurMode, run_inside, run_outside, this_thread
 from ..._torch_internals.dynamo import never_a_frame_of_its_own
 from ..._torch_internals.interception import function_modes, torch_sdpa, with_globals
+from .fast_path import OVERRIDES_IN_A_BLOCK
 
 _torch_multi_head_attention = F.multi_head_attention_forward
 _multi_head_attention = with_globals(
@@ -42,6 +43,7 @@ _POSITIONS = {id(function): position for position, function in enumerate(_SPELLI
 
 
 class ExactLayers(OurMode):
+    overrides = OVERRIDES_IN_A_BLOCK
     is_in_graph = False
 
     def is_on(self) -> bool:

@@ -38,9 +38,8 @@ def replace_sdpa(model: Any = None, *, undo: bool = False) -> Any:
 
     - `nn.MultiheadAttention` calls no SDPA with `need_weights=True`, its default. That gets a
       warning, as do nested tensors and subclasses that keep their own attention.
-    - The inference fast path of those layers is off, so `nn.TransformerEncoder` does not zero its
-      padded positions. They take nested input only on that path, which a call on the model allows
-      and a block does not. Before torch 2.16, only a call on the model turns it off when compiled.
+    - The inference fast path of those layers is off, except for nested input. So
+      `nn.TransformerEncoder` does not zero its padded positions.
     - A checkpoint, torch's or any `autograd.Function`, recomputes with the attention that its
       forward pass used, wherever and whenever the backward pass runs.
     - A block covers a tensor's hook or an unpack hook that was registered in it, and a module's
