@@ -259,6 +259,15 @@ def test_a_graph_tells_flattened_rows_from_others():
     assert_matches(*(model(ids, position_ids=grouped).logits for model in (compiled, eager)))
 
 
+def test_the_texts_outlast_a_graph_break():
+    ours, eager = model_pair("llama")
+    ours.model.embed_tokens.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    inputs = packed_tokens()
+    torch.compiler.reset()
+    actual = torch.compile(ours, backend="eager")(**inputs).logits
+    assert_matches(actual, separate_logits(eager, {}, **inputs))
+
+
 @pytest.mark.parametrize("positions", [[4, 4, 5, 5], [4, 5, 4, 5]])
 @pytest.mark.parametrize("is_static", [False, True])
 def test_a_step_over_a_cache_is_not_cut(positions, is_static):

@@ -133,8 +133,11 @@ def _counterpart(table: Tensor, known: _Record, given: _Record) -> Any:
 
 def _zero_if_in_order(keys: Tensor, positions: Tensor | None, texts: Tensor) -> Tensor:
     """The band is the same over indices if each text is one run, whose positions rise by one."""
-    steps = texts[:, keys].diff()
+    # `diff` would be one shorter, and make an export assume three tokens or more.
+    previous = torch.maximum(keys - 1, keys[:1])
+    steps = texts[:, keys] - texts[:, previous]
     is_wrong = steps < 0
     if positions is not None:
-        is_wrong = is_wrong | ((steps == 0) & (positions[:, keys].diff() != 1))
+        rises = positions[:, keys] - positions[:, previous] == keys - previous
+        is_wrong = is_wrong | ((steps == 0) & ~rises)
     return checked_indices(is_wrong.sum(), 1, _BREAKS)

@@ -63,18 +63,16 @@ def flattened_texts(
     if call.is_flattened is False or (not isinstance(q_offset, Tensor) and q_offset != 0):
         return None
 
-    begins = positions[:, 1:] == positions[:, :1]
-    is_flattened = (begins | (positions.diff() == 1)).all(1, keepdim=True)
+    begins = positions == positions[:, :1]
+    is_flattened = (begins | (positions == positions.roll(1, 1) + 1)).all(1, keepdim=True)
     if call.mask is not None:
         is_flattened = is_flattened & call.mask.bool().all().to(positions.device)
     if isinstance(q_offset, Tensor):
         is_flattened = is_flattened & (q_offset == 0).to(positions.device)
-    begins = begins & is_flattened
-    if call.is_flattened is None and _can_be_read(begins):
-        call.is_flattened = bool(begins.any())
-        if not call.is_flattened:
-            return None
-    return torch.nn.functional.pad(begins.long(), (1, 0)).cumsum(1).expand(batch, length_q)
+    texts = (begins.cumsum(1) - 1) * is_flattened
+    if call.is_flattened is None and _can_be_read(texts):
+        call.is_flattened = bool(texts.any())
+    return None if call.is_flattened is False else texts.expand(batch, length_q)
 
 
 def _can_be_read(tensor: Tensor) -> bool:
@@ -113,24 +111,15 @@ def _noting(method: Callable[..., Any], code_name: str) -> Callable[..., Any]:
         if call is None and outer is None:
             return method(self, *args, **kwargs)
         try:
-            _note(call)
+            _thread.call = call
             return method(self, *args, **kwargs)
         finally:
-            _note(outer)
+            _thread.call = outer
 
     noting: Any = forward
     noting.__code__ = own_code(noting.__code__, code_name)
     setattr(noting, _MARK, True)
     return forward
-
-
-def _note(call: _Call | None) -> None:
-    if not torch.compiler.is_dynamo_compiling():
-        _thread.call = call
-        return
-    from ..._torch_internals.side_effects import allowing_side_effects
-
-    allowing_side_effects(lambda: setattr(_thread, "call", call))  # as inside a checkpoint
 
 
 def _call_of(config: Any, given: dict[str, Any]) -> _Call | None:
