@@ -1,6 +1,5 @@
 """Checks of more than one call. Each runs one pass, and returns its share of the allowed error."""
 
-import warnings
 from functools import partial
 
 import torch
@@ -86,7 +85,7 @@ def _in_cuda_graphs(device, kind):
         results = [x.detach().clone() for x in ours(values)]
         ratios.append(expected_of(plain, values).error_ratio(results))
     if counters["inductor"].pop("cudagraph_skips", 0) and values[0].is_cuda:
-        warnings.warn(f"Inductor left a {kind} pass out of its CUDA graphs.", stacklevel=1)
+        raise RuntimeError(f"Inductor left a {kind} pass out of its CUDA graphs; errors: {ratios}")
     return max(ratios)
 
 

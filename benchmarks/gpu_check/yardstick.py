@@ -9,6 +9,8 @@ from flash_attn_func import reference
 from flash_attn_func._diagnostics import measure
 
 _ALLOWANCE = 3
+# Of the largest result. At huge scores plain torch may be all wrong, and would excuse anything.
+_MOST_ALLOWED = 0.25
 _TF32_ROUNDING = 2.0**-11
 # GPU kernels build a float32 product from three of TF32, and approximate exp.
 _FLOAT32_ROUNDING = 1e-5
@@ -48,7 +50,8 @@ def expected_of(step, values):
     ]
     if torch.inf in allowed:
         raise ArithmeticError("plain torch's result is not finite, so it bounds nothing")
-    return measure.Expected(exact, allowed)
+    caps = [_MOST_ALLOWED * max(1.0, _largest(truth)) for truth in exact]
+    return measure.Expected(exact, list(map(min, allowed, caps)))
 
 
 class Yardstick(measure.Yardstick):

@@ -101,6 +101,11 @@ def another_scale(run, problem):
 
 
 @in_passes
+def halved(run, problem):
+    return {name: x / 2 for name, x in run(problem).items()}
+
+
+@in_passes
 def no_causal_mask(run, problem):
     return run(problem.with_options(window_right=-1)._replace(inputs=_without_masks(problem)))
 
@@ -136,6 +141,7 @@ def assert_sees(fault, job, monkeypatch):
         ("float32, scores of 1e5", "backward", a_rounded_lse),
         ("float32, scores of 1e9", "curvature", a_rounded_lse),
         ("scores of -200", "backward", a_score_of_zero_past_the_last_key),
+        ("scores of -200", "forward", halved),
         ("float32, scores of -1e4", "tangent", a_score_of_zero_past_the_last_key),
         ("hidden tiles", "backward", a_running_peak_of_minus_infinity),
         ("score and mask functions", "backward", no_gradient_in_a_table),
