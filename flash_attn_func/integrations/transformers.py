@@ -27,11 +27,14 @@ def register() -> None:
     - An `attention_mask` of all ones counts as padding; omit it to leave the choice of kernel free.
     - The texts of a flattened batch stay apart, with or without a cache. A text begins at each of
       `cu_seq_lens_q`. Without those, a row is flattened if your `position_ids` consist wholly of
-      runs that begin at the same position and rise by one. They are read once in a call, or on the
-      device when traced or mapped. For this, `forward` and `find_packed_sequence_indices` are
-      wrapped. A model's convolutions and recurrences are its own, and need `seq_idx`.
-    - We do not cut cross-attention by positions, or a step that continues a cache, or a call with
-      an `attention_mask`, unless that is a causal model's single row of ones.
+      runs that begin at the same position and rise by one, and are not constant. They are read once
+      in a call, or on the device when traced or mapped. For this, `forward` and
+      `find_packed_sequence_indices` are wrapped. A model's convolutions and recurrences are its
+      own, and need `seq_idx`.
+    - We do not cut cross-attention by positions, an encoder's batch of several rows, a step that
+      continues a cache, or a call with an `attention_mask`, unless that is a causal model's single
+      row of ones.
+    - To switch a model that exists, call its `set_attn_implementation`.
     - A layer that is not causal follows the offsets only if they end with its tokens, or with those
       that `attention_mask` keeps, since image encoders are handed the text's offsets.
     - `output_attentions=True` returns the weights and makes the output from them, in quadratic

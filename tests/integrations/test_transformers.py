@@ -237,7 +237,9 @@ def in_a_graph(model):
 @pytest.mark.parametrize("form", ["eager", "mapped"])
 def test_only_runs_from_one_position_are_texts(form, use_cache):
     ours, eager = model_pair("llama", use_cache=use_cache)
-    rows = torch.tensor([[0, 0, 1, 1, 2], [3, 1, 4, 0, 2], [4, 3, 2, 1, 0], [5, 6, 0, 1, 2]])
+    rows = torch.tensor(
+        [[0, 0, 1, 1, 2], [3, 1, 4, 0, 2], [4, 3, 2, 1, 0], [5, 6, 0, 1, 2], [0] * 5]
+    )
     ids = torch.arange(2, 7)[None]
 
     def logits(model, row):
@@ -285,6 +287,26 @@ def test_a_step_over_a_cache_is_not_cut(positions, is_static):
 def test_an_encoder_with_a_mask_is_not_cut(name):
     inputs = collated(with_offsets=False) | {"attention_mask": torch.ones(1, 11)}
     assert_matches(*(model(**inputs).logits for model in model_pair(name)))
+
+
+def test_an_encoders_batch_of_several_rows_is_not_cut():
+    ids, positions = torch.arange(2, 10).view(2, 4), torch.tensor([[0, 1, 0, 1]] * 2)
+    assert_matches(*(m(ids, position_ids=positions).logits for m in model_pair("modernbert")))
+
+
+def test_a_subclass_that_makes_the_positions_itself():
+    class Flattening(transformers.GraniteModel):
+        def forward(self, ids, lengths):
+            positions = torch.cat([torch.arange(length) for length in lengths])[None]
+            return super().forward(ids, position_ids=positions)[0]
+
+    register()
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    config = transformers.GraniteConfig(num_hidden_layers=1, initializer_range=0.5, **sizes)
+    model = Flattening._from_config(config, attn_implementation="func_attention").double()
+    ids = torch.arange(2, 9)[None]
+    apart = torch.cat([model(text, [text.shape[1]]) for text in ids.split([3, 4], 1)], 1)
+    torch.testing.assert_close(model(ids, [3, 4]), apart, rtol=0, atol=1e-5)
 
 
 def test_cross_attention_is_not_cut():

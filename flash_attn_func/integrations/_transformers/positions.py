@@ -58,13 +58,14 @@ def flattened_texts(
         return None
     if is_causal:
         call.is_decoder = True  # so any other mask is for cross-attention
-    elif call.is_decoder or call.mask is not None or length_q != length_k:
+    elif call.is_decoder or call.mask is not None or length_q != length_k or batch != 1:
         return None
     if call.is_flattened is False or (not isinstance(q_offset, Tensor) and q_offset != 0):
         return None
 
     begins = positions == positions[:, :1]
     is_flattened = (begins | (positions == positions.roll(1, 1) + 1)).all(1, keepdim=True)
+    is_flattened = is_flattened & ~begins.all(1, keepdim=True)  # constant positions mark nothing
     if call.mask is not None:
         is_flattened = is_flattened & call.mask.bool().all().to(positions.device)
     if isinstance(q_offset, Tensor):
@@ -81,8 +82,14 @@ def _can_be_read(tensor: Tensor) -> bool:
 
 def set_noting(model: PreTrainedModel, is_wanted: bool) -> None:
     vars(model).pop(_MARK, None)
-    if is_wanted and "position_ids" in inspect.signature(type(model).forward).parameters:
+    if is_wanted and _classes_that_take_positions(type(model)):
         vars(model)[_MARK] = _Mark(type(model))
+
+
+def _classes_that_take_positions(kind: type[PreTrainedModel]) -> list[Any]:
+    """A subclass may make the positions itself, or pass them on unnamed."""
+    owners: list[Any] = [base for base in kind.__mro__ if "forward" in vars(base)]
+    return [base for base in owners if "position_ids" in inspect.signature(base.forward).parameters]
 
 
 class _Mark:
@@ -91,9 +98,9 @@ class _Mark:
     def __init__(self, kind: type[PreTrainedModel]) -> None:
         self._kind = kind
         _let_transformers_pack_under_vmap()
-        owner: Any = next(base for base in kind.__mro__ if "forward" in vars(base))
-        if not hasattr(owner.forward, _MARK):
-            owner.forward = _noting(owner.forward, f"{owner.__name__}_forward")
+        for owner in _classes_that_take_positions(kind):
+            if not hasattr(owner.forward, _MARK):
+                owner.forward = _noting(owner.forward, f"{owner.__name__}_forward")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Mark, (self._kind,)
