@@ -1,5 +1,7 @@
 """Calls whose scores are huge, yet whose derivatives float32 can resolve."""
 
+from unittest import mock
+
 import torch
 
 import flash_attn_func as fa
@@ -29,6 +31,26 @@ def tied(size, dtype, device, module=fa, queries=40, keys=50, **options):
         return module.flash_attn_func(*(x.to(v.dtype) for x in moved), v, **options)
 
     return attend, (v.new_zeros(q.shape), v.new_zeros(k.shape), v)
+
+
+def with_a_huge_score(device):
+    """q, k and v in float16, of which query 8 and key 2 have a score of 1e10."""
+    q, k, v = torch.randn(3, 1, 12, 1, 8, generator=torch.Generator().manual_seed(0)).half()
+    q[0, 8, 0, :], k[0, 2, 0, :] = 6e4, 6e4
+    q[0, :8], q[0, 9:] = 0.0, 0.0
+    return q.to(device), k.to(device), v.to(device)
+
+
+def underflowing(kernels):
+    """The simulated flash kernels lose every weight of a row with a huge score, as the real ones do
+    when they round its peak upwards."""
+
+    def attend(*arguments, real=kernels.attend):
+        out, lse = real(*arguments)
+        is_lost = lse > 2**31
+        return out.masked_fill(is_lost.mT[..., None], 0.0), lse.masked_fill(is_lost, torch.inf)
+
+    return mock.patch.object(kernels, "attend", attend)
 
 
 def relative_errors(derivative, function, reference, tensors):

@@ -19,13 +19,13 @@ from .operands import (
     with_strides,
     without_padding,
 )
-from .outputs import Mending, Softmax, find_softmax, find_tangent, read_direction
+from .outputs import Mending, Softmax, find_softmax, find_tangent, read_direction, saved_tangent
 from .sweeps import Sweeps
 
 _DELTA_TILE = 4096  # elements
 _FEWEST_VISITS = 8  # tiles that a program must be left with for a kv head to be shared out
 _NO_RESULTS: Arguments = {
-    **dict.fromkeys(("d_slopes", "d_key_bias", "d_mask", "dlse")),
+    **dict.fromkeys(("d_slopes", "d_key_bias", "d_mask", "dlse", "t_dlse")),
     **dict.fromkeys(("run", "round_first", "round_size", "members"), 1),
     "ADD_TO_MASK": False,
     "TO_CAPTURED": False,
@@ -48,7 +48,10 @@ def pull_back(problem: Problem, mending: Mending | None = None) -> Results:
     if mask_form == "queries":
         swept.discard("mask")
 
-    results = _Pullback(Sweeps(problem), swept, u, g, tg, is_moving, mending).run() if swept else {}
+    results = {}
+    if swept:  # a vendor's float32 kernel ignores the TF32 setting, and so must what mends it
+        sweeps = Sweeps(problem, may_round=mending is None)
+        results = _Pullback(sweeps, swept, u, g, tg, is_moving, mending).run()
     if mask_form == "queries" and tg.lse is not None:
         results["mask"] = bias_gradients.gradient_by_query(problem, tg.lse)
     for name in problem.needs - results.keys():
@@ -102,10 +105,12 @@ class _Pullback:
     def _statistics(self) -> Arguments:
         sweeps, u = self._sweeps, self._u
         through_scores = self._wanted != {"v"}
-        softmax = find_softmax(sweeps, self._mending)
+        needs_tangent = u.moves_scores or (u.v is not ABSENT and through_scores)
+        at_hand = saved_tangent(sweeps) if needs_tangent else None
+        softmax = find_softmax(sweeps, needs_tangent and at_hand is None, self._mending)
         t_out, t_lse, delta, t_delta = ABSENT, None, None, None
-        if u.moves_scores or (u.v is not ABSENT and through_scores):
-            t_out, t_lse = find_tangent(sweeps, u, softmax)
+        if needs_tangent:
+            t_out, t_lse = at_hand or find_tangent(sweeps, u, softmax)
         if through_scores:
             t_delta = self._delta(self._t_dlse, self._tg, softmax, self._g, t_out)
             delta = self._delta(self._dlse, self._g, softmax) if u.moves_scores else None
@@ -125,32 +130,31 @@ class _Pullback:
         g: Operand = ABSENT,
         t_out: Operand = ABSENT,
     ) -> Tensor:
-        """r(tg out + g t_out) - dlse."""
+        """r(tg out + g t_out) - dlse. The sweep by query replaces a suspect's."""
+        if self._mending is not None:
+            return self._sweeps.new_statistic()
         sweeps, width = self._sweeps, tile_width(self._sweeps.v_dim)
         rows = _DELTA_TILE // max(32, width)
         delta, tiles = sweeps.new_statistic(), -(-sweeps.queries // rows)
-        arguments = with_strides(g=g, tg=tg, t_out=t_out) | softmax.outputs | softmax.suspects
-        arguments.update(group=sweeps.heads // sweeps.kv_heads)
+        arguments = with_strides(g=g, tg=tg, t_out=t_out, out=softmax.out)
         arguments.update(dlse=dlse, delta=delta, heads=sweeps.heads, tokens=sweeps.queries)
         arguments.update(tiles=tiles, ROWS=rows, V_DIM=sweeps.v_dim, V_WIDTH=width)
         sweeps.run_small(kernels.row_deltas, sweeps.batch * sweeps.heads * tiles, arguments)
         return delta
 
     def _by_query(self) -> Results:
-        """Writes dq, and returns the other gradients that this sweep finds."""
+        """Writes dq and the suspects' statistics, and returns the other gradients it finds."""
         sweeps, u, sweep = self._sweeps, self._u, f"{self._name} dq"
         dq = self._gradients.get("q")
         slope_terms = sweeps.new_statistic() if "slopes" in self._wanted else None
         mask_gradient = MatrixGradient(sweeps, sweep) if self._mask_form == "matrix" else None
-        if dq is None and slope_terms is None and mask_gradient is None and not self._captured:
-            return {}
-
         arguments = self._shared | with_strides(
             x=sweeps.q, y=self._g, tx=u.q, ty=self._tg, dx=new_operand(dq), dy=ABSENT,
             a=sweeps.k, b=sweeps.v, ta=u.k, tb=u.v,
         )  # fmt: skip
-        dlse = None if slope_terms is None else self._t_dlse
-        arguments.update(d_slopes=slope_terms, dlse=dlse, BY_KEY=False)
+        arguments.update(d_slopes=slope_terms, dlse=self._dlse, t_dlse=self._t_dlse, BY_KEY=False)
+        if dq is None and slope_terms is None and mask_gradient is None and not self._captured:
+            arguments.update(only_suspects=1)
         arguments.update(TO_CAPTURED=bool(self._captured))
         results = {}
         if mask_gradient is None:

@@ -38,7 +38,8 @@ class Mending(NamedTuple):
 class Softmax(NamedTuple):
     """The forward pass's results, as the derivative kernels read them."""
 
-    outputs: Arguments  # out, and redone for the suspects
+    out: Operand
+    redone: Operand  # the suspects' out, which only a tangent sweep reads
     parts: Arguments  # of the lse
     suspects: Arguments
 
@@ -61,33 +62,31 @@ def read_direction(sweeps: Sweeps, u: Inputs) -> Direction:
     return Direction(q, k, v, bias, moves_scores)
 
 
-def _scores_are_finer_than_tf32(sweeps: Sweeps, mending: Mending | None) -> bool:
-    """Those of a derivative, which then cannot use an lse of TF32 scores."""
-    if sweeps.dtype is not torch.float32 or sweeps.problem.kind == "forward":
-        return False
-    return mending is not None or sweeps.precision != "tf32"
+def witness_arguments(witness: Tensor | None, lse: Tensor) -> Arguments:
+    """With the lse in its place, one binary serves with and without a witness."""
+    return {"witness": lse if witness is None else witness, "has_witness": int(witness is not None)}
 
 
-def find_suspects(
-    sweeps: Sweeps, lse: Tensor, limit: float, mending: Mending | None, parts: Arguments
-) -> Arguments:
-    """The heads with an lse beyond this limit, as `is_suspect` reads them."""
+def _find_suspects(sweeps: Sweeps, mending: Mending | None, parts: Arguments) -> Arguments:
+    """The heads whose saved lse is of no use, as `is_suspect` reads them."""
+    lse = present(in_float32(sweeps.problem.saved.lse))
     suspects = sweeps.empty(sweeps.batch, sweeps.heads)
-    arguments = dict(parts, lse=lse, suspects=suspects, witness=mending and mending.witness)
-    arguments.update(tokens=sweeps.queries, limit=limit)
-    arguments.update(
-        heeds_mark=int(_scores_are_finer_than_tf32(sweeps, mending)), TOKENS=_CHECKED_TOKENS
-    )
-    sweeps.run_small(kernels.find_suspects, suspects.numel(), arguments)
-    return {"suspects": suspects, "has_suspects": 1, "only_suspects": int(mending is not None)}
+    is_finer_than_tf32 = sweeps.dtype is torch.float32 and sweeps.precision != "tf32"
+    arguments = witness_arguments(mending and mending.witness, lse) | parts
+    arguments.update(lse=lse, suspects=suspects, limit=LARGEST_LSE[sweeps.dtype])
+    arguments.update(tokens=sweeps.queries, TOKENS=_CHECKED_TOKENS)
+    arguments.update(heeds_mark=int(is_finer_than_tf32))
+    sweeps.run_small(kernels.find_suspects, sweeps.batch * sweeps.heads, arguments)
+    return {"suspects": suspects, "only_suspects": int(mending is not None)}
 
 
 def forward(sweeps: Sweeps, out: Operand, others: Arguments) -> None:
-    """`others` has the suspects, and the lse or its parts."""
+    """`others` has the lse and a witness, or the parts of the lse and the suspects."""
     arguments = with_strides(q=sweeps.q, k=sweeps.k, v=sweeps.v, out=out)
     may_fault = sweeps.stage is not None and sweeps.stage.fault is not None
     fault = sweeps.zeros(1, dtype=torch.int32) if may_fault else None
-    arguments.update(NO_PARTS, lse=None, fault=fault)
+    arguments.update(NO_PARTS, lse=None, fault=fault, suspects=None)
+    arguments.update(witness=None, has_witness=0, limit=0.0)
     sweeps.run("forward", kernels.forward, arguments | others)
     if fault is None:
         return
@@ -99,7 +98,8 @@ def forward(sweeps: Sweeps, out: Operand, others: Arguments) -> None:
 
 def tangent(sweeps: Sweeps, u: Direction, softmax: Softmax, t_out: Tensor, t_lse: Tensor) -> None:
     arguments = with_strides(q=sweeps.q, k=sweeps.k, v=sweeps.v, tq=u.q, tk=u.k, tv=u.v)
-    arguments |= softmax.outputs if u.moves_scores else with_strides(out=ABSENT, redone=ABSENT)
+    out, redone = (softmax.out, softmax.redone) if u.moves_scores else (ABSENT, ABSENT)
+    arguments |= with_strides(out=out, redone=redone)
     arguments |= softmax.parts | softmax.suspects | u.bias
     arguments.update(with_strides(t_out=new_operand(t_out)), t_lse=t_lse)
     sweeps.run("tangent", kernels.tangent, arguments)
@@ -123,22 +123,30 @@ def _new_working_out(sweeps: Sweeps) -> Tensor:
     return sweeps.empty(sweeps.batch, sweeps.queries, sweeps.heads, sweeps.v_dim, dtype=dtype)
 
 
-def find_softmax(sweeps: Sweeps, mending: Mending | None = None) -> Softmax:
-    saved, redone = sweeps.problem.saved, new_operand(_new_working_out(sweeps))
+def find_softmax(sweeps: Sweeps, for_tangent: bool, mending: Mending | None = None) -> Softmax:
+    """Unless it is `for_tangent`, the suspects' parts are left to the pullback's sweep by query."""
     parts = {name: sweeps.new_statistic() for name in NO_PARTS}
-    lse = present(in_float32(saved.lse))
-    suspects = find_suspects(sweeps, lse, LARGEST_LSE[sweeps.dtype], mending, parts)
-    redoes_all = mending is None and _saved_is_too_coarse(sweeps)
-    forward(sweeps, redone, parts | suspects | {"only_suspects": int(not redoes_all)})
-    out = redone if redoes_all else as_operand(saved.out, sweeps.dtype)
-    return Softmax(with_strides(out=out, redone=redone), parts, suspects)
+    if mending is not None:
+        return Softmax(ABSENT, ABSENT, parts, _find_suspects(sweeps, mending, NO_PARTS))
+    suspects, redone = _find_suspects(sweeps, None, parts), ABSENT
+    redoes_all = _saved_is_too_coarse(sweeps)
+    if redoes_all or for_tangent:
+        redone = new_operand(_new_working_out(sweeps))
+        forward(sweeps, redone, parts | suspects | {"only_suspects": int(not redoes_all)})
+    out = redone if redoes_all else as_operand(sweeps.problem.saved.out, sweeps.dtype)
+    return Softmax(out, redone, parts, suspects)
+
+
+def saved_tangent(sweeps: Sweeps) -> tuple[Operand, Tensor] | None:
+    """That of out and lse, if it is at hand and accurate enough."""
+    t_out, t_lse = sweeps.problem.saved.out_tangent, sweeps.problem.saved.lse_tangent
+    is_rounded = sweeps.dtype.itemsize == 2 and sweeps.problem.options.dropout_p > 0
+    if t_out is None or t_lse is None or is_rounded:
+        return None
+    return as_operand(t_out, sweeps.dtype), present(in_float32(t_lse))
 
 
 def find_tangent(sweeps: Sweeps, u: Direction, softmax: Softmax) -> tuple[Operand, Tensor]:
-    t_out, t_lse = sweeps.problem.saved.out_tangent, sweeps.problem.saved.lse_tangent
-    is_rounded = sweeps.dtype.itemsize == 2 and sweeps.problem.options.dropout_p > 0
-    if t_out is not None and t_lse is not None and not is_rounded:
-        return as_operand(t_out, sweeps.dtype), present(in_float32(t_lse))
     t_out, t_lse = _new_working_out(sweeps), sweeps.new_statistic()
     tangent(sweeps, u, softmax, t_out, t_lse)
     return new_operand(t_out), t_lse

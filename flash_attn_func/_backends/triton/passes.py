@@ -8,7 +8,7 @@ the passes take this many matrix products of size Sq Sk D:
     backward    3 by query for dq, and 4 by key for dk and dv; 5 if those take a launch each
     curvature   8 and 10, or 13, likewise; after a tangent sweep, unless its result is at hand
 
-Each derivative first repeats the forward pass for the heads that kernels/suspects.py finds.
+Each derivative first repeats the softmax for the heads that kernels/suspects.py finds.
 """
 
 from __future__ import annotations
@@ -16,15 +16,7 @@ from __future__ import annotations
 from ..._problem import Problem, Results, all_zero, present
 from .gradients import pull_back
 from .operands import as_operand, new_operand, without_padding
-from .outputs import (
-    NO_PARTS,
-    Mending,
-    find_softmax,
-    find_suspects,
-    forward,
-    read_direction,
-    tangent,
-)
+from .outputs import Mending, find_softmax, forward, read_direction, tangent, witness_arguments
 from .sweeps import Sweeps
 
 
@@ -37,21 +29,20 @@ def launch_pass(problem: Problem) -> Results:
     results = sweeps.new_results()
     out, lse = results["out"], results["lse"]
     if problem.kind == "forward":
-        # With any tensor in their place, the binary is the one that mends.
-        no_suspects = {"suspects": lse, "has_suspects": 0, "only_suspects": 0}
-        forward(sweeps, new_operand(out), no_suspects | {"lse": lse})
+        others = witness_arguments(None, lse) | {"lse": lse, "only_suspects": 0}
+        forward(sweeps, new_operand(out), others)
     else:
         direction = read_direction(sweeps, problem.inputs[1])
-        tangent(sweeps, direction, find_softmax(sweeps), out, lse)
+        tangent(sweeps, direction, find_softmax(sweeps, for_tangent=True), out, lse)
     return {"out": without_padding(out, problem.v.shape[3]), "lse": lse}
 
 
 def mend_pass(problem: Problem, mending: Mending, largest_forward_lse: float) -> Results:
-    """A forward or backward pass whose programs leave at once, unless their head is a suspect."""
+    """A forward or backward pass whose programs leave at once, unless they find a suspect."""
     if problem.cotangents:
         return pull_back(problem, mending)
-    sweeps = Sweeps(problem)
+    sweeps = Sweeps(problem, may_round=False)
     out, lse = as_operand(mending.results["out"], sweeps.dtype), mending.results["lse"].contiguous()
-    suspects = find_suspects(sweeps, lse, largest_forward_lse, mending, NO_PARTS)
-    forward(sweeps, out, suspects | {"lse": lse})
+    others = {"lse": lse, "only_suspects": 1, "limit": largest_forward_lse}
+    forward(sweeps, out, others | witness_arguments(mending.witness, lse))
     return {"out": without_padding(present(out.tensor), problem.v.shape[3]), "lse": lse}

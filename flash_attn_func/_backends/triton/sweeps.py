@@ -45,9 +45,9 @@ def _tile_count(side: Arguments, size: int) -> int:
 
 
 class Sweeps:
-    """What the sweeps of one pass share."""
+    """What the sweeps of one pass share. Unless they `may_round`, they never use plain TF32."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, may_round: bool = True) -> None:
         q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
         self.problem, self.device, self.dtype = problem, q.device, q.dtype
         self.batch, self.queries, self.heads, dim = q.shape
@@ -60,7 +60,8 @@ class Sweeps:
         self._has_score_mod = stage is not None and bool(stage.scores)
         found = target.of(self.device)
         assert found is not None
-        self.target, self.precision = found, target.dot_precision(found.architecture, self.dtype)
+        self.target = found
+        self.precision = target.dot_precision(found.architecture, self.dtype, may_round)
         self._shared = self._score_arguments() | self._dropout_arguments()
         self._shared |= mask_arguments("mask", mask, self.batch, self.keys)
         table = contiguous(problem.layout.block_table)

@@ -88,11 +88,11 @@ def why_not_on(device: torch.device) -> str | None:
     return f"it needs an NVIDIA or AMD GPU, or TRITON_INTERPRET=1 on the CPU, got {device}"
 
 
-def dot_precision(architecture: str, dtype: torch.dtype) -> str:
+def dot_precision(architecture: str, dtype: torch.dtype, may_round: bool = True) -> str:
     """Half types have only one. AMD's cores and the interpreter multiply float32 as it is."""
     if dtype is not torch.float32 or architecture.startswith("gfx"):
         return "ieee"
-    precision = fp32_precision()
+    precision = fp32_precision() if may_round else "tf32x3"
     return (
         "ieee" if (architecture, precision) == (INTERPRETER.architecture, "tf32x3") else precision
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._backends import registry, selection
-from ..._backends.vendor import alibi
+from ..._backends.vendor import alibi, refusals
 from ..._backends.vendor.devices import GRID_LIMIT, aligned, is_aligned
 from ..._backends.vendor.flash_attn_2 import unpatched
 from ..._problem import UNBOUNDED, Inputs, Layout, Options, Problem, present
@@ -114,7 +114,27 @@ def run(step: Step, num_splits: int) -> tuple[Tensor, Tensor]:
                 torch.autograd.graph.increment_version(cache)
     out, lse = result
     if step.slopes is not None and alibi.shifts_lse(left, right, step.capacity):
-        keys = step.lengths_as_tensor() + step.new_tokens
-        keys = keys if step.leftpad is None else keys - step.leftpad
-        lse = lse - alibi.dense_shift(step.slopes, q.shape[1], keys)
+        lse = lse - alibi.dense_shift(step.slopes, q.shape[1], _keys(step))
+    refusals.mark_lost_rows(out, lse, _has_key(step))
+    # Where it splits the keys, it weights the parts by exp(their lse - lse).
+    limit = refusals.LARGEST_FORWARD_LSE if num_splits == 1 else refusals.LARGEST_REBUILDING_LSE
+    refusals.refuse_beyond(limit, lse, "KV-cache", "Nothing corrects that kernel")
     return out, lse
+
+
+def _keys(step: Step) -> Tensor:
+    """How many each sequence has, with the new ones."""
+    keys = step.lengths_as_tensor() + step.new_tokens
+    return keys if step.leftpad is None else keys - step.leftpad
+
+
+def _has_key(step: Step) -> Tensor | None:
+    """None if every query is sure to."""
+    length_q, right = step.q.shape[1], step.window[1]
+    fewest = 1 if right == UNBOUNDED else max(1, length_q - right)  # keys, for the first query
+    if step.new_tokens >= fewest and step.leftpad is None:
+        return None
+    if fewest == 1:
+        return _keys(step)[:, None, None] > 0
+    needed = torch.arange(fewest, fewest - length_q, -1, device=step.q.device).clamp_(min=1)
+    return _keys(step)[:, None, None] >= needed

@@ -1,5 +1,6 @@
 """Triton's kernels correct a vendor's results, on the device."""
 
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -9,13 +10,13 @@ import torch
 import flash_attn_func as fa
 from flash_attn_func._backends import triton
 
-from ...simulators import ALL_VENDORS, cudnn_kernels
+from ...simulators import ALL_VENDORS, cudnn_kernels, flash_kernels
 from ...support.compare import gradients, outputs
-from ...support.large_scores import relative_errors, tied
+from ...support.large_scores import relative_errors, tied, underflowing, with_a_huge_score
 from ...support.probing import planted, tf32
 from ...support.vendors import packed_call, preferring, with_gradients
 from .test_kernels import attention, launches
-from .test_precision import reference, with_a_common_part
+from .test_precision import reference, with_a_common_part, with_one_huge_query
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,34 @@ def test_gradients_at_huge_scores(device, name, size, options):
         errors = relative_errors(gradients, ours, exact, tensors)
     assert vendor.passes == ["forward", "backward"]
     assert errors.max() < (1e-5 if dtype is torch.float32 else 3e-3)
+
+
+@pytest.mark.parametrize("setting", [nullcontext, tf32])
+def test_one_huge_query_costs_no_accuracy(device, setting):
+    functions = (lambda *xs, f=f: f(*xs)[:1] for f in (attention(None), reference))
+    with setting(), preferring("aten_efficient", device) as vendor:
+        assert relative_errors(gradients, *functions, with_one_huge_query(device)).max() < 1e-5
+    assert vendor.passes == ["forward", "backward"]
+
+
+def test_a_single_exact_query_is_not_taken_for_tf32(device):
+    q, k, v = torch.randn(3, 8, 4, 4, 8, generator=torch.Generator().manual_seed(0)).to(device)
+    tensors, function = (q[:, :1], k, v), attention(None, deterministic=True)
+    with preferring("aten_efficient", device):
+        mended = with_gradients(function, tensors)
+        with mock.patch.object(triton, "mend", lambda problem, results, *_: results):
+            assert all(map(torch.equal, mended, with_gradients(function, tensors)))
+
+
+@pytest.mark.parametrize("name", ["flash_attn_2", "flash_attn_3"])
+def test_an_underflowed_row_is_told_from_one_without_a_key(device, name):
+    q, k, v = (x[0] for x in with_a_huge_score(device))
+    with underflowing(flash_kernels), preferring(name, device) as vendor:
+        offsets = vendor.offsets(0, 12), vendor.offsets(0, 9)
+        out = fa.flash_attn_varlen_func(q, k, v, *offsets, 12, 9, causal=True)
+    assert vendor.passes == ["forward"]
+    assert not out[:3].any()
+    assert torch.equal(out[8], v[2])
 
 
 def test_other_heads_keep_the_vendors_bits(device):

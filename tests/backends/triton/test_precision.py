@@ -68,6 +68,26 @@ def test_both_sweeps_round_inexact_huge_scores_alike(device, options):
     assert relative_errors(gradients, *in_values, (v,)).max() < 1e-6
 
 
+def with_one_huge_query(device):
+    q, k, v = small(device, heads=1, dim=16)
+    q[0, 5] *= 1e7
+    return q, k, v
+
+
+@every_derivative
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+def test_one_huge_query_adds_no_noise_to_the_keys(device, derivative, dropout_p):
+    def out_on(name):
+        def out(*tensors):
+            torch.manual_seed(0)
+            return attention(name, dropout_p=dropout_p)(*tensors)[:1]
+
+        return out
+
+    functions, tensors = map(out_on, ("triton", "tiled")), with_one_huge_query(device)
+    assert relative_errors(DERIVATIVES[derivative], *functions, tensors).max() < 1e-5
+
+
 def with_a_common_part(device):
     """Scores near 100, to which TF32's rounding adds an error that all keys share."""
     q, k, v = (x.bfloat16().float() for x in small(device, heads=1, dim=16))

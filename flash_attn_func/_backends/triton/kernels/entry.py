@@ -23,6 +23,7 @@ _SMALL_TENSORS = {
     "lse",
     "t_lse",
     "dlse",
+    "t_dlse",
     "suspects",
     "witness",
 }

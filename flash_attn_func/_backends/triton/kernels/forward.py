@@ -16,6 +16,7 @@ from .geometry import (
     planned_edges,
     reach,
     seen_rows,
+    takes_part,
     tile_count,
 )
 from .masks import visibility
@@ -24,7 +25,7 @@ from .mods import faulty_pairs, mask_mod, score_mod
 from .pages import load_keys, page_places
 from .products import accumulate, score_products
 from .scores import LN_2, LOG2_E, biased, capped, distances, exponential
-from .suspects import is_suspect, marked_as_coarse
+from .suspects import has_wrong_row, is_suspect, marked_as_coarse
 
 
 @kernel
@@ -34,7 +35,8 @@ def forward(
     v: tl.tensor, v_b: tl.int64, v_s: tl.int32, v_h: tl.int64,
     out: tl.tensor, out_b: tl.int64, out_s: tl.int32, out_h: tl.int64,
     lse: tl.tensor, peak: tl.tensor, log2_total: tl.tensor, fault: tl.tensor,
-    suspects: tl.tensor, has_suspects: tl.int32, only_suspects: tl.int32,
+    suspects: tl.tensor, only_suspects: tl.int32,
+    witness: tl.tensor, has_witness: tl.int32, limit: tl.tensor,
     group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
     query_hashes: tl.tensor, key_hashes: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor,
     COARSE_TANH: tl.constexpr, PRECISION: tl.constexpr,
@@ -50,15 +52,20 @@ def forward(
     captured: tl.tensor, MASK_MOD: tl.constexpr, SCORE_MOD: tl.constexpr, ANY_SIZE: tl.constexpr,
     MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
-    """It writes `lse`, or else `peak` and `log2_total` as `weights` reads them.
+    """It writes `lse`, or else `peak` and `log2_total` as `weights` reads them. With `lse`, a
+    launch for `only_suspects` judges each tile by the lse that it finds there.
+
     Programs that meet one of `faulty_pairs` all write 1 to `fault`."""
     batch, sequence, head, first, own_start, own_length, other_start, other_length = locate(
         tl.program_id(0), tiles, own_heads, sequences,
         own_tokens, other_tokens, own_offsets, other_offsets, OWN, False,
     )  # fmt: skip
-    suspect = is_suspect(suspects, has_suspects, batch, own_heads, head, group)
-    if (only_suspects != 0) & (suspect == 0):
-        return
+    if lse is None:
+        suspect = is_suspect(suspects, batch, own_heads, head, group)
+        if (only_suspects != 0) & (suspect == 0):
+            return
+    else:
+        suspect = only_suspects != 0
     diagonal, low, high = band(
         sequence, own_length, other_length, q_offsets, q_offset, ends_aligned, before, after, False
     )
@@ -71,9 +78,15 @@ def forward(
     tile = own_tile(tl.program_id(0), tiles, False)
     entry, entry_last = plan_entry(row, tile, tiles, other_tokens, OTHER)
     edges = planned_edges(plan, entry)
-    _own_flags, flags = seen_rows(row, own_tokens, other_tokens, own_start, other_start, False)
+    own_flags, flags = seen_rows(row, own_tokens, other_tokens, own_start, other_start, False)
     slope_index = sequence * own_heads + head
     index = row_index(own_tokens, own_heads, batch, query, head)
+    if lse is not None:  # noqa: SIM102, as only this test is made while compiling
+        if suspect:
+            has_key = takes_part(seen, own_flags, first, owned, other_length, low, high)
+            given = load_rows(lse, index, owned)
+            if has_wrong_row(given, has_key, limit, witness, has_witness) == 0:
+                return
 
     queries = load_tile(q, q_b, q_s, q_h, batch, query, head, owned, DIM, WIDTH)
     own_hash = load_rows(query_hashes, index, owned)

@@ -12,6 +12,10 @@ cotangent.
 The formulas are symmetric in (Q, G) and (K, V), so the kernel calls the own pair (x, y) and the
 other pair (a, b). It runs once by query for dq and once by key for dk and dv: each result is then
 summed within one program. Only captured tensors' gradients take atomics.
+
+For a suspect, the sweep by query first finds the softmax and both deltas, as means of the very
+products that it then subtracts them from. Where one key has all the weight they cancel exactly,
+as they must: a huge query would magnify what is left.
 """
 
 from __future__ import annotations
@@ -38,7 +42,7 @@ from .geometry import (
 from .masks import load_mask, visibility
 from .memory import load_rows, load_tile, row_index, store_rows, store_tile
 from .mods import mask_mod, mod_curvature, mod_pullback, mod_tangent, score_mod
-from .products import accumulate, add_products, add_score_products, products, score_products
+from .products import accumulate, add_score_products, score_products
 from .scores import (
     biased,
     biased_tangent,
@@ -47,6 +51,7 @@ from .scores import (
     capped_pullback,
     capped_tangent,
     distances,
+    exponential,
     weights,
 )
 from .suspects import is_suspect
@@ -71,6 +76,32 @@ def _statistics(
     )
 
 
+@triton.jit
+def _replaced(
+    column: tl.tensor, statistic: tl.tensor, values: tl.tensor, index: tl.tensor, found: tl.tensor
+) -> tl.tensor:
+    """A column with the values that were found, which are also stored for the sweep by key."""
+    store_rows(statistic, values, index, found)
+    return tl.where(found[:, None], values[:, None], column)
+
+
+@triton.jit
+def _paired_products(
+    own: tl.tensor, t_own: tl.tensor, other: tl.tensor, t_other: tl.tensor,
+    OWN_MOVES: tl.constexpr, OTHER_MOVES: tl.constexpr,
+    PRECISION: tl.constexpr, BY_KEY: tl.constexpr, EDGE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The tangent of own other'. Every sweep starts with the term in which the query moves."""
+    total = tl.zeros((own.shape[0], other.shape[0]), tl.float32)
+    if BY_KEY and OTHER_MOVES:
+        total = add_score_products(total, own, t_other, PRECISION, BY_KEY, EDGE)
+    if OWN_MOVES:
+        total = add_score_products(total, t_own, other, PRECISION, BY_KEY, EDGE)
+    if not BY_KEY and OTHER_MOVES:
+        total = add_score_products(total, own, t_other, PRECISION, BY_KEY, EDGE)
+    return total
+
+
 @kernel
 def pullback(
     x: tl.tensor, x_b: tl.int64, x_s: tl.int32, x_h: tl.int64,
@@ -84,10 +115,10 @@ def pullback(
     t_slopes: tl.tensor, t_mask: tl.tensor, t_mask_sharing: tl.int32, T_MASK_HAS_KEYS: tl.constexpr,
     t_mask_batch: tl.int64, t_mask_head: tl.int64, t_mask_row: tl.int64,
     peak: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor, delta: tl.tensor, t_delta: tl.tensor,
-    suspects: tl.tensor, has_suspects: tl.int32, only_suspects: tl.int32,
+    suspects: tl.tensor, only_suspects: tl.int32,
     dx: tl.tensor, dx_b: tl.int64, dx_s: tl.int32, dx_h: tl.int64,
     dy: tl.tensor, dy_b: tl.int64, dy_s: tl.int32, dy_h: tl.int64,
-    dlse: tl.tensor, d_slopes: tl.tensor, d_key_bias: tl.tensor,
+    dlse: tl.tensor, t_dlse: tl.tensor, d_slopes: tl.tensor, d_key_bias: tl.tensor,
     d_mask: tl.tensor, run: tl.int32, round_first: tl.int32, round_size: tl.int32,
     members: tl.int32, ADD_TO_MASK: tl.constexpr, TO_CAPTURED: tl.constexpr, BY_KEY: tl.constexpr,
     group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
@@ -127,6 +158,7 @@ def pullback(
     owned = first + tl.arange(0, OWN) < own_length
     own, tile = own_start + first, own_tile(program, tiles, BY_KEY)
     TO_BIAS: tl.constexpr = (d_mask is not None or d_key_bias is not None) or d_slopes is not None
+    TO_SCORES: tl.constexpr = (dx is not None or TO_BIAS) or TO_CAPTURED
 
     if BY_KEY:
         served, x_head = members, own_head * members // group
@@ -139,7 +171,7 @@ def pullback(
             peak, log2_total, t_lse, delta, t_delta, own_index, owned, BY_KEY
         )
     heads = own_heads * served  # of the queries
-    suspect = is_suspect(suspects, has_suspects, batch, heads, own_head * served, group)
+    suspect = is_suspect(suspects, batch, heads, own_head * served, group)
     if (only_suspects != 0) & (suspect == 0):
         return
     xs = load_tile(x, x_b, x_s, x_h, batch, own, x_head, owned, DIM, WIDTH)
@@ -150,8 +182,12 @@ def pullback(
     y_result = tl.zeros((OWN, V_WIDTH), tl.float32)
     moment, total = tl.zeros((OWN,), tl.float32), tl.zeros((OWN,), tl.float32)
     mean_distance = tl.zeros((OWN,), tl.float32)
+    top, mass = tl.full((OWN,), float("-inf"), tl.float32), tl.zeros((OWN,), tl.float32)
+    sum_e, sum_t_e = tl.zeros((OWN,), tl.float32), tl.zeros((OWN,), tl.float32)
+    drift = tl.zeros((OWN,), tl.float32)  # r(P (tS - t_lse)), which is t_lse's rounding
 
-    for EDGE in tl.static_range(2):
+    # The interior tiles, then by query a suspect's tiles for its statistics, then the edge tiles.
+    for TURN in tl.static_range(2 if BY_KEY else 3):
         for member in range(served):
             head = own_head * served + member
             other_head = head if BY_KEY else head // group
@@ -164,12 +200,14 @@ def pullback(
             )
             key_sums = tl.zeros((OWN,), tl.float32)
             count = tile_count(
-                plan, entry, begin, end, inner_begin, inner_end, suspect, OTHER, EDGE
+                plan, entry, begin, end, inner_begin, inner_end, suspect, OTHER, TURN > 0
             )
+            if not BY_KEY and TURN == 1:
+                count = tl.where(suspect, count, 0)
             for n in range(count):
                 token, valid = nth_tile(
                     n, plan, entry, entry_last, edges, seen, flags,
-                    begin, end, inner_begin, inner_end, suspect, OTHER, EDGE,
+                    begin, end, inner_begin, inner_end, suspect, OTHER, TURN > 0,
                 )  # fmt: skip
                 at = other_start + token
                 as_ = load_tile(a, a_b, a_s, a_h, batch, at, other_head, valid, DIM, WIDTH)
@@ -185,20 +223,26 @@ def pullback(
                     batch, head, first, token, valid, own_length, other_length, low, high,
                     own_segments, other_segments,
                     mask, mask_sharing, mask_batch, mask_head, mask_row,
-                    MASK_HAS_KEYS, FLOAT_MASK, OWN, BY_KEY, EDGE,
+                    MASK_HAS_KEYS, FLOAT_MASK, OWN, BY_KEY, TURN > 0,
                 )  # fmt: skip
-                if MASK_MOD and EDGE:
+                if MASK_MOD and TURN > 0:
                     visible = mask_mod(
                         visible, batch, sequence, head, first, token, captured, BY_KEY
                     )
                 distance = distances(first, token, diagonal, slopes, OWN, OTHER)
-                raw = score_products(xs, as_, PRECISION, BY_KEY, EDGE)
-                z, tanh = capped(raw, scale, softcap, COARSE_TANH, ANY_SIZE, EDGE)
+                raw = score_products(xs, as_, PRECISION, BY_KEY, TURN > 0)
+                z, tanh = capped(raw, scale, softcap, COARSE_TANH, ANY_SIZE, TURN > 0)
                 s = z
                 if SCORE_MOD:
                     s = score_mod(z, batch, sequence, head, first, token, captured, BY_KEY)
                 s = biased(s, visible, bias, distance, slopes, slope_index, FLOAT_MASK, ANY_SIZE)
-                p = weights(s, row_peak, row_total, ANY_SIZE, EDGE)
+                if not BY_KEY and TURN == 1:
+                    new_peak = tl.maximum(top, tl.max(s, 1))
+                    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+                    p = exponential(s - shift[:, None], ANY_SIZE)
+                    decay, top = exponential(top - shift, ANY_SIZE), new_peak
+                else:
+                    p = weights(s, row_peak, row_total, ANY_SIZE, TURN > 0)
                 if SCORE_MOD:  # its -inf can leave a row without a key, unknown to the survey
                     visible = (s != float("-inf")) & owned[:, None]
                     p = tl.where(visible, p, 0.0)
@@ -208,18 +252,22 @@ def pullback(
                     keep = kept(own_hash, key_hashes, batch * other_tokens + at, valid, threshold)
 
                 if t_lse is not None:
-                    t_raw = tl.zeros((OWN, OTHER), tl.float32)
-                    if BY_KEY and ta is not None:  # tQ K' first, as the tangent kernel sums
-                        t_raw = add_score_products(t_raw, xs, tas, PRECISION, BY_KEY, EDGE)
-                    if tx is not None:
-                        t_raw = add_score_products(t_raw, txs, as_, PRECISION, BY_KEY, EDGE)
-                    if not BY_KEY and ta is not None:
-                        t_raw = add_score_products(t_raw, xs, tas, PRECISION, BY_KEY, EDGE)
+                    t_raw = _paired_products(
+                        xs,
+                        txs,
+                        as_,
+                        tas,
+                        tx is not None,
+                        ta is not None,
+                        PRECISION,
+                        BY_KEY,
+                        TURN > 0,
+                    )
                     t_bias = load_mask(
                         t_mask, t_mask_sharing, t_mask_batch, t_mask_head, t_mask_row, batch, head,
                         first, token, own_length, other_length, T_MASK_HAS_KEYS, OWN, OTHER, BY_KEY,
                     )  # fmt: skip
-                    t_z = capped_tangent(t_raw, tanh, scale, softcap, EDGE)
+                    t_z = capped_tangent(t_raw, tanh, scale, softcap, TURN > 0)
                     t_s = t_z
                     if SCORE_MOD:
                         t_s = mod_tangent(
@@ -238,14 +286,25 @@ def pullback(
                         dropped = tl.where(keep, p, 0.0)
                         y_result = accumulate(y_result, dropped, tbs, PRECISION)
 
-                if (dx is not None or TO_BIAS) or TO_CAPTURED:
-                    t_e = tl.zeros((OWN, OTHER), tl.float32)
-                    if ty is not None and b is not None:
-                        t_e = add_products(t_e, tys, bs, PRECISION)
-                    if y is not None and tb is not None:
-                        t_e = add_products(t_e, ys, tbs, PRECISION)
+                if TO_SCORES or (not BY_KEY and TURN == 1):
+                    t_e = _paired_products(
+                        ys, tys, bs, tbs, ty is not None and b is not None,
+                        y is not None and tb is not None, PRECISION, BY_KEY, TURN > 0,
+                    )  # fmt: skip
                     if key_hashes is not None:
                         t_e = tl.where(keep, t_e * keep_scale, 0.0)
+
+                if not BY_KEY and TURN == 1:
+                    mass = mass * decay + tl.sum(p, 1)
+                    if t_lse is not None:
+                        e = score_products(ys, bs, PRECISION, BY_KEY, TURN > 0)
+                        if key_hashes is not None:
+                            e = tl.where(keep, e * keep_scale, 0.0)
+                        sum_e = sum_e * decay + tl.sum(p * e, 1)
+                        drift = drift * decay + tl.sum(p * centred, 1)
+                        t_e += centred * e
+                    sum_t_e = sum_t_e * decay + tl.sum(p * t_e, 1)
+                elif TO_SCORES:
                     t_e -= row_t_delta
                     if t_lse is None:
                         td_s = p * t_e
@@ -257,7 +316,7 @@ def pullback(
                             )  # fmt: skip
                         td_r = capped_pullback(td_z, tanh, softcap)
                     else:
-                        e = products(ys, bs, PRECISION)
+                        e = score_products(ys, bs, PRECISION, BY_KEY, TURN > 0)
                         if key_hashes is not None:
                             e = tl.where(keep, e * keep_scale, 0.0)
                         e -= row_delta
@@ -282,7 +341,7 @@ def pullback(
                     if dx is not None:
                         x_result = accumulate(x_result, td_r, as_, PRECISION)
 
-                if TO_BIAS:
+                if TO_BIAS and (BY_KEY or TURN != 1):
                     td_s = tl.where(visible, td_s, 0.0)
                     if d_mask is not None:
                         write_mask_gradient(
@@ -296,8 +355,19 @@ def pullback(
                         total += tl.sum(td_s, 1)
                         mean_distance += tl.sum(p * distance, 1)
             if d_key_bias is not None:
-                sums_index = row_index(own_tokens, 2 * heads, batch, own, 2 * head + EDGE)
+                sums_index = row_index(own_tokens, 2 * heads, batch, own, 2 * head + TURN)
                 store_rows(d_key_bias, key_sums, sums_index, owned)
+        if not BY_KEY and TURN == 1:
+            mass = tl.where(mass == 0, 1.0, mass)
+            found = first + tl.arange(0, OWN) < tl.where(suspect, own_length, 0)
+            row_peak = _replaced(row_peak, peak, top, own_index, found)
+            row_total = _replaced(row_total, log2_total, tl.log2(mass), own_index, found)
+            if delta is not None:
+                mean = sum_e / mass - load_rows(dlse, own_index, owned)
+                row_delta = _replaced(row_delta, delta, mean, own_index, found)
+            if t_delta is not None:
+                mean = (sum_t_e - drift * sum_e / mass) / mass - load_rows(t_dlse, own_index, owned)
+                row_t_delta = _replaced(row_t_delta, t_delta, mean, own_index, found)
 
     # An own token that takes no part may hold NaN, which has stayed within its row of the results.
     live = tl.zeros((OWN,), tl.int32) != 0
@@ -312,5 +382,5 @@ def pullback(
         y_result = tl.where(live[:, None], y_result * keep_scale, 0.0)
         store_tile(dy, dy_b, dy_s, dy_h, batch, own, own_head, owned, y_result, V_DIM)
     if d_slopes is not None:
-        terms = slope_terms(moment, total, mean_distance, load_rows(dlse, own_index, owned))
+        terms = slope_terms(moment, total, mean_distance, load_rows(t_dlse, own_index, owned))
         store_rows(d_slopes, tl.where(live, terms, 0.0), own_index, owned)

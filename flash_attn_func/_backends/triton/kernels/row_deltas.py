@@ -10,35 +10,27 @@ import triton.language as tl
 
 from .entry import kernel
 from .memory import load_rows, load_tile, row_index, store_rows
-from .suspects import is_suspect, load_outputs
 
 
 @kernel
 def row_deltas(
     g: tl.tensor, g_b: tl.int64, g_s: tl.int32, g_h: tl.int64,
     out: tl.tensor, out_b: tl.int64, out_s: tl.int32, out_h: tl.int64,
-    redone: tl.tensor, redone_b: tl.int64, redone_s: tl.int32, redone_h: tl.int64,
     tg: tl.tensor, tg_b: tl.int64, tg_s: tl.int32, tg_h: tl.int64,
     t_out: tl.tensor, t_out_b: tl.int64, t_out_s: tl.int32, t_out_h: tl.int64,
     dlse: tl.tensor, delta: tl.tensor, tiles: tl.int32, heads: tl.int32, tokens: tl.int32,
-    suspects: tl.tensor, has_suspects: tl.int32, only_suspects: tl.int32, group: tl.int32,
     ROWS: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """delta = r(tg out + g t_out) - dlse, without the terms that hold a None."""
     program = tl.program_id(0)
     head, first = program % heads, program // heads % tiles * ROWS
     batch = (program // heads // tiles).to(tl.int64)
-    suspect = is_suspect(suspects, has_suspects, batch, heads, head, group)
-    if (only_suspects != 0) & (suspect == 0):
-        return
     valid = first + tl.arange(0, ROWS) < tokens
     terms = tl.zeros((ROWS, V_WIDTH), tl.float32)
     if tg is not None:
         left = load_tile(tg, tg_b, tg_s, tg_h, batch, first, head, valid, V_DIM, V_WIDTH)
-        terms += left.to(tl.float32) * load_outputs(
-            out, out_b, out_s, out_h, redone, redone_b, redone_s, redone_h,
-            suspect, batch, first, head, valid, V_DIM, V_WIDTH,
-        )  # fmt: skip
+        right = load_tile(out, out_b, out_s, out_h, batch, first, head, valid, V_DIM, V_WIDTH)
+        terms += left.to(tl.float32) * right.to(tl.float32)
     if t_out is not None:
         left = load_tile(g, g_b, g_s, g_h, batch, first, head, valid, V_DIM, V_WIDTH)
         right = load_tile(

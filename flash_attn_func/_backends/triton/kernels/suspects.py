@@ -15,7 +15,6 @@ from .scores import LOG2_E
 
 # An lse of TF32 scores has these bits clear, which tells a later pass how it was computed.
 LAST_BITS = tl.constexpr(3)
-_MANTISSA = tl.constexpr(2**23 - 1)
 
 
 @triton.jit
@@ -24,39 +23,61 @@ def marked_as_coarse(lse: tl.tensor) -> tl.tensor:
     return (bits - (bits & LAST_BITS)).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def _is_beyond(lse: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """NaN is too, but not the -inf of a row without a key."""
+    return tl.where((tl.abs(lse) <= limit) | (lse == float("-inf")), 0, 1)
+
+
+@triton.jit
+def _is_astray(witness: tl.tensor, has_witness: tl.tensor) -> tl.tensor:
+    return (has_witness != 0) & ((tl.abs(tl.load(witness)) < float("inf")) == 0)
+
+
+@triton.jit
+def has_wrong_row(
+    lse: tl.tensor, has_key: tl.tensor, limit: tl.tensor, witness: tl.tensor, has_witness: tl.tensor
+) -> tl.tensor:
+    """For a tile of a vendor's forward pass, where a row whose weights all underflowed looks like
+    one without a key. A `witness` that is not finite condemns every tile."""
+    wrong = _is_beyond(lse, limit) | tl.where(has_key & (lse == float("-inf")), 1, 0)
+    return (tl.max(wrong, 0) != 0) | _is_astray(witness, has_witness)
+
+
 @kernel
 def find_suspects(
-    lse: tl.tensor, witness: tl.tensor, suspects: tl.tensor, peak: tl.tensor, log2_total: tl.tensor,
+    lse: tl.tensor, suspects: tl.tensor, peak: tl.tensor, log2_total: tl.tensor,
+    witness: tl.tensor, has_witness: tl.int32,
     tokens: tl.int32, limit: tl.tensor, heeds_mark: tl.int32, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes 1 or 0 for each head, and the parts of a trusted lse. A `witness` that is not finite
     makes every head a suspect."""
     head = tl.program_id(0)
-    beyond, bits = tl.zeros((TOKENS,), tl.int32), tl.zeros((TOKENS,), tl.int32)
+    beyond = tl.zeros((TOKENS,), tl.int32)
+    # A forward pass marks every head or none, and a few queries may look marked by chance.
+    of_any_head = tl.arange(0, TOKENS) < tl.num_programs(0).to(tl.int64) * tokens
+    bits = load_rows(lse, 0, of_any_head).to(tl.int32, bitcast=True)
     for first in range(0, tokens, TOKENS):
         index, valid = head.to(tl.int64) * tokens + first, first + tl.arange(0, TOKENS) < tokens
         values = load_rows(lse, index, valid)
-        beyond |= tl.where((tl.abs(values) <= limit) | (values == float("-inf")), 0, 1)
-        bits |= values.to(tl.int32, bitcast=True) & tl.where(heeds_mark != 0, LAST_BITS, _MANTISSA)
+        beyond |= _is_beyond(values, limit)
+        bits |= values.to(tl.int32, bitcast=True)
         if peak is not None:
             store_rows(peak, tl.zeros((TOKENS,), tl.float32), index, valid)
             store_rows(log2_total, values * LOG2_E, index, valid)
-    # A vendor's -inf can also stand for a row whose weights all underflowed.
-    is_trusted = (tl.max(beyond, 0) == 0) & (tl.max(bits, 0) != 0)
-    if witness is not None:
-        is_trusted &= tl.abs(tl.load(witness)) < float("inf")
-    tl.store(suspects + head, tl.where(is_trusted, 0.0, 1.0))
+    is_coarse = (heeds_mark != 0) & (tl.max(bits & LAST_BITS, 0) == 0)
+    suspect = (tl.max(beyond, 0) != 0) | is_coarse | _is_astray(witness, has_witness)
+    tl.store(suspects + head, tl.where(suspect, 1.0, 0.0))
 
 
 @triton.jit
 def is_suspect(
-    suspects: tl.tensor, has_suspects: tl.tensor,
-    batch: tl.tensor, heads: tl.tensor, head: tl.tensor, group: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    suspects: tl.tensor, batch: tl.tensor, heads: tl.tensor, head: tl.tensor, group: tl.tensor
+) -> tl.tensor:
     """Query heads that share a kv head add to one gradient, so one suspect makes them all so."""
     start = suspects + batch * heads + head // group * group
     found = tl.full((), 0, tl.float32)
-    for member in range(group * has_suspects):  # after a reduction, ptxas would see divergence
+    for member in range(group):  # after a reduction, ptxas would see divergence
         found += tl.load(start + member)
     return found != 0
 

@@ -52,7 +52,7 @@ def tangent(
     redone: tl.tensor, redone_b: tl.int64, redone_s: tl.int32, redone_h: tl.int64,
     t_out: tl.tensor, t_out_b: tl.int64, t_out_s: tl.int32, t_out_h: tl.int64,
     peak: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor,
-    suspects: tl.tensor, has_suspects: tl.int32, only_suspects: tl.int32,
+    suspects: tl.tensor, only_suspects: tl.int32,
     group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
     query_hashes: tl.tensor, key_hashes: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor,
     COARSE_TANH: tl.constexpr, PRECISION: tl.constexpr,
@@ -77,7 +77,7 @@ def tangent(
         tl.program_id(0), tiles, own_heads, sequences,
         own_tokens, other_tokens, own_offsets, other_offsets, OWN, False,
     )  # fmt: skip
-    suspect = is_suspect(suspects, has_suspects, batch, own_heads, head, group)
+    suspect = is_suspect(suspects, batch, own_heads, head, group)
     if (only_suspects != 0) & (suspect == 0):
         return
     diagonal, low, high = band(
