@@ -1,10 +1,13 @@
 """Calls whose scores are huge, yet whose derivatives float32 can resolve."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
 
 import flash_attn_func as fa
+
+from ..simulators import flash_attn_3_kernels, flash_kernels
 
 SCALE = 0.3  # a power of two would leave every scaled score exact
 
@@ -41,16 +44,25 @@ def with_a_huge_score(device):
     return q.to(device), k.to(device), v.to(device)
 
 
-def underflowing(kernels):
+@contextmanager
+def underflowing():
     """The simulated flash kernels lose every weight of a row with a huge score, as the real ones do
     when they round its peak upwards."""
 
-    def attend(*arguments, real=kernels.attend):
-        out, lse = real(*arguments)
-        is_lost = lse > 2**31
-        return out.masked_fill(is_lost.mT[..., None], 0.0), lse.masked_fill(is_lost, torch.inf)
+    def losing(attend, no_key_lse):
+        def lossy(*arguments):
+            out, lse = attend(*arguments)
+            is_lost = lse > 2**31
+            return out.masked_fill(is_lost.mT[..., None], 0.0), lse.masked_fill(is_lost, no_key_lse)
 
-    return mock.patch.object(kernels, "attend", attend)
+        return lossy
+
+    second, third = flash_kernels, flash_attn_3_kernels
+    with (
+        mock.patch.object(second, "attend", losing(second.attend, torch.inf)),
+        mock.patch.object(third, "_attend", losing(third._attend, -torch.inf)),
+    ):
+        yield
 
 
 def relative_errors(derivative, function, reference, tensors):

@@ -10,7 +10,7 @@ import torch
 import flash_attn_func as fa
 from flash_attn_func._backends import triton
 
-from ...simulators import ALL_VENDORS, cudnn_kernels, flash_kernels
+from ...simulators import ALL_VENDORS, cudnn_kernels
 from ...support.compare import gradients, outputs
 from ...support.large_scores import relative_errors, tied, underflowing, with_a_huge_score
 from ...support.probing import planted, tf32
@@ -60,7 +60,7 @@ def test_a_single_exact_query_is_not_taken_for_tf32(device):
 @pytest.mark.parametrize("name", ["flash_attn_2", "flash_attn_3"])
 def test_an_underflowed_row_is_told_from_one_without_a_key(device, name):
     q, k, v = (x[0] for x in with_a_huge_score(device))
-    with underflowing(flash_kernels), preferring(name, device) as vendor:
+    with underflowing(), preferring(name, device) as vendor:
         offsets = vendor.offsets(0, 12), vendor.offsets(0, 9)
         out = fa.flash_attn_varlen_func(q, k, v, *offsets, 12, 9, causal=True)
     assert vendor.passes == ["forward"]

@@ -56,6 +56,9 @@ from .scores import (
 )
 from .suspects import is_suspect
 
+# A sweep's loops. The first finds a suspect's statistics, while no result takes up registers yet.
+_MEASURE, _INTERIOR, _EDGES = map(tl.constexpr, range(3))
+
 
 @triton.jit
 def _along_queries(values: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
@@ -186,8 +189,7 @@ def pullback(
     sum_e, sum_t_e = tl.zeros((OWN,), tl.float32), tl.zeros((OWN,), tl.float32)
     drift = tl.zeros((OWN,), tl.float32)  # r(P (tS - t_lse)), which is t_lse's rounding
 
-    # The interior tiles, then by query a suspect's tiles for its statistics, then the edge tiles.
-    for TURN in tl.static_range(2 if BY_KEY else 3):
+    for TURN in tl.static_range(_INTERIOR if BY_KEY else _MEASURE, _EDGES + 1):
         for member in range(served):
             head = own_head * served + member
             other_head = head if BY_KEY else head // group
@@ -200,14 +202,14 @@ def pullback(
             )
             key_sums = tl.zeros((OWN,), tl.float32)
             count = tile_count(
-                plan, entry, begin, end, inner_begin, inner_end, suspect, OTHER, TURN > 0
+                plan, entry, begin, end, inner_begin, inner_end, suspect, OTHER, TURN != _INTERIOR
             )
-            if not BY_KEY and TURN == 1:
+            if TURN == _MEASURE:
                 count = tl.where(suspect, count, 0)
-            for n in range(count):
+            for n in tl.range(count, num_stages=1 if TURN == _MEASURE else None):
                 token, valid = nth_tile(
                     n, plan, entry, entry_last, edges, seen, flags,
-                    begin, end, inner_begin, inner_end, suspect, OTHER, TURN > 0,
+                    begin, end, inner_begin, inner_end, suspect, OTHER, TURN != _INTERIOR,
                 )  # fmt: skip
                 at = other_start + token
                 as_ = load_tile(a, a_b, a_s, a_h, batch, at, other_head, valid, DIM, WIDTH)
@@ -223,26 +225,26 @@ def pullback(
                     batch, head, first, token, valid, own_length, other_length, low, high,
                     own_segments, other_segments,
                     mask, mask_sharing, mask_batch, mask_head, mask_row,
-                    MASK_HAS_KEYS, FLOAT_MASK, OWN, BY_KEY, TURN > 0,
+                    MASK_HAS_KEYS, FLOAT_MASK, OWN, BY_KEY, TURN != _INTERIOR,
                 )  # fmt: skip
-                if MASK_MOD and TURN > 0:
+                if MASK_MOD and TURN != _INTERIOR:
                     visible = mask_mod(
                         visible, batch, sequence, head, first, token, captured, BY_KEY
                     )
                 distance = distances(first, token, diagonal, slopes, OWN, OTHER)
-                raw = score_products(xs, as_, PRECISION, BY_KEY, TURN > 0)
-                z, tanh = capped(raw, scale, softcap, COARSE_TANH, ANY_SIZE, TURN > 0)
+                raw = score_products(xs, as_, PRECISION, BY_KEY, TURN != _INTERIOR)
+                z, tanh = capped(raw, scale, softcap, COARSE_TANH, ANY_SIZE, TURN != _INTERIOR)
                 s = z
                 if SCORE_MOD:
                     s = score_mod(z, batch, sequence, head, first, token, captured, BY_KEY)
                 s = biased(s, visible, bias, distance, slopes, slope_index, FLOAT_MASK, ANY_SIZE)
-                if not BY_KEY and TURN == 1:
+                if TURN == _MEASURE:
                     new_peak = tl.maximum(top, tl.max(s, 1))
                     shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
                     p = exponential(s - shift[:, None], ANY_SIZE)
                     decay, top = exponential(top - shift, ANY_SIZE), new_peak
                 else:
-                    p = weights(s, row_peak, row_total, ANY_SIZE, TURN > 0)
+                    p = weights(s, row_peak, row_total, ANY_SIZE, TURN != _INTERIOR)
                 if SCORE_MOD:  # its -inf can leave a row without a key, unknown to the survey
                     visible = (s != float("-inf")) & owned[:, None]
                     p = tl.where(visible, p, 0.0)
@@ -261,13 +263,13 @@ def pullback(
                         ta is not None,
                         PRECISION,
                         BY_KEY,
-                        TURN > 0,
+                        TURN != _INTERIOR,
                     )
                     t_bias = load_mask(
                         t_mask, t_mask_sharing, t_mask_batch, t_mask_head, t_mask_row, batch, head,
                         first, token, own_length, other_length, T_MASK_HAS_KEYS, OWN, OTHER, BY_KEY,
                     )  # fmt: skip
-                    t_z = capped_tangent(t_raw, tanh, scale, softcap, TURN > 0)
+                    t_z = capped_tangent(t_raw, tanh, scale, softcap, TURN != _INTERIOR)
                     t_s = t_z
                     if SCORE_MOD:
                         t_s = mod_tangent(
@@ -286,18 +288,18 @@ def pullback(
                         dropped = tl.where(keep, p, 0.0)
                         y_result = accumulate(y_result, dropped, tbs, PRECISION)
 
-                if TO_SCORES or (not BY_KEY and TURN == 1):
+                if TO_SCORES or TURN == _MEASURE:
                     t_e = _paired_products(
                         ys, tys, bs, tbs, ty is not None and b is not None,
-                        y is not None and tb is not None, PRECISION, BY_KEY, TURN > 0,
+                        y is not None and tb is not None, PRECISION, BY_KEY, TURN != _INTERIOR,
                     )  # fmt: skip
                     if key_hashes is not None:
                         t_e = tl.where(keep, t_e * keep_scale, 0.0)
 
-                if not BY_KEY and TURN == 1:
+                if TURN == _MEASURE:
                     mass = mass * decay + tl.sum(p, 1)
                     if t_lse is not None:
-                        e = score_products(ys, bs, PRECISION, BY_KEY, TURN > 0)
+                        e = score_products(ys, bs, PRECISION, BY_KEY, TURN != _INTERIOR)
                         if key_hashes is not None:
                             e = tl.where(keep, e * keep_scale, 0.0)
                         sum_e = sum_e * decay + tl.sum(p * e, 1)
@@ -316,7 +318,7 @@ def pullback(
                             )  # fmt: skip
                         td_r = capped_pullback(td_z, tanh, softcap)
                     else:
-                        e = score_products(ys, bs, PRECISION, BY_KEY, TURN > 0)
+                        e = score_products(ys, bs, PRECISION, BY_KEY, TURN != _INTERIOR)
                         if key_hashes is not None:
                             e = tl.where(keep, e * keep_scale, 0.0)
                         e -= row_delta
@@ -341,7 +343,7 @@ def pullback(
                     if dx is not None:
                         x_result = accumulate(x_result, td_r, as_, PRECISION)
 
-                if TO_BIAS and (BY_KEY or TURN != 1):
+                if TO_BIAS and TURN != _MEASURE:
                     td_s = tl.where(visible, td_s, 0.0)
                     if d_mask is not None:
                         write_mask_gradient(
@@ -355,9 +357,11 @@ def pullback(
                         total += tl.sum(td_s, 1)
                         mean_distance += tl.sum(p * distance, 1)
             if d_key_bias is not None:
-                sums_index = row_index(own_tokens, 2 * heads, batch, own, 2 * head + TURN)
+                sums_index = row_index(
+                    own_tokens, 2 * heads, batch, own, 2 * head + (TURN - _INTERIOR)
+                )
                 store_rows(d_key_bias, key_sums, sums_index, owned)
-        if not BY_KEY and TURN == 1:
+        if TURN == _MEASURE:
             mass = tl.where(mass == 0, 1.0, mass)
             found = first + tl.arange(0, OWN) < tl.where(suspect, own_length, 0)
             row_peak = _replaced(row_peak, peak, top, own_index, found)
