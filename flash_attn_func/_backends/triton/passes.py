@@ -29,7 +29,9 @@ def launch_pass(problem: Problem) -> Results:
     results = sweeps.new_results()
     out, lse = results["out"], results["lse"]
     if problem.kind == "forward":
-        others = witness_arguments(None, lse) | {"lse": lse, "only_suspects": 0}
+        others = {"lse": lse, "only_suspects": 0}
+        if sweeps.dtype.itemsize == 2:  # so that a probe proves the binary that mends these
+            others |= witness_arguments(None, lse)
         forward(sweeps, new_operand(out), others)
     else:
         direction = read_direction(sweeps, problem.inputs[1])

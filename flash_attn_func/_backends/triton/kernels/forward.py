@@ -52,8 +52,8 @@ def forward(
     captured: tl.tensor, MASK_MOD: tl.constexpr, SCORE_MOD: tl.constexpr, ANY_SIZE: tl.constexpr,
     MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
-    """It writes `lse`, or else `peak` and `log2_total` as `weights` reads them. With `lse`, a
-    launch for `only_suspects` judges each tile by the lse that it finds there.
+    """It writes `lse`, or else `peak` and `log2_total` as `weights` reads them. With a `witness`,
+    a launch for `only_suspects` judges each tile by the lse that it finds there.
 
     Programs that meet one of `faulty_pairs` all write 1 to `fault`."""
     batch, sequence, head, first, own_start, own_length, other_start, other_length = locate(
@@ -81,7 +81,7 @@ def forward(
     own_flags, flags = seen_rows(row, own_tokens, other_tokens, own_start, other_start, False)
     slope_index = sequence * own_heads + head
     index = row_index(own_tokens, own_heads, batch, query, head)
-    if lse is not None:  # noqa: SIM102, as only this test is made while compiling
+    if witness is not None:  # noqa: SIM102, as only this test is made while compiling
         if suspect:
             has_key = takes_part(seen, own_flags, first, owned, other_length, low, high)
             given = load_rows(lse, index, owned)

@@ -80,15 +80,6 @@ def _statistics(
 
 
 @triton.jit
-def _replaced(
-    column: tl.tensor, statistic: tl.tensor, values: tl.tensor, index: tl.tensor, found: tl.tensor
-) -> tl.tensor:
-    """A column with the values that were found, which are also stored for the sweep by key."""
-    store_rows(statistic, values, index, found)
-    return tl.where(found[:, None], values[:, None], column)
-
-
-@triton.jit
 def _paired_products(
     own: tl.tensor, t_own: tl.tensor, other: tl.tensor, t_other: tl.tensor,
     OWN_MOVES: tl.constexpr, OTHER_MOVES: tl.constexpr,
@@ -170,9 +161,7 @@ def pullback(
         served, x_head = 1, own_head
         own_index = row_index(own_tokens, own_heads, batch, own, own_head)
         own_hash = load_rows(query_hashes, own_index, owned)
-        row_peak, row_total, row_t_lse, row_delta, row_t_delta = _statistics(
-            peak, log2_total, t_lse, delta, t_delta, own_index, owned, BY_KEY
-        )
+        row_t_lse = load_rows(t_lse, own_index, owned)[:, None]
     heads = own_heads * served  # of the queries
     suspect = is_suspect(suspects, batch, heads, own_head * served, group)
     if (only_suspects != 0) & (suspect == 0):
@@ -364,14 +353,18 @@ def pullback(
         if TURN == _MEASURE:
             mass = tl.where(mass == 0, 1.0, mass)
             found = first + tl.arange(0, OWN) < tl.where(suspect, own_length, 0)
-            row_peak = _replaced(row_peak, peak, top, own_index, found)
-            row_total = _replaced(row_total, log2_total, tl.log2(mass), own_index, found)
+            store_rows(peak, top, own_index, found)
+            store_rows(log2_total, tl.log2(mass), own_index, found)
             if delta is not None:
                 mean = sum_e / mass - load_rows(dlse, own_index, owned)
-                row_delta = _replaced(row_delta, delta, mean, own_index, found)
+                store_rows(delta, mean, own_index, found)
             if t_delta is not None:
                 mean = (sum_t_e - drift * sum_e / mass) / mass - load_rows(t_dlse, own_index, owned)
-                row_t_delta = _replaced(row_t_delta, t_delta, mean, own_index, found)
+                store_rows(t_delta, mean, own_index, found)
+            tl.debug_barrier()  # another thread may have stored a row
+            row_peak, row_total, row_t_lse, row_delta, row_t_delta = _statistics(
+                peak, log2_total, t_lse, delta, t_delta, own_index, owned, BY_KEY
+            )
 
     # An own token that takes no part may hold NaN, which has stayed within its row of the results.
     live = tl.zeros((OWN,), tl.int32) != 0
