@@ -58,6 +58,7 @@ from .suspects import is_suspect
 
 # A sweep's loops. The first finds a suspect's statistics, while no result takes up registers yet.
 _MEASURE, _INTERIOR, _EDGES = map(tl.constexpr, range(3))
+_AS_LAUNCHED = tl.constexpr(None)  # stages; Triton 3.2 takes a literal None for a number
 
 
 @triton.jit
@@ -195,7 +196,7 @@ def pullback(
             )
             if TURN == _MEASURE:
                 count = tl.where(suspect, count, 0)
-            for n in tl.range(count, num_stages=1 if TURN == _MEASURE else None):
+            for n in tl.range(count, num_stages=1 if TURN == _MEASURE else _AS_LAUNCHED.value):
                 token, valid = nth_tile(
                     n, plan, entry, entry_last, edges, seen, flags,
                     begin, end, inner_begin, inner_end, suspect, OTHER, TURN != _INTERIOR,
