@@ -24,19 +24,22 @@ class Resources(NamedTuple):
 
 def resources(kernel):
     registers, code, jumps = (_read_nvidia if "cubin" in kernel.asm else _read_amd)(kernel)
-    loop = _first_product_loop(code, jumps)
+    loop = _interior_loop(code, jumps)
     product = _PRODUCT.search("\n".join(code))
     spills = sum(bool(_SPILL.search(instruction)) for instruction in loop)
     return Resources(kernel.metadata.shared, registers, product and product[0], len(loop), spills)
 
 
-def _first_product_loop(code, jumps):
-    """A loop ends in a jump backwards. Of nested ones, the innermost ends first."""
+def _interior_loop(code, jumps):
+    """Of the innermost loops with a product, the last serves edge tiles and follows this one. A
+    loop ends in a jump backwards, and of nested ones the innermost ends first."""
+    loops, end = [], -1
     for source, destination in sorted(jumps.items()):
         body = code[destination : source + 1]
-        if any(map(_PRODUCT.search, body)):
-            return body
-    return []
+        if destination > end and any(map(_PRODUCT.search, body)):
+            loops.append(body)
+            end = source
+    return loops[-2:][0] if loops else []
 
 
 def _read_nvidia(kernel):

@@ -22,28 +22,10 @@ pytest.importorskip("triton")
 
 import triton
 
-from benchmarks import triton_binaries
+from benchmarks.triton_binaries import resources
 from benchmarks.triton_dry_run import GPUS, SWEEPING, compile_sweep, differentiate, dry_run
 
 pytestmark = pytest.mark.usefixtures("compiler")
-
-
-def _interior_loop(code, jumps):
-    """Of the innermost loops with a product, the last serves edge tiles and follows this one. A
-    loop ends in a jump backwards, and of nested ones the innermost ends first."""
-    loops, end = [], -1
-    for source, destination in sorted(jumps.items()):
-        body = code[destination : source + 1]
-        if destination > end and any(map(triton_binaries._PRODUCT.search, body)):
-            loops.append(body)
-            end = source
-    return loops[-2:][0] if loops else []
-
-
-def resources(kernel):
-    """A pullback by query has a loop for suspects ahead of the interior one."""
-    with mock.patch.object(triton_binaries, "_first_product_loop", _interior_loop):
-        return triton_binaries.resources(kernel)
 
 
 def _tensors(length=40, dim=64, dtype=torch.bfloat16, **sizes):

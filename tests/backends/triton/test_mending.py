@@ -68,6 +68,15 @@ def test_an_underflowed_row_is_told_from_one_without_a_key(device, name):
     assert torch.equal(out[8], v[2])
 
 
+@pytest.mark.parametrize(("keys", "is_checked"), [(64, False), (65, True)])
+def test_a_forward_pass_that_may_split_its_keys_is_checked(device, keys, is_checked):
+    with preferring("aten_flash", device) as vendor:
+        q, k = (torch.randn(1, n, 2, 16).to(device, vendor.dtype) for n in (1, keys))
+        with mock.patch.object(triton, "mend", wraps=triton.mend) as mend:
+            fa.flash_attn_func(q, k, k)
+    assert mend.called == is_checked
+
+
 def test_other_heads_keep_the_vendors_bits(device):
     with preferring("aten_efficient", device) as vendor, launches() as log:
         function, tensors = tied(1e7, vendor.dtype, device, deterministic=True)
