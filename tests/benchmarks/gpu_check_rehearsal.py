@@ -18,7 +18,7 @@ import torch
 
 from benchmarks import gpu_targets
 from benchmarks.gpu_check import cases, jobs, stages, workers, yardstick
-from flash_attn_func._backends import registry, selection, tiled
+from flash_attn_func._backends import registry, selection, tiled, triton
 from flash_attn_func._backends.probe import verdicts
 from flash_attn_func._backends.vendor import mending
 
@@ -66,7 +66,7 @@ def _mend(problem, results, *limits):
 
 
 def _simulate(stack):
-    mending.triton = SimpleNamespace(mend=_mend)
+    triton.mend = _mend
     mending.selection = SimpleNamespace(why_not_after_probe=lambda name, problem: None)
     stack.enter_context(simulated_gpu(*SIMULATED))
     stack.enter_context(trusting("aten_efficient", "misplaces"))

@@ -41,7 +41,7 @@ def test_opcheck(name):
         return result[:1] if isinstance(result, tuple) else (result,)
 
     if name in STACKED:  # only old programs call these
-        program = loaded("derivatives")
+        program = loaded("derivatives", "0.1.0")
         with torch.inference_mode(), Calls() as calls:  # or autograd would translate the call
             program(*inputs())
         arguments = calls.arguments[name].values()
