@@ -203,7 +203,7 @@ class KeySums {
     }
   }
 
-  // The unit's last block finishes each tile while that is in the cache.
+  // A tile is finished while it is in the cache: by the last block, or as a window leaves it.
   NEVER_INLINE void add(const Block& block, const JetMatrix& pairs, Support support,
                         const QueryRows& rows, bool is_last) {
     if (!gradient_) return;
@@ -233,6 +233,7 @@ class KeySums {
       if (totals_.data()) count_block(tile.keys.begin / TILE);
       if (is_last) finish_up_to(tile.keys.end);
     }
+    finish_up_to(min(unit_.band(block.row(0).query).begin, part_.end) / TILE * TILE);
   }
 
   void finish_unit() {
@@ -284,9 +285,11 @@ class KeySums {
 
   // Returns whether they are finite.
   bool scale_rows(Rows sums, Index rows, Real factor) const {
+    constexpr Index ROWS_AHEAD = 8;  // the processor cannot foresee rows that lie so far apart
     FiniteCheck check;
     for (Index r = 0, end = dim_; r < rows; r++) {
       for (Index i = 0; i < end; i += LANES) {
+        __builtin_prefetch(sums[min(r + ROWS_AHEAD, rows - 1)] + i, 1);
         const Vector x = load(sums[r] + i);
         check.include(x);
         store(sums[r] + i, x * factor);
