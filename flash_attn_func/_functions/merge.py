@@ -8,6 +8,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from .._distributed.detection import is_dtensor
 from .._interface.scalars import describe
 from .._problem import accumulation_dtype
 from .._torch_internals.transforms import shows_tangent, wrapped_layers
@@ -113,4 +114,5 @@ def _has_derivative(tensor: Tensor) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return torch.is_grad_enabled() and tensor.requires_grad
     is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in wrapped_layers(tensor))
-    return is_recorded or shows_tangent(tensor)
+    # A DTensor has no forward mode, and on torch 2.6 fails when asked for its tangent.
+    return is_recorded or (not is_dtensor(tensor) and shows_tangent(tensor))
