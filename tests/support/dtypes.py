@@ -141,6 +141,7 @@ MASKS = {
     "positions in bfloat16": lambda t, i, j: (j + 300).bfloat16() == (i + 300).bfloat16(),
     "powers past 64 bits": lambda t, i, j: (5 & 2**j) != 0,
     "an odd base": lambda t, i, j: 3**j % 7 < 3,
+    "a bound below uint8": lambda t, i, j: j.byte().clamp(min=-200) <= i,
     "a bound of NaN": lambda t, i, j: (j - i).float().clamp(math.nan, 9).isnan() & (j < i),
 }
 

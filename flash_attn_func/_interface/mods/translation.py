@@ -26,6 +26,8 @@ _NEVER_ROUND = (
 )
 # Beside a half type, torch takes their Python numbers in float32.
 _WIDEN_NUMBERS = ("mul", "div", "floor_divide", "lerp", "leaky_relu", "elu", "softplus")
+# Earlier releases wrap a bound that a narrow integer cannot hold, such as -1 for uint8.
+_KEEP_INTEGERS = ("clamp", "clamp_min", "clamp_max") if torch.__version__ >= "2.16" else ()
 _HALF_ROUNDINGS = {torch.float16: "round_to_float16", torch.bfloat16: "round_to_bfloat16"}
 
 
@@ -184,6 +186,8 @@ class _Translator:
                 if typed.dtype is not torch.bool:
                     raise refusal(f"{name} with a condition of {typed.dtype}")
                 return typed.value
+            if reference[0] == "int" and name in _KEEP_INTEGERS and not common.is_floating_point:
+                return self.typed(reference).value
             is_wide = reference[2] is None and common in _HALF_ROUNDINGS and name in _WIDEN_NUMBERS
             return self.value_in(torch.float32 if is_wide else common, reference)
 
