@@ -10,7 +10,7 @@ from .._warnings import warn_once
 def warn_of_bypass(message: str) -> None:
     """Compiled code warns while it is traced, and its graph stays whole."""
     if torch.compiler.is_dynamo_compiling():
-        from .trace_time import run_while_tracing
+        from .._torch_internals.trace_time import run_while_tracing
 
         run_while_tracing(warn_once, message)
     else:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ..._program import OPERATIONS, Jet, Node, Stage, depending_on, needed
+from ..._program import OPERATIONS, Jet, Node, Stage, needed
 from . import captured
 from .spellings import spelling
 
@@ -25,7 +25,6 @@ class Body:
 
     def __init__(self, stage: Stage, tile: str) -> None:
         self.stage, self._names = stage, dict[int, str]()
-        self._scored = depending_on(stage.nodes, "score")
         self.arguments: dict[str, str] = {}  # the kernel's that it reads, and their annotations
         self.lines = [
             "zero = tl.full((1, 1), 0, tl.int64)",
@@ -65,9 +64,6 @@ class Body:
     def _expression(self, node: Node) -> str:
         op, kind, operands, constants = node
         if op in OPERATIONS:
-            # Fused with a sum, a product would round unlike torch's, and not alike in every pass.
-            if op == "multiply" and kind != "int" and self._scored.isdisjoint(operands):
-                op = "rounded_product"
             text = spelling(op, self.stage.nodes[operands[0]].kind)
             return text.format(*map(self.value, operands))
         if op == "literal" and kind == "bool":  # Triton 3.2's interpreter cannot fill with False

@@ -19,7 +19,7 @@ _INFIX = {
 _IN_TRITON = "abs", "exp", "exp2", "log", "log2", "sin", "cos", "erf", "floor"
 _OWN_UNARY = "expm1", "log10", "log1p", "atan", "tanh", "to_int", "round_to_bfloat16"
 _OWN_BINARY = (
-    *("times", "power", "fmod", "rounded_product"),
+    *("times", "power", "fmod"),
     *("floor_divide", "remainder", "shift_left", "shift_right", "integer_power"),
 )
 

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._functions.trace_time import run_while_tracing
 from ..._torch_internals.dynamo import higher_order_type
+from ..._torch_internals.trace_time import run_while_tracing
 
 _ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
 _ARITHMETIC += ["lshift", "rshift", "and", "or", "xor"]

@@ -155,15 +155,15 @@ def own_code(code: CodeType, name: str) -> CodeType:
 
 def _method_in_graph(look_up: Callable[[], None], latest: list[Any]) -> Any:
     """Dynamo cannot read a method off a class that is `allow_in_graph`, as in diffusers."""
-    from ..._functions.trace_time import run_while_tracing
+    from ..._torch_internals.trace_time import run_while_tracing
 
     run_while_tracing(look_up)
     return latest[0]
 
 
 def _needs_entering_in_graph(mode: type[ModelMode], is_passive: bool) -> bool:
-    from ..._functions.trace_time import run_while_tracing
     from ..._torch_internals.side_effects import allowing_side_effects
+    from ..._torch_internals.trace_time import run_while_tracing
 
     if (is_passive and run_while_tracing(_is_first_order_graph)) or mode.is_in_force():
         return False

@@ -77,7 +77,7 @@ class ExactLayers(OurMode):
     def _call_in_graph(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # Dynamo performs an import that it traces, so it need not be loaded any earlier.
         from ..._functions.dynamo_registration import LEAVES
-        from ..._functions.trace_time import run_while_tracing
+        from ..._torch_internals.trace_time import run_while_tracing
         from .as_written import call_as_written
 
         position = run_while_tracing(_position_of, func)

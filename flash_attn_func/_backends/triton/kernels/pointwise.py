@@ -37,13 +37,6 @@ def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """No compiler can fuse this with a sum that follows."""
-    a, b = tl.broadcast(a, b)
-    return tl.fma(a, b, tl.zeros_like(a))
-
-
-@triton.jit
 def round_to_bfloat16(x: tl.tensor) -> tl.tensor:
     """To the nearest, ties to even, which the interpreter's cast is not."""
     bits = x.to(tl.int32, bitcast=True)
