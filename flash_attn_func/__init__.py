@@ -1,9 +1,8 @@
 """FlashAttention that works under every PyTorch transform."""
 
 from . import distributed, reference
-from ._derivative_check import check_derivatives
-from ._functions.explain import explain
-from ._functions.flash import (
+from ._api.explain import explain
+from ._api.flash import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -11,13 +10,14 @@ from ._functions.flash import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from ._functions.flex import flex_attention
-from ._functions.kvcache import flash_attn_with_kvcache
-from ._functions.merge import merge_attention
-from ._functions.sdpa import scaled_dot_product_attention
-from ._functions.weights import attention_weights
-from ._ops.flops import unmasked_flop_mapping
-from ._settings import use_backend
+from ._api.merge import merge_attention
+from ._api.use_backend import use_backend
+from ._api.weights import attention_weights
+from ._compat.flash_attn.kvcache import flash_attn_with_kvcache
+from ._compat.flex.attention import flex_attention
+from ._compat.sdpa.attention import scaled_dot_product_attention
+from ._derivative_check import check_derivatives
+from ._tracing.flops import unmasked_flop_mapping
 from .integrations._patch_flash_attn import patch_flash_attn
 from .integrations._takeover import exact_derivatives, replace_sdpa
 

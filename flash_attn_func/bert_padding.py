@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ._interface.scalars import LONGEST, as_size, describe
 from ._interface.tensors import as_integers
-from ._ops.value_checks import checked_indices
 from ._torch_internals import is_vmapped
-from ._torch_internals.tracers import is_tracing
+from ._torch_internals.tracers import is_jit_tracing, is_tracing
+from ._tracing.indices import checked_indices
 
 __all__ = [
     "index_first_axis",
@@ -137,7 +137,7 @@ def _packed(padded: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tens
     indices = kept.flatten().nonzero()[:, 0]
     lengths = F.pad(lengths, (1, 0))
     largest = lengths.max()
-    longest = as_size("the longest length", largest if torch.jit.is_tracing() else largest.item())
+    longest = as_size("the longest length", largest if is_jit_tracing() else largest.item())
     offsets = lengths.cumsum(0, dtype=torch.int32)
     return padded.flatten(0, 1).index_select(0, indices), indices, offsets, longest
 

@@ -11,17 +11,17 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._api.merge import merge_attention
+from ._api.overloads import SequenceParallelAttnFunc, typed_as
 from ._distributed.all_to_all import gather, reshard
 from ._distributed.detection import is_dtensor
 from ._distributed.head_split import repeat_heads, repeats_for_cuts, shard_seeds
 from ._distributed.rank_agreement import report_rejection, require_agreement
-from ._functions.merge import merge_attention
-from ._functions.overloads import SequenceParallelAttnFunc, typed_as
 from ._interface.arguments import Request, dense_request
 from ._interface.attend import attend
 from ._interface.dropout import seeds_from
-from ._interface.mods import MaskMod, Recording, ScoreMod, record, with_program
 from ._interface.scalars import as_bool
+from ._mods.callables import MaskMod, Recording, ScoreMod, record, with_program
 from ._problem import Inputs, present
 from ._torch_internals import forward_mode_active, never_compiled
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._functions import hopper
-from ._functions.fused_qkv import split_qkv
-from ._functions.kvcache.arguments import HopperArguments, checked_step
-from ._functions.merge import merge_attention
+from ._api.merge import merge_attention
+from ._compat.flash_attn import hopper
+from ._compat.flash_attn.fused_qkv import split_qkv
+from ._compat.flash_attn.kvcache.arguments import HopperArguments, checked_step
 from ._interface.arguments import DENSE_AXES
 from ._interface.scalars import as_bool, describe
 from ._interface.tensors import check_rank

@@ -13,7 +13,7 @@ separate passes, which libraries with an autograd Function of their own call, ea
   other.
 """
 
-from ._functions.flash import (
+from ._api.flash import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -21,13 +21,13 @@ from ._functions.flash import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from ._functions.flash_passes import (
+from ._compat.flash_attn.flash_passes import (
     _flash_attn_backward,
     _flash_attn_forward,
     _flash_attn_varlen_backward,
     _flash_attn_varlen_forward,
 )
-from ._functions.kvcache import flash_attn_with_kvcache
+from ._compat.flash_attn.kvcache import flash_attn_with_kvcache
 
 # flash-attn's names for the same four, which diffusers imports.
 _wrapped_flash_attn_forward = _flash_attn_forward

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from .._mods.program import OPERATIONS, Node, needed, stage_of
+from .._mods.program.program import dtypes_of_kinds, numbers_for
 from .._problem import Problem, captured_name, named, present
-from .._program import OPERATIONS, Node, needed, stage_of
-from .._program.program import dtypes_of_kinds, numbers_for
 from .scatter import add_rows, flat_index
 
 _ONE = (1, 1, 1, 1)

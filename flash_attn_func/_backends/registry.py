@@ -18,6 +18,9 @@ MODULES = {
     "tiled": ".tiled",
 }
 NAMES = tuple(MODULES)
+HALF_TYPES_ONLY = frozenset({"flash_attn_2", "flash_attn_3", "aten_flash", "aten_cudnn"})
+# The way out, wherever a vendor's dropout mask cannot be replayed.
+USE_OUR_DROPOUT = "make the attention call under use_backend('triton') or use_backend('tiled')"
 
 # Candidates by device type, best first. Other devices get the tiled engine. aten_cudnn steps
 # aside wherever torch's SDPA would not try cuDNN first.

@@ -13,7 +13,7 @@ from . import probe
 from .folding import run_folded
 from .paging import gathered_stand_in, run_gathered
 from .protocol import Backend, Declined
-from .registry import MODULES, preferred
+from .registry import MODULES, USE_OUR_DROPOUT, preferred
 
 WARN_WHEN_TILED = {"cuda"}
 _warned: set[str] = set()
@@ -62,7 +62,7 @@ def _why_not_as_given(name: str, problem: Problem) -> str | None:
         if options.kernel_dropout and name == options.backend:
             return (
                 "it drew this call's dropout mask, and can replay that only in a first backward "
-                "pass; make the attention call under use_backend('triton') or use_backend('tiled')"
+                f"pass; {USE_OUR_DROPOUT}"
             )
         order = " of this order" if problem.kind in backend.passes else ""
         return f"it has no {problem.kind} kernel{order}"

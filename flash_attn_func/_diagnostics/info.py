@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from .. import __version__
+from .._api.explain import explain, passes_of
+from .._api.use_backend import use_backend
 from .._backends import registry, selection
 from .._backends.probe import verdicts
-from .._functions.explain import explain, passes_of
-from .._settings import use_backend
 from .text import columns, dtype_name
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64

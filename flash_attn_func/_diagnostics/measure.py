@@ -13,8 +13,8 @@ from torch import Tensor, func
 
 import flash_attn_func as package
 
+from .._api.explain import Explanation, explain
 from .._backends.triton.target import fp32_precision
-from .._functions.explain import Explanation, explain
 from .calls import Call
 
 Function = Callable[..., tuple[Tensor, ...]]

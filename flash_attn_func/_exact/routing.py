@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._torch_internals import forward_mode_active, innermost, is_dual, is_vmapped, transform_order
-from .._torch_internals.tracers import is_exporting
+from .._torch_internals.tracers import is_exporting, is_jit_tracing
 from .call import Call, invoke, operands_among, results_of, with_leading
 from .nesting import refuse_third_derivative
 from .rules import FusedLayer
@@ -40,7 +40,7 @@ def call_exactly(
     if "F" not in order and (is_in_graph or forward_mode_active()) and any(map(is_dual, tensors)):
         order = "D" + order
     is_recorded = torch.is_grad_enabled() and any(innermost(x).requires_grad for x in tensors)
-    keeps_no_rule = is_exporting() or torch.jit.is_tracing()
+    keeps_no_rule = is_exporting() or is_jit_tracing()
     is_left = (keeps_no_rule and not order) or (order in ("", "R") and not layer.is_deferred)
     if is_left or _needs_nothing(layer, order, is_recorded):
         result = invoke(function, arguments)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._mods.callables import recording_of, with_program
 from .._problem import (
     Inputs,
     Layout,
@@ -19,24 +20,15 @@ from .._problem import (
     is_autocasting,
     named,
 )
+from .._problem.keeping import is_recorded, savable
 from .._settings import this_thread
 from .._torch_internals.sizes import are_assured_equal, is_assured
-from .._torch_internals.tracers import is_readable
+from .._torch_internals.tracers import is_jit_tracing, is_readable
 from .band import within_range, without_idle_sides
-from .mods import recording_of, with_program
 from .paging import as_block_table, with_pages_copied
 from .scalars import LONGEST, as_bool, as_dropout_p, as_int, as_window, describe
 from .scale import as_softcap, with_scale
-from .tensors import (
-    as_broadcast,
-    as_floats,
-    as_int32,
-    as_integers,
-    attention_dtype,
-    check_rank,
-    is_recorded,
-    savable,
-)
+from .tensors import as_broadcast, as_floats, as_int32, as_integers, attention_dtype, check_rank
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MASK_DTYPES = (torch.bool, *_DTYPES)
@@ -264,7 +256,7 @@ def _as_offsets(name: str, value: object, device: torch.device) -> Tensor:
 def as_max_seqlen(name: str, value: object, tokens: int) -> int:
     if isinstance(value, Tensor) and not is_readable(value):
         # Any upper bound serves. torch.jit.trace would keep this call's token count.
-        return LONGEST if torch.jit.is_tracing() else tokens
+        return LONGEST if is_jit_tracing() else tokens
     longest = as_int(name, value)
     if isinstance(longest, torch.SymInt):
         return longest

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._autograd import differentiable_forward
+from .._tracing.graphs import differentiable_forward
 from .arguments import Request
 from .dropout import generator_restored_on_error, with_dropout_source, with_seeds
 from .sinks import Denominator

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._backends import selection
+from .._backends.registry import USE_OUR_DROPOUT
 from .._problem import Problem, features, flatten, named
 from .._settings import require_faithful_reruns
 from .._torch_internals import (
@@ -72,8 +73,7 @@ def with_dropout_source(request: Request) -> Problem:
         raise RuntimeError(
             f"cannot tell whether {vendor!r} drew the dropout mask in this checkpoint's first run, "
             f"which may not have seen the derivative of {features.describe(min(unserved))}; pass "
-            "use_reentrant=False, or make the attention call under use_backend('triton') or "
-            "use_backend('tiled')"
+            f"use_reentrant=False, or {USE_OUR_DROPOUT}"
         )
     return problem
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from .._backends.paging import token_places
-from .._ops.value_checks import LENGTHS_IN_TABLE, checked_indices
+from .._core.value_checks import LENGTHS_IN_TABLE
 from .._problem import Problem, present
 from .._torch_internals.onnx_export import is_exporting_to_onnx
 from .._torch_internals.tracers import is_readable
+from .._tracing.indices import checked_indices
 from .tensors import as_int32, as_integers
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._problem import UNBOUNDED
 from .._torch_internals import is_vmapped, may_carry_derivative
+from .._torch_internals.tracers import is_jit_tracing
 
 LONGEST = 2**31 - 1  # no sequence is longer: kernels count tokens in int32
 
@@ -28,7 +29,7 @@ def _item(name: str, value: Any) -> Any:
             raise TypeError(f"{name} must be one number for the whole call, got {describe(value)}")
         if may_carry_derivative(value):
             raise TypeError(f"{name} has no derivative: pass a number, not {describe(value)}")
-        if torch.jit.is_tracing():  # other tracers refuse to read it, or keep it symbolic
+        if is_jit_tracing():  # other tracers refuse to read it, or keep it symbolic
             raise TypeError(
                 f"{name} must be a Python number under torch.jit.trace, which would keep this "
                 f"value for all later calls, got {describe(value)}. A size is a tensor there too; "
@@ -64,7 +65,7 @@ def as_int(name: str, value: Any) -> int:
 
 def as_size(name: str, value: object) -> int:
     """`as_int` for a size of a tensor, which torch.jit.trace follows as a 0-d tensor."""
-    if isinstance(value, Tensor) and torch.jit.is_tracing():
+    if isinstance(value, Tensor) and is_jit_tracing():
         return value  # type: ignore[return-value]
     return as_int(name, value)
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._backends.registry import HALF_TYPES_ONLY
 from .._problem import accumulation_dtype
 from .._settings import this_thread
 from .._torch_internals import may_carry_derivative
 from .._torch_internals.tracers import is_readable
 from .scalars import as_float, describe
 
-# Forced, these get the rounded product.
-_HALF_TYPES_ONLY = ("flash_attn_2", "flash_attn_3", "aten_flash", "aten_cudnn")
 _FLOAT32, _FLOAT64 = torch.finfo(torch.float32), torch.finfo(torch.float64)
 
 
@@ -54,7 +53,7 @@ def with_scale(
         wide = accumulation_dtype(q.dtype)
         # A checkpoint's two runs may differ in requires_grad, and must draw one dropout mask.
         if q.dtype is wide or has_dropout or not _is_plain_number(scale):
-            if this_thread.settings.backend in _HALF_TYPES_ONLY:
+            if this_thread.settings.backend in HALF_TYPES_ONLY:  # which get the rounded product
                 return (q * scale.reshape(()).to(q.device)).to(q.dtype), k, v, 1.0
             # In a half type, the product's rounding would grow with the scores.
             return q.to(wide) * scale.reshape(()).to(q.device), k.to(wide), v.to(wide), 1.0

@@ -91,7 +91,7 @@ class Options(NamedTuple):
     kernel_dropout: bool = False  # `backend` draws the mask itself, and only it can replay that
     deterministic: bool = False
     backend: str | None = None
-    # score_mod and mask_mod, as `_program.read_program` reads them, and the numbers that they use.
+    # score_mod and mask_mod, as `read_program` reads them, and the numbers that they use.
     program: str | None = None
     program_floats: tuple[float, ...] = ()
     program_integers: tuple[int, ...] = ()

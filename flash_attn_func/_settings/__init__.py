@@ -4,7 +4,6 @@ from .blocks import Block, drive
 from .modes import OurMode, run_inside, run_outside
 from .overrides import Overrides
 from .state import Settings, require_faithful_reruns, run_on, this_thread
-from .use_backend import use_backend
 
 __all__ = [
     "Block",
@@ -17,5 +16,4 @@ __all__ = [
     "run_on",
     "run_outside",
     "this_thread",
-    "use_backend",
 ]

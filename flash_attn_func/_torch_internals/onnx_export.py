@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .lookup import private
+from .tracers import is_jit_tracing
 
 Value = TypeVar("Value")
 
@@ -35,7 +36,7 @@ def is_exporting_to_onnx() -> bool:
 def with_live_sizes(value: Value) -> Value:
     """After an `unflatten`, the TorchScript exporter takes every size for a constant. A slice that
     keeps everything, up to an end which that exporter cannot work out, makes it ask again."""
-    if not (torch.jit.is_tracing() and isinstance(value, Tensor) and _may_have_frozen_sizes()):
+    if not (is_jit_tracing() and isinstance(value, Tensor) and _may_have_frozen_sizes()):
         return value
     end = value.new_full((1,), 2**31 - 1, dtype=torch.int64).sum()
     return cast(Value, value[(slice(end),) * value.dim()]) if value.dim() else value

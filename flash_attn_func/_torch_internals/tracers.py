@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from .lookup import private
 from .transforms import MAKE_FX_MODULE, has_values, is_vmapped
+
+# torch is removing TorchScript. Where it is gone, nothing can be tracing with it.
+is_jit_tracing: Callable[[], bool] = private("torch.jit.is_tracing", "jit.trace", lambda: False)
 
 
 def is_tracing() -> bool:
     """Under torch.compile, torch.export, torch.jit.trace or make_fx."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or is_jit_tracing():
         return True
     module = sys.modules.get(MAKE_FX_MODULE)
     return module is not None and module.get_proxy_mode() is not None

@@ -9,16 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._functions.fused_qkv import split_qkv
-from .._functions.repacking import as_offsets, token_positions
-from .._functions.rotation import check_tables, is_mapped_or_differentiated, rotate, unless_constant
+from .._compat.flash_attn.fused_qkv import split_qkv
+from .._compat.flash_attn.repacking import as_offsets, token_positions
+from .._compat.flash_attn.rotation import (
+    check_tables,
+    is_mapped_or_differentiated,
+    rotate,
+    unless_constant,
+)
 from .._interface.arguments import DENSE_AXES, PACKED_AXES
 from .._interface.scalars import LONGEST, as_bool, as_float, as_int, as_size, describe
 from .._interface.tensors import as_broadcast, as_integers, check_rank, unpack
-from .._ops.value_checks import checked_indices
 from .._problem import accumulation_dtype, present
 from .._torch_internals import outside_transforms, transforms_active
 from .._torch_internals.onnx_export import is_exporting_to_onnx, with_live_sizes
+from .._torch_internals.tracers import is_jit_tracing
+from .._tracing.indices import checked_indices
 
 __all__ = [
     "RotaryEmbedding",
@@ -299,14 +305,14 @@ class RotaryEmbedding(nn.Module):
 
     def _length_of_tables(self) -> Any:
         """Later calls in one torch.jit.trace must follow the size that built them."""
-        if torch.jit.is_tracing() and self._traced_length is not None:
+        if is_jit_tracing() and self._traced_length is not None:
             return self._traced_length
         return self._seq_len_cached
 
 
 def _is_size(value: object) -> bool:
     """Under torch.jit.trace, a size is a tensor with no axes."""
-    return torch.jit.is_tracing() and isinstance(value, Tensor) and value.dim() == 0
+    return is_jit_tracing() and isinstance(value, Tensor) and value.dim() == 0
 
 
 def _larger(first: Any, second: Any) -> Any:
@@ -350,7 +356,7 @@ def _rotated(
                 f"from seqlen_offsets={offsets}"
             )
         span: slice | Tensor = slice(offsets, offsets + length)
-        if torch.jit.is_tracing():  # which drops that check; a slice cut to one row would broadcast
+        if is_jit_tracing():  # which drops that check; a slice cut to one row would broadcast
             span = torch.arange(length, device=x.device) + offsets
         return rotate(x, cos[span], sin[span], interleaved)
     rows = _per_sequence(offsets, batch, x)[:, None] + torch.arange(length, device=x.device)

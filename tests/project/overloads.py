@@ -10,7 +10,7 @@ import flash_attn_func as fa
 
 from ..support.tools import ROOT
 
-PATH = ROOT / "flash_attn_func" / "_functions" / "overloads.py"
+PATH = ROOT / "flash_attn_func" / "_api" / "overloads.py"
 FUNCTIONS = [
     *(getattr(fa, name) for name in fa.__all__ if name.startswith("flash_attn_")),
     fa.distributed.sequence_parallel_attn_func,
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     import torch.distributed as dist
     from torch.distributed.device_mesh import DeviceMesh
 
-    from .._interface.mods import MaskMod, ScoreMod
+    from .._mods.callables import MaskMod, ScoreMod
 
 Overloads = TypeVar("Overloads")
 

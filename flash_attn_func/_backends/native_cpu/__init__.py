@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from ..._mods.program import stage_of
 from ..._problem import Problem, Results, captured_position, features
-from ..._program import stage_of
 from ..folding import run_folded
 from ..protocol import Backend, Declined
 from ..tiled.dmask import dropout_mask

@@ -11,9 +11,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..._mods.program import FAULT, check_operands, read_program
+from ..._mods.program.program import MOST_AXES, MOST_TENSORS
 from ..._problem import Problem, captured_position, named
-from ..._program import FAULT, check_operands, read_program
-from ..._program.program import MOST_AXES, MOST_TENSORS
 from .. import dropout_hash
 from . import threads
 from .loading import Kernel

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import torch
 
-from ..._program import FLOATING, OPERATIONS, Node, Stage
+from ..._mods.program import FLOATING, OPERATIONS, Node, Stage
 from .routines import Effect, Routine, Routines
 
 _SOURCE = """\

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
-from ..._program import Node
+from ..._mods.program import Node
 
 Axis = Literal["head", "query", "key", "diagonal", "pair"]
 _LEAVES: dict[str, Axis] = {

@@ -14,8 +14,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from ..._program import Graph, Jet, Node, Stage, Value, apply, needed, where
-from ..._program.bounds import bound
+from ..._mods.program import Graph, Jet, Node, Stage, Value, apply, needed, where
+from ..._mods.program.bounds import bound
 from .binding import MOST_TERMS
 from .hoisting import Axis, axes_of
 

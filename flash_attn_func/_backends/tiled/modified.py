@@ -1,13 +1,13 @@
-"""A tile's scores under a program, and the way back through it. See _program/stage.py."""
+"""A tile's scores under a program, and the way back through it. See _mods/program/stage.py."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from ..._mods.program import FAULT
+from ..._mods.program import Jet as Places
 from ..._problem import captured_name, present
-from ..._program import FAULT
-from ..._program import Jet as Places
 from ..._torch_internals import assert_on_device
 from ..program_tiles import Evaluation, ProgramOnTiles
 from . import jets

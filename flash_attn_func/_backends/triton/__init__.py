@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..._mods.program import stage_of
 from ..._problem import Problem, Results, features
-from ..._program import stage_of
 from ..protocol import Backend
 from ..tiled.dmask import dropout_mask
 from . import pages, target

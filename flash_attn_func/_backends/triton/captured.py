@@ -7,8 +7,8 @@ from typing import Literal
 
 import torch
 
+from ..._mods.program import Kind, Stage, needed
 from ..._problem import Problem, Results, captured_name, captured_position, named
-from ..._program import Kind, Stage, needed
 from .operands import Arguments, contiguous
 
 Role = Literal["value", "tangent", "gradient"]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ..._program import OPERATIONS, Jet, Node, Stage, needed
+from ..._mods.program import OPERATIONS, Jet, Node, Stage, needed
 from . import captured
 from .spellings import spelling
 

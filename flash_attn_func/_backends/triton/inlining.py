@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
-from ..._program import Stage
+from ..._mods.program import Stage
 from .hooks import WRITERS, Body
 from .kernels import mods, pointwise
 

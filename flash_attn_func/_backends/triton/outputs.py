@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._mods.program import FAULT
 from ..._problem import Inputs, Results, all_zero, present
-from ..._program import FAULT
 from ..._torch_internals import assert_on_device
 from ..lse_limits import LARGEST_LSE, may_have_approximate_lse
 from . import kernels

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from ..._mods.program import stage_of
 from ..._problem import Problem
-from ..._program import stage_of
 from .operands import VECTOR
 
 

@@ -1,8 +1,8 @@
-"""Each operation of `_program/operations.py` in Triton, with its operands as {0}, {1} and {2}."""
+"""Each operation of `_mods/program/operations.py` in Triton. {0}, {1} and {2} are its operands."""
 
 from __future__ import annotations
 
-from ..._program import Kind
+from ..._mods.program import Kind
 
 _INFIX = {
     "add": "+",

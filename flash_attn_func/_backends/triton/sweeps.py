@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._mods.program import stage_of
 from ..._problem import UNBOUNDED, Inputs, Problem, Results, new_results_as_wanted, present
-from ..._program import stage_of
 from .. import dropout_hash
 from ..protocol import Declined
 from . import captured, configs, kernels, launch, target

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._functions.sdpa_subclasses import warn_of_nested
+from ..._compat.sdpa.subclasses import warn_of_nested
 from ..._settings import drive, run_inside, run_outside
 from ..._torch_internals import forward_mode_active, transforms_active
 from ..._torch_internals.dynamo import refuses_double_backward
 from ..._torch_internals.interception import without_function_modes
 from ..._torch_internals.modules import CALL, module_being_called
+from ..._torch_internals.tracers import is_jit_tracing
 from .fast_path import LAYERS_WITH_A_FAST_PATH, has_nested_query
 from .model_modes import ModelLayers, ModelMode
 
@@ -188,7 +189,7 @@ def _may_be_differentiated(
 ) -> bool:
     if transforms_active() or forward_mode_active():
         return True
-    if not torch.is_grad_enabled() or torch.jit.is_tracing():  # which compares with a no_grad run
+    if not torch.is_grad_enabled() or is_jit_tracing():  # which compares with a no_grad run
         return False
     if module.training or not isinstance(module, LAYERS_WITH_A_FAST_PATH):
         return True

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._functions.sdpa_subclasses import warn_of_nested
+from ..._compat.sdpa.subclasses import warn_of_nested
 from ..._settings import Overrides, this_thread
 from ..._torch_internals.interception import Override, without_function_modes
 

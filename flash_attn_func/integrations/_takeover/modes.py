@@ -9,15 +9,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..._compat.bypass import warn_of_bypass
+from ..._compat.sdpa.attention import scaled_dot_product_attention
+from ..._compat.sdpa.subclasses import tensor_likes
 from ..._exact import ENTRIES_OF, REWRITTEN, call_exactly
-from ..._functions import dynamo_leaves
-from ..._functions.bypass import warn_of_bypass
-from ..._functions.sdpa import scaled_dot_product_attention
-from ..._functions.sdpa_subclasses import tensor_likes
-from ..._functions.subclasses import overriding
 from ..._settings import OurMode, run_inside, run_outside, this_thread
 from ..._torch_internals.dynamo import never_a_frame_of_its_own
 from ..._torch_internals.interception import function_modes, torch_sdpa, with_globals
+from ..._tracing import dynamo_leaves
+from ..._tracing.subclasses import overriding
 from .fast_path import OVERRIDES_IN_A_BLOCK
 
 _torch_multi_head_attention = F.multi_head_attention_forward
@@ -76,8 +76,8 @@ class ExactLayers(OurMode):
 
     def _call_in_graph(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # Dynamo performs an import that it traces, so it need not be loaded any earlier.
-        from ..._functions.dynamo_registration import LEAVES
         from ..._torch_internals.trace_time import run_while_tracing
+        from ..._tracing.dynamo_registration import LEAVES
         from .as_written import call_as_written
 
         position = run_while_tracing(_position_of, func)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._api.flash import flash_attn_func
+from ..._api.weights import attention_weights
 from ..._backends.vendor.devices import HALF_TYPES
-from ..._functions.flash import flash_attn_func
-from ..._functions.weights import attention_weights
 from ..._interface.scalars import describe
 from ..._interface.tensors import attention_dtype
 from ..._problem import UNBOUNDED

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..._problem import UNBOUNDED
-from ..._torch_internals.tracers import is_tracing
+from ..._torch_internals.tracers import is_jit_tracing, is_tracing
 
 FULL, CAUSAL, CAUSAL_WINDOW, TWO_SIDED_WINDOW, LEFT_TO_THE_LAYER = range(1, 6)
 # PADDING is SEGMENTS where every query has id 0, and every key 0 or -1.
@@ -68,7 +68,7 @@ def decode(mask: Tensor, length_q: int, length_k: int) -> dict[str, Any]:
     """Arguments for `flash_attn_func`. They lack a window_size if that is left to the layer."""
     _, band, length, fields = mask.shape
     reach = length - length_q - length_k - 1
-    if torch.jit.is_tracing():  # sizes are tensors there, and this one is the model's constant
+    if is_jit_tracing():  # sizes are tensors there, and this one is the model's constant
         reach = int(reach)
     windowed = band in (CAUSAL_WINDOW, TWO_SIDED_WINDOW)
     is_known = band <= LEFT_TO_THE_LAYER and fields <= SEGMENTS_AND_OFFSET

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import masking_utils as stock
 
-from ..._ops.value_checks import checked_indices
 from ..._problem import UNBOUNDED
+from ..._tracing.indices import checked_indices
 
 MaskFunction = Callable[..., Any]
 

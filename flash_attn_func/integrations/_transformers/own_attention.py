@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 import flash_attn_func
 
-from ..._functions.bypass import warn_of_bypass
+from ..._compat.bypass import warn_of_bypass
 
 # Of a layer's class.
 _ATTENTION = re.compile("Attention|Attn")

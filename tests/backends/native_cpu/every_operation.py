@@ -3,8 +3,8 @@
 import torch
 
 from flash_attn_func._backends.native_cpu.formulas import source_of
-from flash_attn_func._program import OPERATIONS, Graph, Node, Program, apply, where
-from flash_attn_func._program.stage import derive_stage
+from flash_attn_func._mods.program import OPERATIONS, Graph, Node, Program, apply, where
+from flash_attn_func._mods.program.stage import derive_stage
 
 CASES = [(op, kinds) for op, operation in OPERATIONS.items() for kinds in operation.signatures]
 # The program's captured tensors: operands by (position, query), and results by (head, query).

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from flash_attn_func._backends.triton.spellings import is_spelled
-from flash_attn_func._program import OPERATIONS, Graph, Node, Stage
-from flash_attn_func._program.graph import result_kind
+from flash_attn_func._mods.program import OPERATIONS, Graph, Node, Stage
+from flash_attn_func._mods.program.graph import result_kind
 
 _SIZES = [0, 1e-20, 1e-4, 0.1, 0.3, 0.45, 0.5, 1, 1.5, 2, 2.5, 3, 1000, 1e10, torch.inf]
 _COUNTS = [0, 1, 2, 3, 7, 8, 31, 32, 63, 64, 65, 1000, 2**31, 2**40 + 1, 2**63 - 1]

@@ -1,4 +1,4 @@
-// Each operation of _program/operations.py, which says what it means. All are defined for any
+// Each operation of _mods/program/operations.py, which says what it means. All are defined for any
 // operands, since a hidden pair may hold anything.
 #pragma once
 

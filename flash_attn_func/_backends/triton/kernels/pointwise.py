@@ -1,6 +1,6 @@
 """The operations of a program that Triton lacks, or gives another meaning.
 
-`_program/operations.py` has the meanings. None of these calls libdevice, which the interpreter
+`_mods/program/operations.py` has the meanings. None of these calls libdevice, which the interpreter
 cannot run, so what is tested is what a GPU gets. Those whose result is often a whole number, which
 a cast or a floor may follow, work in float64.
 """

@@ -1,0 +1,1 @@
+"""Other libraries' interfaces, each translated into calls of ours."""

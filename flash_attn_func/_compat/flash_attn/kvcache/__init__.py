@@ -1,0 +1,102 @@
+"""`flash_attn_with_kvcache`: one decoding step over a cache that is updated in place."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._api.overloads import FlashAttnWithKvcache, typed_as
+from ...._interface.scalars import as_bool, as_int
+from ...._torch_internals.tracers import is_tracing
+from . import kernel
+from .appending import append_and_attend
+from .arguments import Step, checked_step
+from .probe import is_proved
+
+
+@typed_as(FlashAttnWithKvcache)
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | Tensor | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Append k and v to the cache in place, then attend to it. For inference.
+
+    Call it under `torch.no_grad()`. Otherwise autograd records the write like any in-place
+    operation, so a derivative is either right or an error, and the cache keeps the graph alive.
+    Every argument is checked before anything is written; on a GPU, tensor values are checked by a
+    device-side assert. Slots that are not in use may hold anything, NaN included.
+
+    flash-attn's own kernel runs if it is installed and can serve the call, but not if an input
+    requires grad, under a `torch.func` transform or under `torch.compile`. Otherwise torch
+    operations write the new keys, and our attention reads the cache in place where the back end
+    can. If that attention raises, the write is undone, except in a compiled or traced graph.
+
+    Unlike flash-attn's, it takes any page size and any even rotary dim, and pages together with
+    `cache_leftpad` or `cache_batch_idx`. Under a window as wide as the cache it still rotates each
+    query by its own position, where flash-attn gives them all one.
+
+    Args:
+        q: (batch, seqlen_q, heads, headdim).
+        k_cache: (rows, capacity, kv_heads, headdim), or (blocks, page_size, kv_heads, headdim)
+            with `block_table`.
+        v_cache: As k_cache, with a head dim of its own.
+        k: (batch, seqlen_new, kv_heads, headdim), written from slot `cache_seqlens` on.
+        v: Likewise.
+        rotary_cos: (positions, rotary_dim / 2). New keys are rotated by their slots. Queries are
+            rotated likewise under `causal` or a window, and otherwise all by `cache_seqlens`.
+        rotary_sin: As rotary_cos.
+        cache_seqlens: An int or (batch,), the slots in use before this call. Defaults to all.
+        cache_batch_idx: (batch,), each sequence's row of the cache, or of `block_table`.
+        cache_leftpad: (batch,), the first slot of each sequence.
+        block_table: (batch, pages), the blocks that hold each sequence.
+        softmax_scale: As in `flash_attn_func`, like causal, window_size, softcap and alibi_slopes.
+        rotary_interleaved: Pair feature 2i with 2i + 1, rather than i with i + rotary_dim / 2.
+        num_splits: How many ways flash-attn's kernel splits the keys; 0 lets it choose.
+        return_softmax_lse: Return (out, lse). lse is +inf for a row with no key.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 1, 4, 8)
+        >>> k_cache, v_cache = torch.zeros(2, 2, 32, 4, 8)
+        >>> out = flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=5, causal=True)
+        >>> torch.equal(k_cache[:, 5:6], k)
+        True
+    """
+    num_splits = as_int("num_splits", num_splits)
+    return_softmax_lse = as_bool("return_softmax_lse", return_softmax_lse)
+    step = checked_step(
+        q, k_cache, v_cache, k, v,
+        cos=rotary_cos, sin=rotary_sin, interleaved=rotary_interleaved,
+        cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
+        block_table=block_table, softmax_scale=softmax_scale, causal=causal,
+        window_size=window_size, softcap=softcap, slopes=alibi_slopes,
+    )  # fmt: skip
+    out, lse = run_step(step, num_splits)
+    return (out, lse.masked_fill(lse == -torch.inf, torch.inf)) if return_softmax_lse else out
+
+
+def run_step(step: Step, num_splits: int = 0) -> tuple[Tensor, Tensor]:
+    """out and lse, which for a row with no key is an infinity of either sign."""
+    fused = partial(kernel.run, num_splits=num_splits)
+    if not is_tracing() and kernel.serves(step) and is_proved(step, fused, append_and_attend):
+        return fused(step)
+    return append_and_attend(step)

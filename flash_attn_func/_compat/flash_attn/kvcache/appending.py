@@ -1,0 +1,107 @@
+"""A decoding step in torch operations: rotate, write the new keys, and attend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...._interface.tensors import FP8
+from ...._torch_internals.tracers import is_compiling_only, is_tracing
+from ...._tracing.cache_writes import written_slots
+from ...._tracing.indices import checked_indices
+from ..repacking import offsets_of, token_positions
+from ..rotation import rotate
+from .arguments import Packing, Step
+from .attention import attend_to_cache
+
+Attend = Callable[[Tensor, Step], tuple[Tensor, Tensor]]
+Index = tuple[Tensor, Tensor] | tuple[slice, slice]
+_LARGEST_FP8 = torch.finfo(FP8).max
+
+
+def append_and_attend(step: Step, attend: Attend = attend_to_cache) -> tuple[Tensor, Tensor]:
+    """`attend` gets the rotated queries, once the new tokens are in the cache."""
+    if step.k is None or step.v is None:
+        return attend(step.q, step)
+    q = _rotated(step, step.q, step.packed_q, step.queries_advance)
+    k = _rotated(step, step.k, step.packed_new, True)
+    if is_tracing():  # a graph holds no handler
+        sequences, slots = _new_slots(step)
+        if step.packed_q is not None:  # adds 0, so that a compiler checks the lengths first
+            slots = slots + step.packed_q.lengths.clamp(max=0).sum()
+        places = step.cache_index(sequences, slots if is_compiling_only() else written_slots(slots))
+        # `cache[places] = new` would drop the leading axes that have size 1 in the example.
+        step.k_cache.index_put_(places, k)
+        step.v_cache.index_put_(places, step.v)
+        return attend(q, step)
+
+    index: Index
+    if type(step.lengths) is int and step.block_table is step.cache_rows is None:
+        index = slice(step.batch), slice(step.lengths, step.lengths + step.new_tokens)
+    else:
+        index = step.cache_index(*_new_slots(step))
+    overwritten = []
+    try:
+        for name, cache, new in (("k_cache", step.k_cache, k), ("v_cache", step.v_cache, step.v)):
+            if cache.is_inference() and not torch.is_inference_mode_enabled():
+                # torch would refuse too, but only after writing.
+                raise RuntimeError(f"{name} is an inference tensor: call under inference_mode()")
+            old = _copy_of(cache, index)
+            cache[index] = new
+            overwritten.append((cache, old))
+        return attend(q, step)
+    except BaseException:
+        for cache, old in reversed(overwritten):
+            cache[index] = old  # recorded like the write, so that derivatives are restored too
+        raise
+
+
+def _copy_of(cache: Tensor, index: Index) -> Tensor:
+    if isinstance(index[0], slice):
+        return cache[index].clone()
+    # torch 2.6 cannot index fp8 on the CPU.
+    return cache.view(torch.uint8)[index].view(FP8) if cache.dtype is FP8 else cache[index]
+
+
+def _new_slots(step: Step) -> tuple[Tensor, Tensor]:
+    """The sequence and the slot of each new token."""
+    starts, count = step.lengths_as_tensor(), step.new_tokens
+    if step.packed_new is not None:
+        sequences, within = _locate(step.packed_new, count)
+        return sequences, starts[sequences] + within
+    return torch.arange(step.batch, device=starts.device)[:, None], _runs(starts, count)
+
+
+def _runs(starts: Tensor, count: int) -> Tensor:
+    """(batch, count), from each start on."""
+    if not is_tracing() and count == 1:
+        return starts.unsqueeze(1)
+    return starts.unsqueeze(1) + torch.arange(count, device=starts.device)
+
+
+def _locate(packing: Packing, tokens: int) -> tuple[Tensor, Tensor]:
+    sequences, within = token_positions("cu_seqlens", offsets_of(packing.lengths), tokens)
+    return sequences[None], within[None]
+
+
+def _rotated(step: Step, x: Tensor, packing: Packing | None, advances: bool) -> Tensor:
+    cos, sin = step.cos, step.sin
+    if cos is None or sin is None:
+        return x
+    starts = step.lengths_as_tensor() if step.rotary_starts is None else step.rotary_starts
+    if packing is None:
+        rows = _runs(starts, x.shape[1] if advances else 1)
+    else:
+        sequences, within = _locate(packing, x.shape[1])
+        rows = torch.cat([starts, starts.new_zeros(1)])[sequences]
+        rows = rows + within * (sequences < step.batch) if advances else rows
+    if not step.rotates_by_slots:
+        source = "cache_seqlens" if step.rotary_starts is None else "rotary_seqlens"
+        rule = f"each position from {source} on, as a row of rotary_cos,"
+        rows = checked_indices(rows, cos.shape[0], rule)
+    if x.dtype is not FP8:
+        return rotate(x, cos[rows], sin[rows], step.interleaved)
+    wide = rotate(x.float(), cos.float()[rows], sin.float()[rows], step.interleaved)
+    return wide.clamp(-_LARGEST_FP8, _LARGEST_FP8).to(FP8)  # a cast would make the excess NaN

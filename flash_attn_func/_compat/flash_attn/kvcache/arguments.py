@@ -1,0 +1,307 @@
+"""Validation of the arguments of `flash_attn_with_kvcache`, before anything is written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._distributed.detection import is_dtensor
+from ...._interface.arguments import DENSE_AXES, PACKED_AXES, as_max_seqlen
+from ...._interface.band import without_idle_sides
+from ...._interface.scalars import LONGEST, as_bool, as_int, as_window
+from ...._interface.scale import as_scale, as_softcap, underflows
+from ...._interface.tensors import FP8, as_broadcast, as_floats, as_integers, check_rank
+from ...._problem import UNBOUNDED, accumulation_dtype, is_autocasting
+from ...._torch_internals.onnx_export import with_live_sizes
+from ...._torch_internals.sizes import is_known
+from ...._torch_internals.tracers import is_jit_tracing, is_tracing
+from ...._tracing.indices import checked_indices
+from ..repacking import as_offsets, checked_lengths
+from ..rotation import check_tables
+
+
+class HopperArguments(NamedTuple):
+    """What FlashAttention-3's function adds to a step. It also takes fp8."""
+
+    cu_seqlens_q: Tensor | None
+    max_seqlen_q: int | None
+    cu_seqlens_k_new: Tensor | None
+    rotary_seqlens: Tensor | None
+    chunk: int
+
+
+class Packing(NamedTuple):
+    """How sequences share the one batch row of a packed tensor."""
+
+    lengths: Tensor  # (batch,)
+    longest: int
+
+
+@dataclass
+class Step:
+    """A validated call. The index tensors are int64, and their values are in range."""
+
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    k: Tensor | None
+    v: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
+    slopes: Tensor | None  # (batch, heads)
+    softmax_scale: float | Tensor | None  # a tensor only while tracing
+    window: tuple[int, int]
+    softcap: float
+    interleaved: bool
+    capacity: int = 0  # slots for each sequence
+    lengths: int | Tensor = 0  # slots in use before the call
+    cache_rows: Tensor | None = None
+    leftpad: Tensor | None = None
+    block_table: Tensor | None = None  # 0 for the pages that are not in use
+    packed_q: Packing | None = None
+    packed_new: Packing | None = None  # of k and v
+    rotary_starts: Tensor | None = None  # the first rotary positions, where they are not `lengths`
+    chunk: int = 0  # a query sees only the keys in its own chunk of this many positions
+
+    @property
+    def batch(self) -> int:
+        return self.q.shape[0] if self.packed_q is None else self.packed_q.lengths.shape[0]
+
+    @property
+    def scale(self) -> float:
+        """The scale as a kernel would see it."""
+        if self.softmax_scale is None:
+            return self.q.shape[-1] ** -0.5
+        scale = float(self.softmax_scale)
+        return 0.0 if underflows(scale, self.q.dtype) else scale
+
+    @property
+    def new_tokens(self) -> int:
+        """In each batch row of k."""
+        return 0 if self.k is None else self.k.shape[1]
+
+    @property
+    def added(self) -> int | Tensor:
+        """How many slots each sequence gains."""
+        return self.new_tokens if self.packed_new is None else self.packed_new.lengths
+
+    @property
+    def queries_advance(self) -> bool:
+        """Whether the rotary embedding gives each query a position of its own."""
+        return self.window != (UNBOUNDED, UNBOUNDED) or self.chunk > 0
+
+    @property
+    def rotates_by_slots(self) -> bool:
+        """Whether the check of `lengths` also keeps every rotary position within the tables."""
+        return self.rotary_starts is None and self.packed_q is None and self.packed_new is None
+
+    def changed(self, **changes: Any) -> Step:
+        """`dataclasses.replace`, which Dynamo 2.6 cannot trace."""
+        return Step(**{**{name: getattr(self, name) for name in _FIELDS}, **changes})
+
+    def cache_index(self, sequences: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Where these slots of these sequences lie along a cache's first two axes."""
+        if self.block_table is not None:
+            page_size = self.k_cache.shape[1]
+            return self.block_table[sequences, slots // page_size], slots % page_size
+        return sequences if self.cache_rows is None else self.cache_rows[sequences], slots
+
+    def lengths_as_tensor(self, dtype: torch.dtype = torch.int64) -> Tensor:
+        if isinstance(self.lengths, Tensor):
+            lengths = self.lengths.to(dtype)
+            # Under torch.jit.trace, a size is a 0-d tensor on the CPU.
+            return lengths if lengths.dim() else lengths.to(self.q.device).expand(self.batch)
+        return torch.full((self.batch,), self.lengths, dtype=dtype, device=self.q.device)
+
+
+_FIELDS = tuple(field.name for field in fields(Step))
+
+
+def checked_step(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    *,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    cache_seqlens: object,
+    cache_batch_idx: object,
+    cache_leftpad: object,
+    block_table: object,
+    softmax_scale: float | Tensor | None,
+    causal: object,
+    window_size: object,
+    softcap: object,
+    interleaved: object,
+    slopes: Tensor | None,
+    hopper: HopperArguments | None = None,
+) -> Step:
+    if is_jit_tracing():
+        q, k_cache, v_cache = map(with_live_sizes, (q, k_cache, v_cache))
+    packed_q = packed_new = None
+    if hopper is not None and hopper.cu_seqlens_q is not None:
+        q = _one_row("q", q)
+        packed_q = _packed_queries(q, hopper.cu_seqlens_q, hopper.max_seqlen_q)
+    if hopper is not None and hopper.cu_seqlens_k_new is not None and k is not None:
+        k, v = _one_row("k", k), _one_row("v", v)
+        packed_new = _packed_new_keys(k, hopper.cu_seqlens_k_new)
+    q, k, v = _checked_tensors(q, k_cache, v_cache, k, v, takes_fp8=hopper is not None)
+    if k is not None and cache_seqlens is None:
+        raise ValueError("k and v need cache_seqlens to say where they go, got None")
+    if cos is not None or sin is not None:
+        check_tables(("rotary_cos", "rotary_sin"), cos, sin, q)  # type: ignore[arg-type]
+        if k is None:
+            raise ValueError("rotary_cos and rotary_sin need new keys to rotate, got k=None")
+    batch, _, heads, _ = q.shape
+    if slopes is not None:
+        slopes = as_floats("alibi_slopes", slopes, q.device, accumulation_dtype(q.dtype))
+        slopes = as_broadcast("alibi_slopes", slopes, {"batch": batch, "heads": heads})
+    if softmax_scale is not None and not (isinstance(softmax_scale, Tensor) and is_tracing()):
+        softmax_scale = as_scale("softmax_scale", softmax_scale, q.dtype)
+    step = Step(
+        q, k_cache, v_cache, k, v, cos, sin, slopes,
+        softmax_scale=softmax_scale,
+        window=without_idle_sides(as_window(window_size, causal)),
+        softcap=as_softcap(softcap, q.dtype),
+        interleaved=as_bool("rotary_interleaved", interleaved),
+        packed_q=packed_q, packed_new=packed_new, chunk=0 if hopper is None else hopper.chunk,
+    )  # fmt: skip
+    if k is not None:
+        name, given = ("k", k) if packed_new is None else ("cu_seqlens_k_new", packed_new.lengths)
+        if given.shape[0] != step.batch:
+            raise ValueError(f"{name} must have {step.batch} sequences, got {given.shape[0]}")
+    if hopper is not None and hopper.rotary_seqlens is not None and cos is not None:
+        step.rotary_starts = _per_sequence("rotary_seqlens", hopper.rotary_seqlens, step, LONGEST)
+    table_name = "block_table" if hopper is None else "page_table"
+    return _with_indices(
+        step, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, table_name
+    )
+
+
+def _one_row(name: str, packed: Any) -> Tensor:
+    check_rank(name, packed, PACKED_AXES)
+    return packed.unsqueeze(0)
+
+
+def _packed_queries(q: Tensor, cu_seqlens: object, max_seqlen: object) -> Packing:
+    name, tokens = "cu_seqlens_q", q.shape[1]
+    longest = as_max_seqlen("max_seqlen_q", max_seqlen, tokens)
+    lengths = checked_lengths(name, as_offsets(name, cu_seqlens, q.device), tokens)
+    rule = f"each length in {name}, given max_seqlen_q,"
+    return Packing(checked_indices(lengths, longest + 1, rule), longest)
+
+
+def _packed_new_keys(k: Tensor, cu_seqlens: object) -> Packing:
+    name, tokens = "cu_seqlens_k_new", k.shape[1]
+    offsets = as_offsets(name, cu_seqlens, k.device)
+    spare = checked_indices(tokens - offsets[-1:], 1, f"the tokens of k less the last of {name}")
+    return Packing(checked_lengths(name, offsets, tokens) + spare, tokens)
+
+
+def _checked_tensors(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v: Tensor | None, takes_fp8: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Under autocast, q, k and v take the cache's dtype."""
+    given: dict[str, Any] = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
+    if k is not None or v is not None:
+        given["k"], given["v"] = k, v
+    for name, tensor in given.items():
+        check_rank(name, tensor, DENSE_AXES)
+        if not torch.compiler.is_dynamo_compiling() and is_dtensor(tensor):
+            raise TypeError(f"{name} must be each rank's part, from to_local(), got a DTensor")
+    dtype, kind = k_cache.dtype, q.device.type
+    is_fp8 = takes_fp8 and dtype is FP8
+    if not is_fp8 and dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise TypeError(f"k_cache must be float16, bfloat16, float32 or float64, got {dtype}")
+    for name, tensor in given.items():
+        if tensor.device != q.device:
+            raise ValueError(f"{name} must be on q's device, {q.device}, got {tensor.device}")
+        if tensor.dtype != dtype and not (
+            name != "v_cache" and not is_fp8 and tensor.is_floating_point() and is_autocasting(kind)
+        ):
+            raise TypeError(f"{name} must have the dtype of k_cache, {dtype}, got {tensor.dtype}")
+
+    (_, _, heads, dim), (rows, slots, kv_heads, _) = q.shape, k_cache.shape
+    v_dim, new = v_cache.shape[3], () if k is None else k.shape[:2]
+    if is_known(kv_heads == 0) or heads % kv_heads != 0:
+        raise ValueError(f"the heads of k_cache must divide those of q, got {kv_heads} and {heads}")
+    if is_known((dim == 0) | (v_dim == 0)):
+        raise ValueError(f"q and v_cache must have head dims above 0, got {dim} and {v_dim}")
+    shapes = {
+        "k_cache": (rows, slots, kv_heads, dim),
+        "v_cache": (rows, slots, kv_heads, v_dim),
+        "k": (*new, kv_heads, dim),
+        "v": (*new, kv_heads, v_dim),
+    }
+    for name, shape in shapes.items():
+        if name in given and given[name].shape != shape:
+            raise ValueError(f"{name} must have shape {shape}, got {tuple(given[name].shape)}")
+    if k is None or v is None:
+        return q.to(dtype), None, None
+    return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+def _per_sequence(name: str, value: object, step: Step, stop: int, what: str = "") -> Tensor:
+    integers = as_integers(name, value, step.q.device)
+    integers = as_broadcast(name, integers, {"batch": step.batch}, exact_last=False)
+    return checked_indices(integers, stop, name + what)
+
+
+def _with_indices(
+    step: Step, lengths: Any, cache_rows: Any, leftpad: Any, table: Any, table_name: str
+) -> Step:
+    q, (rows, capacity) = step.q, step.k_cache.shape[:2]
+    batch = step.batch
+    if table is not None:
+        table = as_integers(table_name, table, q.device)
+        if table.dim() != 2 or (cache_rows is None and table.shape[0] != batch):
+            axis = batch if cache_rows is None else "rows"
+            raise ValueError(
+                f"{table_name} must have shape ({axis}, pages), got {tuple(table.shape)}"
+            )
+        if cache_rows is not None:
+            table = table[_per_sequence("cache_batch_idx", cache_rows, step, table.shape[0])]
+            cache_rows = None
+        capacity = capacity * table.shape[1]
+    elif cache_rows is not None:
+        cache_rows = _per_sequence("cache_batch_idx", cache_rows, step, rows)
+    elif rows < batch:
+        raise ValueError(f"k_cache must have a row for each of {batch} sequences, got {rows}")
+
+    lengths = capacity if lengths is None else _checked_lengths(step, lengths, capacity)
+    step.capacity, step.lengths, step.cache_rows = capacity, lengths, cache_rows
+    if leftpad is not None:
+        leftpad = _per_sequence("cache_leftpad", leftpad, step, capacity + 1)
+        used = checked_indices(lengths - leftpad, capacity + 1, "cache_seqlens - cache_leftpad")
+        step.leftpad = lengths - used  # so that a compiler keeps the check
+    if table is not None:
+        first_slots = torch.arange(table.shape[1], device=q.device) * step.k_cache.shape[1]
+        in_use = first_slots < (step.lengths_as_tensor() + step.added)[:, None]
+        step.block_table = checked_indices(table * in_use, rows, table_name)
+    return step
+
+
+def _checked_lengths(step: Step, lengths: Any, capacity: int) -> int | Tensor:
+    """Leave room for the new tokens in the cache, and for every position in the rotary tables."""
+    if step.packed_new is not None:
+        ends = _per_sequence("cache_seqlens", lengths, step, capacity + 1) + step.added
+        return checked_indices(ends, capacity + 1, "cache_seqlens plus the new tokens") - step.added
+    room, limit = capacity - step.new_tokens, "the cache"
+    if step.cos is not None and step.rotates_by_slots:
+        positions = max(step.new_tokens, step.q.shape[1] if step.queries_advance else 1)
+        if step.cos.shape[0] - positions < room:
+            room, limit = step.cos.shape[0] - positions, "rotary_cos"
+    what = f", for the new tokens to fit {limit},"
+    if not isinstance(lengths, (int, torch.SymInt)):
+        return _per_sequence("cache_seqlens", lengths, step, room + 1, what)
+    lengths = as_int("cache_seqlens", lengths)
+    if not 0 <= lengths <= room:
+        raise ValueError(
+            f"cache_seqlens{what} must be at least 0 and below {room + 1}, got {lengths}"
+        )
+    return lengths

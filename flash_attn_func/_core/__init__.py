@@ -1,0 +1,1 @@
+"""The Functions, their rules and the operators: any pass, with every derivative."""

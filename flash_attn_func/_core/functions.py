@@ -1,0 +1,219 @@
+"""The autograd Functions. docs/function.md sets them beside flash-attn's old-style one.
+
+Each takes a Header, then the tensors that it names: q, k, v and whichever others the pass has.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._exact.alarm import warn_in_backward, warn_in_mapped_backward
+from .._problem import (
+    Header,
+    Inputs,
+    Outputs,
+    Problem,
+    Results,
+    Saved,
+    Slot,
+    flatten,
+    grouped,
+    present,
+)
+from .._torch_internals import (
+    LeanFunction,
+    backward_will_reach,
+    dispatch_is_idle,
+    forward_mode_active,
+    is_last_derivative,
+)
+from .._torch_internals.legacy_vmap import is_legacy_batched
+from .batching import Mapped, legacy_vmap_rule, vmap_rule
+from .kernels import run_below_autograd, run_kernel, uncompiled
+from .operators import call_operator
+from .rules import jvp_problem, pullback_vjp, pushforward_vjp
+
+Gradients = tuple[Tensor | None, ...]
+_AFTER_QKV = slice(3, None)  # of a pass's tensors
+# What a backward pass through each kind of pass amounts to. Through any other, it is third or more.
+_ORDER_OF_BACKWARD = {"tangent": "RF", "backward": "RR"}
+
+# Compiled autograd traces `backward`, which Dynamo 2.6 miscompiles. We checked from 2.13 on.
+_DYNAMO_TRACES_RULES = torch.__version__ >= "2.13"
+
+
+class FlashAttnFunc(LeanFunction):
+    """Attention: (out, lse), then any auxiliary outputs, which are rng_state and S_dmask."""
+
+    @staticmethod
+    def forward(header: Header, *tensors: Tensor) -> Sequence[Tensor]:
+        # No ctx here: torch.func calls this once, on plain tensors, beneath all of its transforms.
+        return run_below_autograd(header, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        # Runs once for each transform. So whatever backward needs must be an input or an output.
+        header, *tensors = inputs
+        out, lse, *auxiliary = output
+        if auxiliary:
+            ctx.mark_non_differentiable(*auxiliary)
+        ctx.set_materialize_grads(False)
+        ctx.header = header
+        rng_state = auxiliary[0] if header.options.kernel_dropout else None
+        ctx.save_for_backward(*tensors, out, lse, rng_state)
+        ctx.save_for_forward(*tensors, out, lse)
+        header.contexts.append(weakref.ref(ctx))
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> Gradients:
+        if not _DYNAMO_TRACES_RULES and torch.compiler.is_dynamo_compiling():
+            return uncompiled(FlashAttnFunc.backward, ctx, dout, dlse)
+        needs = frozenset([slot.name for slot in _wanted(ctx)])
+        gradients = {}
+        if needs and (dout is not None or dlse is not None):
+            *tensors, out, lse, rng_state = ctx.saved_tensors
+            backward_pass = ctx.header.problem(tensors)._replace(
+                saved=Saved(out=out, lse=lse, rng_state=rng_state),
+                cotangents=(Outputs(out=dout, lse=dlse),),
+                needs=needs,
+                return_dmask=False,
+            )
+            if _is_ordinary_step(backward_pass, tensors):
+                gradients = run_kernel(backward_pass)
+            else:
+                warn_in_mapped_backward(ctx)
+                gradients = run_in_backward(backward_pass)
+        return None, *[gradients.get(slot.name) for slot in ctx.header.slots]
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Gradients:
+        # An outer forward-mode level sees only Functions here, not tensor ops, so the results
+        # must leave untouched.
+        *tensors, out, lse = ctx.saved_tensors
+        problem = ctx.header.problem(tensors)
+        problem = problem._replace(saved=Saved(out=out, lse=lse), return_dmask=False)
+        results = run_differentiably(jvp_problem(problem, ctx.header.problem(tangents)))
+        return tuple([results.get(name) for name in ctx.header.results])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[int | None], header: Header, *tensors: Tensor) -> Mapped:
+        return vmap_rule(apply_function, info.batch_size, in_dims[1:], header, tensors)
+
+
+class FlashAttnDerivative(LeanFunction):
+    """Any derivative of attention: of (out, lse) in some directions, or of the input gradients.
+
+    A kernel takes only plain tensors, so FlashAttnFunc's rules apply this rather than call one.
+    Its own rules apply it again, which gives every order.
+    """
+
+    @staticmethod
+    def forward(header: Header, *tensors: Tensor) -> Sequence[Tensor]:
+        return run_below_autograd(header, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        ctx.header, *tensors = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Gradients:
+        if not _DYNAMO_TRACES_RULES and torch.compiler.is_dynamo_compiling():
+            return _zeros_for_none(ctx, uncompiled(FlashAttnDerivative.backward, ctx, *cotangents))
+        header: Header = ctx.header
+        pairs = zip(header.results, cotangents, strict=True)
+        given = {name: cotangent for name, cotangent in pairs if cotangent is not None}
+        gradients = {}
+        if given:
+            problem, wanted = header.problem(ctx.saved_tensors), _wanted(ctx)
+            if not torch.compiler.is_compiling():
+                warn_in_backward(_ORDER_OF_BACKWARD.get(header.kind, "RRR"), ctx)
+            if header.returns_gradients:
+                gradients = pullback_vjp(run_in_backward, problem, grouped(Inputs, given), wanted)
+            else:
+                gradients = pushforward_vjp(run_in_backward, problem, Outputs(**given), wanted)
+        returned = None, *[gradients.get(slot) for slot in header.slots]
+        return _zeros_for_none(ctx, returned) if torch.compiler.is_dynamo_compiling() else returned
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Gradients:
+        header: Header = ctx.header
+        results = run_differentiably(
+            jvp_problem(header.problem(ctx.saved_tensors), header.problem(tangents))
+        )
+        return tuple([results[name] for name in header.results])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[int | None], header: Header, *tensors: Tensor) -> Mapped:
+        return vmap_rule(apply_function, info.batch_size, in_dims[1:], header, tensors)
+
+
+def apply_function(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Run any pass so that its results can be differentiated and mapped again."""
+    if any(map(is_legacy_batched, tensors)):  # a Function would lose its graph on these
+        return legacy_vmap_rule(apply_function, header, tensors)
+    function = FlashAttnFunc if header.kind == "forward" else FlashAttnDerivative
+    try:
+        return function.apply(header, *tensors)
+    except BaseException:
+        # A checkpoint's rerun ends so. torch then keeps what was to be saved, and a saved output
+        # would keep its own node alive for good.
+        for reference in header.contexts:
+            if (ctx := reference()) is not None:
+                ctx.save_for_backward()
+                ctx.save_for_forward()
+        raise
+
+
+def run_differentiably(problem: Problem) -> Results:
+    header, tensors = flatten(problem)
+    return dict(zip(header.results, apply_function(header, tensors), strict=True))
+
+
+def run_in_backward(problem: Problem) -> Results:
+    """Run a pass for a backward rule, whose results are often not differentiated again."""
+    header, tensors = flatten(problem)
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd traces the rule
+        results = call_operator(header, tensors)
+    elif is_last_derivative(tensors):
+        results = run_below_autograd(header, tensors)
+    else:
+        results = apply_function(header, tensors)
+    return dict(zip(header.results, results, strict=True))
+
+
+def _zeros_for_none(ctx: Any, gradients: Gradients) -> Gradients:
+    """Compiled autograd adds up the gradients of all inputs that require one, None or not."""
+    operands = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], gradients[1:], strict=True)
+    return None, *[torch.zeros_like(x) if needed and g is None else g for x, needed, g in operands]
+
+
+def _is_ordinary_step(problem: Problem, inputs: Sequence[Tensor]) -> bool:
+    """Whether a backward pass can go straight to its kernel. `run_in_backward` would find the same,
+    after flattening it for nothing."""
+    if problem.heads_first or forward_mode_active():
+        return False
+    out, lse, *_ = problem.saved
+    # A captured graph may have opened a level. Then out has a tangent if any input has one.
+    asked = [tensor for tensor in (out, *problem.cotangents[0]) if tensor is not None]
+    return is_last_derivative(asked) and dispatch_is_idle([*inputs, *asked, present(lse)])
+
+
+def _wanted(ctx: Any) -> list[Slot]:
+    """The operands whose gradients this backward pass will use."""
+    slots, needs = ctx.header.slots, ctx.needs_input_grad[1:]
+    # An unused gradient can cost a whole pass, or for a mask the fused kernels. Those of q, k and v
+    # in a first backward pass cost less than asking the engine does.
+    if ctx.header.kind == "forward" and not any(needs[_AFTER_QKV]):
+        return [slot for slot, is_needed in zip(slots, needs, strict=True) if is_needed]
+    asked = [i for i, slot in enumerate(slots) if needs[i] and slot.part != "saved"]
+    if torch.compiler.is_dynamo_compiling():
+        return [slots[i] for i in asked]
+    return [slots[i] for i in asked if backward_will_reach(ctx.next_functions[i][0])]

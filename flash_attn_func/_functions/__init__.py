@@ -1,1 +1,0 @@
-"""The public attention functions, and what makes each one a leaf to tracers."""

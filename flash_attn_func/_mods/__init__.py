@@ -1,0 +1,1 @@
+"""Score and mask functions: `callables` records them, and `program` is the record."""
