@@ -8,6 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 
+NEWEST_TESTED = (2, 16)
+# On such a release, a private name that is still there may have come to mean something else.
+IS_NEWER_THAN_TESTED = tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED
+
 
 @dataclass(frozen=True)
 class Missing:
@@ -39,6 +43,14 @@ def private(path: str, feature: str, fallback: Any = None) -> Any:
         return missing if fallback is None else fallback
     LOOKED_UP[path] = None
     return found
+
+
+def shortcut(path: str, fallback: Any = None) -> Any:
+    """Like `private`, for a name that buys only speed. It counts as missing on a newer torch."""
+    feature = "a shorter call"
+    if IS_NEWER_THAN_TESTED:
+        return Missing(path, feature) if fallback is None else fallback
+    return private(path, feature, fallback)
 
 
 def first_missing(*found: object) -> Missing | None:
