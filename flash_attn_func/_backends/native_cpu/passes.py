@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
-from ..._problem import Problem, Results, accumulation_dtype, flatten, new_results_as_wanted
+from ..._problem import Problem, Results, flatten, new_results_as_wanted
+from ..long_sums import sum_dtype
 from .binding import Call, operands_of
 from .loading import Kernel
-from .schedule import Schedule, input_named, is_captured, plan, useful_threads
+from .schedule import Schedule, input_named, plan, useful_threads
 
 # A pass too small for a second thread takes less time to run than to plan and describe, so its
 # Call is kept. One that is in use is not in here, which keeps threads apart.
 _small_calls: dict[Hashable, Call] = {}
 _MOST_SMALL_CALLS = 256
-_MOST_ADDITIONS = 256  # to one float32; a running sum's error grows with their number
 _ROWS_PER_ADDITION = 64  # to the gradient of a key
 
 
@@ -56,21 +55,7 @@ def _new_results(problem: Problem, schedule: Schedule) -> Results:
         for name, result in results.items():
             result.fill_(-torch.inf if name == "lse" and problem.kind == "forward" else 0)
     for name, copies in schedule.copies.items():
-        is_wide = _is_long_sum(problem, name)
-        dtype = torch.float64 if is_wide else accumulation_dtype(problem.q.dtype)
+        dtype = sum_dtype(problem, name, 1 if name == "mask" else _ROWS_PER_ADDITION)
         shape = input_named(problem, name).shape
         results[name] = problem.q.new_zeros((copies, *shape), dtype=dtype)
     return results
-
-
-def _is_long_sum(problem: Problem, name: str) -> bool:
-    """Whether the kernel adds so often to one element of a gradient that it must be float64."""
-    if name == "slopes" or is_captured(name):
-        return True
-    x, (*batch, tokens, heads, _) = input_named(problem, name), problem.q.shape
-    additions = sharers = math.prod(batch) // math.prod(x.shape[:-3])
-    if name == "mask":
-        additions *= heads * tokens // (x.shape[-3] * x.shape[-2])
-    elif name != "q" and sharers > 1:  # within one unit the kernel carries
-        additions *= math.ceil(tokens * heads / x.shape[-2] / _ROWS_PER_ADDITION)
-    return additions > _MOST_ADDITIONS

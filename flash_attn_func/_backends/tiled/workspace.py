@@ -15,9 +15,8 @@ from torch import Tensor
 
 from ..._problem import Results, present
 from .. import dropout_hash
+from ..long_sums import MOST_ADDITIONS, sum_dtype
 from ..visibility import EVERYTHING, Tile, Visibility, add_at, cut
-
-_MOST_ADDITIONS = 256  # to one float32; a running sum's error grows with their number
 
 
 class Workspace:
@@ -40,8 +39,8 @@ class Workspace:
         self.needs_scores = bool(problem.needs - {"v"})
         self._dtypes = {name: result.dtype for name, result in self.results.items()}
         for name in problem.needs.difference("qkv"):
-            is_wide = self._is_long_sum(name) and problem.q.device.type != "mps"
-            self.results[name] = self.results[name].to(torch.float64 if is_wide else self.dtype)
+            dtype = sum_dtype(problem, name, visibility.block_rows)
+            self.results[name] = self.results[name].to(dtype)
         self._hashes = dropout_hash.hashes(problem) if problem.options.dropout_p else None
         self._memory: dict[str, Tensor] = {}
 
@@ -67,7 +66,7 @@ class Workspace:
         }
         totals: dict[str, Tensor] = {}
         for number, tile in enumerate(self.visibility.tiles(batch, heads), 1):
-            if number % _MOST_ADDITIONS == 0:
+            if number % MOST_ADDITIONS == 0:
                 for name, recent in self._sums.items():
                     totals[name] = totals[name].add_(recent) if name in totals else recent.clone()
                     recent.zero_()
@@ -185,15 +184,6 @@ class Workspace:
                 add_at(target[row // sharing], 2, keys, part)
         else:
             add_at(target[rows], 3, keys, gradient)
-
-    def _is_long_sum(self, name: str) -> bool:
-        """Whether so many tiles may add to one element of a gradient that it must be float64."""
-        if name != "mask":  # one element of a captured tensor may sum millions of pairs, one by one
-            return True
-        batch, _, heads, _ = self.problem.q.shape
-        mask_batch, mask_heads, mask_rows, _ = self.results[name].shape
-        blocks = len(self.visibility.blocks) if mask_rows == 1 else 1
-        return batch * heads * blocks > _MOST_ADDITIONS * mask_batch * mask_heads
 
     def _row_matrices(self, tensor: Tensor | None) -> Tensor | None:
         if tensor is None:
