@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._mods.program import OPERATIONS, Node, needed, stage_of
-from .._mods.program.program import dtypes_of_kinds, numbers_for
+from .._mods.program.operands import dtypes_of_kinds, numbers_for
 from .._problem import Problem, captured_name, named, present
 from .scatter import add_rows, flat_index
 

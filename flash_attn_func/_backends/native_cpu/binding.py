@@ -11,8 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..._mods.program import FAULT, check_operands, read_program
-from ..._mods.program.program import MOST_AXES, MOST_TENSORS
+from ..._mods.program import FAULT, MOST_AXES, MOST_TENSORS, check_operands, read_program
 from ..._problem import Problem, captured_position, named
 from .. import dropout_hash
 from . import threads

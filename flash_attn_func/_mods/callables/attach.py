@@ -9,7 +9,7 @@ from ..._problem import Problem, accumulation_dtype, captured_name
 from ..._problem.keeping import savable, unexpanded
 from ..._torch_internals import is_ordinary_type
 from ..._torch_internals.subclasses import overrides_nothing
-from ..program.program import MOST_AXES, MOST_TENSORS, STORED_DTYPES
+from ..program import MOST_AXES, MOST_TENSORS, STORED_DTYPES
 from .recording import Recording
 from .translation import translate
 

@@ -20,7 +20,7 @@ from ..._problem.keeping import unexpanded
 from ..._settings import run_inside
 from ..._torch_internals import derivative_modes, never_compiled, unrecorded, version
 from ..._torch_internals.dynamo import stand_in, trace_progress
-from ..program.program import POSITIONS
+from ..program import POSITIONS
 from . import vocabulary
 from .recording import Recording
 from .vocabulary import Reference, Step, refusal

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..program.program import MOST_AXES, MOST_TENSORS
+from ..program import MOST_AXES, MOST_TENSORS
 from .vocabulary import Reference, Step
 
 

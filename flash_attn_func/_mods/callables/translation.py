@@ -12,8 +12,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..program import OPERATIONS, Graph, Kind, Node, Program, Value, apply, depending_on, pruned
-from ..program.program import MOST_NODES, POSITIONS
+from ..program import (
+    MOST_NODES,
+    OPERATIONS,
+    POSITIONS,
+    Graph,
+    Kind,
+    Node,
+    Program,
+    Value,
+    apply,
+    depending_on,
+    pruned,
+)
 from . import vocabulary
 from .formulas import CONDITIONS, FORMULAS
 from .vocabulary import Reference, Step, refusal

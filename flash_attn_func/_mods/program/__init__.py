@@ -13,14 +13,20 @@ from .graph import (
     pruned,
     where,
 )
+from .operands import STORED_DTYPES, check_operands, dtypes_of_kinds
 from .operations import OPERATIONS
-from .program import Program, check_operands, read_program
 from .stage import FAULT, Jet, LoadGradient, Stage, stage_of
+from .text import MOST_AXES, MOST_NODES, MOST_TENSORS, POSITIONS, Program, read_program
 
 __all__ = [
     "FAULT",
     "FLOATING",
+    "MOST_AXES",
+    "MOST_NODES",
+    "MOST_TENSORS",
     "OPERATIONS",
+    "POSITIONS",
+    "STORED_DTYPES",
     "Graph",
     "Jet",
     "Kind",
@@ -33,6 +39,7 @@ __all__ = [
     "apply",
     "check_operands",
     "depending_on",
+    "dtypes_of_kinds",
     "needed",
     "pruned",
     "read_program",

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from ..._problem import Problem, captured_position, named
 from .graph import FLOATING, Graph, Node, Value, apply, depending_on, needed, pruned, where
 from .operations import OPERATIONS
-from .program import read_program
+from .text import read_program
 
 Jet = tuple[int | None, ...]  # the place of each term; None is zero
 FAULT = "score_mod or mask_mod indexes a captured tensor out of range, or divides an integer by 0"

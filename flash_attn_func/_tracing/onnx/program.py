@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._mods.program import OPERATIONS, Node, needed, stage_of
 from ..._mods.program.graph import Kind
-from ..._mods.program.program import dtypes_of_kinds, numbers_for
+from ..._mods.program.operands import dtypes_of_kinds, numbers_for
 from ..._problem import Problem, captured_name, named, present
 from ..._torch_internals.tracers import is_jit_tracing
 from .tokens import Tokens, of_each_query

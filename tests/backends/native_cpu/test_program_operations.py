@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from flash_attn_func._backends.native_cpu import run_native
-from flash_attn_func._mods.program import OPERATIONS
+from flash_attn_func._mods.program import OPERATIONS, dtypes_of_kinds
 from flash_attn_func._mods.program.graph import result_kind
-from flash_attn_func._mods.program.program import dtypes_of_kinds
 from flash_attn_func._problem import Inputs, Layout, Options, Problem, captured_name
 
 from .every_operation import CASES, EXPECTED, errors_program

@@ -12,34 +12,12 @@ import math
 from functools import lru_cache
 from typing import NamedTuple, cast
 
-import torch
-
-from ..._problem import Problem, accumulation_dtype, captured_name, named
 from .graph import FLOATING, Kind, Node, Number, needed, result_kind
 from .operations import OPERATIONS
 
 POSITIONS = ("batch", "head", "query", "key")
 MOST_NODES, MOST_TENSORS, MOST_AXES = 1024, 32, 6
-_INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
-_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
-# What a load of each kind can read in place.
-STORED_DTYPES: dict[Kind, tuple[torch.dtype, ...]] = {
-    "bool": (torch.bool,),
-    "int": _INTEGERS,
-    "float": _FLOATS,
-    "double": _FLOATS,
-}
 _NUMBER_TYPES: dict[str, type] = {"bool": bool, "int": int, "float": float, "double": float}
-
-
-def dtypes_of_kinds(q_dtype: torch.dtype) -> dict[Kind, torch.dtype]:
-    real = accumulation_dtype(q_dtype)
-    return {"bool": torch.bool, "int": torch.int64, "float": real, "double": torch.float64}
-
-
-def numbers_for(kind: Kind, problem: Problem) -> tuple[float, ...]:
-    """Those among which an "argument" node of this kind has its position."""
-    return problem.options.program_integers if kind == "int" else problem.options.program_floats
 
 
 class Program(NamedTuple):
@@ -52,10 +30,10 @@ class Program(NamedTuple):
 
     def text(self) -> str:
         score, mask = ("" if place is None else place for place in (self.score, self.mask))
-        return ";".join([f"score={score} mask={mask}", *map(_node_text, self.nodes)])
+        return ";".join([f"score={score} mask={mask}", *map(node_text, self.nodes)])
 
 
-def _node_text(node: Node) -> str:
+def node_text(node: Node) -> str:
     head = " ".join([node.op, node.kind, *map(str, node.operands)])
     constants = (c if isinstance(c, float) else int(c) for c in node.constants)
     return f"{head}/{' '.join(map(repr, constants))}" if node.constants else head
@@ -125,24 +103,3 @@ def _check_results(program: Program) -> None:
     in_mask = needed(program.nodes, [] if program.mask is None else [program.mask])
     if any(program.nodes[place].op == "score" for place in in_mask):
         raise ValueError("the mask depends on the score")
-
-
-def check_operands(problem: Problem, program: Program) -> None:
-    """A saved program reaches the kernels without the interface, and they trust these facts."""
-    tensors, axes = named(problem.inputs[0]), len(problem.batch_shape)
-
-    def is_served(node: Node) -> bool:
-        if node.op == "load":
-            tensor = tensors.get(captured_name(int(node.constants[0])))
-            if tensor is None or 0 in tensor.shape[axes:]:
-                return False
-            return tensor.dtype in STORED_DTYPES[node.kind] and tensor.dim() == axes + len(
-                node.operands
-            )
-        if node.op == "argument":
-            return node.constants[0] < len(numbers_for(node.kind, problem))
-        return node.op != "batch" or problem.layout.sequence_ids is not None
-
-    for node in program.nodes:
-        if not is_served(node):
-            raise ValueError(f"the operands do not fit the program's {_node_text(node)!r}")
