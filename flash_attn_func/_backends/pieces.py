@@ -23,7 +23,7 @@ from .._problem import (
     may_share_rows,
     present,
 )
-from .visibility import EVERYTHING, cut
+from .pairs import EVERYTHING, cut
 
 _GATHERED_ELEMENTS = 2**20  # on the CPU, a gathered batch should stay in cache
 _GATHERED_MASK = 2**22  # elements

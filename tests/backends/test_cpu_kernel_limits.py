@@ -82,10 +82,10 @@ def test_nan_scores_from_elsewhere(source):
 
 @pytest.mark.usefixtures("without_native_cpu")
 def test_ordinary_values_stay_on_the_fused_kernel(monkeypatch):
-    """Rows without a key, and a true lse of 0, look like the kernel's failures."""
+    """A true lse of 0 looks like the kernel's failures."""
     monkeypatch.setattr(tiled, "run_tiled", lambda problem: pytest.fail("left the fused kernel"))
-    q, k, v = qkv(8, 6, dtype=torch.float32)
-    q[:, 2] = 0
+    q, k, v = qkv(6, dtype=torch.float32)
+    q[:, 0] = 0
 
     def compute(module):
         return gradients(lambda *t: (module.flash_attn_func(*t, causal=True),), (q, k, v))

@@ -50,7 +50,7 @@ def test_automatic_choice_among_the_fallbacks(derivative, case):
         {"causal": True, "alibi_slopes": torch.tensor([0.5, 0.01], dtype=torch.float64)},
     ],
 )
-def test_aten_cpu_at_lengths_where_its_plan_changes(length, options):
+def test_aten_cpu_over_several_blocks_of_keys(length, options):
     tensors = qkv(*length, batch=1, heads=2, kv_heads=1, dim=176)
 
     def compute(module):
@@ -63,15 +63,19 @@ def test_aten_cpu_at_lengths_where_its_plan_changes(length, options):
         assert_like_reference(compute)
 
 
-def test_aten_cpu_with_a_batch_that_takes_several_calls():
-    tensors = qkv(260, batch=5, heads=8, kv_heads=8, dim=256)
-    slopes = torch.rand(5, 8, dtype=torch.float64)
-
-    def compute(module):
-        def attend(*tensors):
-            return (module.flash_attn_func(*tensors, causal=True, alibi_slopes=slopes),)
-
-        return attend(*tensors), gradients(attend, tensors)
-
+@pytest.mark.usefixtures("without_native_cpu")
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "aten_cpu"),
+        ({"causal": True}, "aten_cpu"),
+        ({"q_segment_ids": torch.zeros(2, 6, dtype=torch.int32)}, "aten_cpu"),
+        ({"window_size": (1, 0)}, "tiled"),
+        ({"attn_mask": torch.arange(6) < 5}, "tiled"),
+        ({"alibi_slopes": torch.ones(4)}, "tiled"),
+    ],
+)
+def test_aten_cpu_is_chosen_only_for_calls_that_its_kernel_takes(options, expected):
+    assert fa.explain(*qkv(), **options).backend == expected
     with fa.use_backend("aten_cpu"):
-        assert_like_reference(compute)
+        assert fa.explain(*qkv(), **options).backend == "aten_cpu"

@@ -9,7 +9,7 @@ from torch import func
 from torch.testing import assert_close
 
 import flash_attn_func as fa
-from flash_attn_func._backends.aten_cpu import calls as fused_calls
+from flash_attn_func._backends import aten_cpu
 
 from ..support.cases import offsets_of
 from ..support.compare import assert_accurate, gradients, tangents
@@ -108,7 +108,7 @@ BEHIND = POSITIONS[:, None] - POSITIONS
     ids=["window", "offsets", "mask with a hole", "repeating segments"],
 )
 def test_hidden_tiles_are_skipped(backend, options, monkeypatch):
-    scores, kernel, bmm = [], fused_calls.cpu_flash_forward, torch.bmm
+    scores, kernel, bmm = [], aten_cpu.cpu_flash_forward, torch.bmm
 
     def counted_kernel(q, k, *args, **kwargs):
         scores.append(q[..., 0].numel() * k.shape[2])
@@ -118,7 +118,7 @@ def test_hidden_tiles_are_skipped(backend, options, monkeypatch):
         scores.append(weights.numel())
         return bmm(weights, v)
 
-    monkeypatch.setattr(fused_calls, "cpu_flash_forward", counted_kernel)
+    monkeypatch.setattr(aten_cpu, "cpu_flash_forward", counted_kernel)
     monkeypatch.setattr(torch, "bmm", counted_product)
     tensors = qkv(1024, heads=1, kv_heads=1)
     with fa.use_backend(backend):

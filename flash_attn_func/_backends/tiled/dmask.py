@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..._problem import Problem, accumulation_dtype, present
 from ..pieces import each_sequence
-from ..visibility import Visibility
 from .higher import weights
+from .visibility import Visibility
 from .workspace import Workspace
 
 _BLOCK_ROWS = 128

@@ -9,9 +9,9 @@ from ..._mods.program import FAULT
 from ..._mods.program import Jet as Places
 from ..._problem import captured_name, present
 from ..._torch_internals import assert_on_device
-from ..program_tiles import Evaluation, ProgramOnTiles
 from . import jets
 from .jets import Jet
+from .program_tiles import Evaluation, ProgramOnTiles
 from .workspace import Workspace
 
 

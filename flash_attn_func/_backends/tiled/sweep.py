@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ..._problem import Problem, Results, accumulation_dtype
-from ..visibility import Visibility, band
+from ..pairs import band
 from . import higher, kernels
+from .visibility import Visibility
 from .workspace import Workspace
 
 _KERNELS: dict[str, Callable[[Workspace], None]] = {

@@ -16,7 +16,8 @@ from torch import Tensor
 from ..._problem import Results, present
 from .. import dropout_hash
 from ..long_sums import MOST_ADDITIONS, sum_dtype
-from ..visibility import EVERYTHING, Tile, Visibility, add_at, cut
+from ..pairs import EVERYTHING, cut
+from .visibility import Tile, Visibility
 
 
 class Workspace:
@@ -181,9 +182,9 @@ class Workspace:
         if isinstance(rows, Tensor):  # several batch rows share each mask row
             sharing = len(self.problem.q) // len(dmask)
             for row, part in enumerate(gradient, tile.batch.start):
-                add_at(target[row // sharing], 2, keys, part)
+                _add_at(target[row // sharing], 2, keys, part)
         else:
-            add_at(target[rows], 3, keys, gradient)
+            _add_at(target[rows], 3, keys, gradient)
 
     def _row_matrices(self, tensor: Tensor | None) -> Tensor | None:
         if tensor is None:
@@ -198,3 +199,10 @@ class Workspace:
             total.index_add_(1, keys, weights.mT @ rows, alpha=factor)
         else:
             total[:, keys].baddbmm_(weights.mT, rows, alpha=factor)
+
+
+def _add_at(target: Tensor, axis: int, where: slice | Tensor, value: Tensor) -> None:
+    if isinstance(where, Tensor):
+        target.index_add_(axis, where, value)
+    else:
+        target[(EVERYTHING,) * axis + (where,)].add_(value)

@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._problem import (
-    UNBOUNDED,
-    Problem,
-    Results,
-    accumulation_dtype,
-    features,
-    is_autocasting,
-    present,
-)
+from ..._backends.pairs import all_of, biased_scores
+from ..._problem import Problem, Results, accumulation_dtype, features, is_autocasting, present
 from .checks import unless
 from .program import modified
 from .tokens import of_each_query, tokens_of, unpaged
@@ -103,25 +95,13 @@ def _scores(problem: Problem) -> tuple[Tensor, Tensor | None]:
     if options.program is not None:
         scores, by_mask_mod, fault = modified(problem, tokens, scores)
     ahead = tokens.keys - (tokens.queries + tokens.offset)
-    if problem.slopes is not None:
-        slopes = of_each_query(problem.slopes, tokens.sequences)
-        scores = scores - slopes * ahead.abs().to(scores.dtype)
+    slopes = None if problem.slopes is None else of_each_query(problem.slopes, tokens.sequences)
     mask = None if problem.mask is None else _repeated(problem.mask, 0, problem.q.shape[0])
-    if mask is not None and mask.dtype is not torch.bool:
-        bias = mask.to(scores.dtype)
-        scores, mask = scores + bias, bias != -torch.inf
-    conditions = [tokens.together, by_mask_mod, mask]
-    if options.window_left != UNBOUNDED:
-        conditions.append(ahead >= -options.window_left)
-    if options.window_right != UNBOUNDED:
-        conditions.append(ahead <= options.window_right)
-    given = [x[(None,) * (4 - x.dim())] for x in conditions if x is not None]
-    visible = reduce(torch.logical_and, given) if given else None
+    shown = all_of(tokens.together, by_mask_mod)
+    scores, visible = biased_scores(scores, ahead, options, slopes, mask, shown)
     if fault is not None:
         scores = unless(fault if visible is None else fault & visible, scores)
-    if visible is not None:
-        scores = scores.masked_fill(~visible, -torch.inf)
-    return scores, visible
+    return scores, None if visible is None else visible[(None,) * (4 - visible.dim())]
 
 
 def _scaled(queries: Tensor, scale: float | None) -> Tensor:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem import UNBOUNDED, Problem, compact, present
+from ..._problem import UNBOUNDED, Problem, compact, present
+from ..pairs import EVERYTHING, band, cut, in_window
 from .program_tiles import ProgramOnTiles
 from .survey import KEY_BLOCK, Block, Survey, narrowed_to_segments, survey_blocks, survey_key_mask
 
-EVERYTHING = slice(None)
 _CPU_SURVEY, _ACCELERATOR_SURVEY = 2**21, 2**25  # elements of bias that are read at once
 _WORTH_GATHERING = 0.75  # the live share of a key range below which its holes are cut out
 
@@ -29,26 +29,6 @@ class Tile(NamedTuple):
     @property
     def width(self) -> int:
         return len(self.keys) if isinstance(self.keys, Tensor) else self.keys.stop - self.keys.start
-
-
-def cut(tensor: Tensor, *parts: slice | Tensor) -> Tensor:
-    """Index the leading axes, leaving those of size 1 to broadcast."""
-    sizes = tensor.shape[: len(parts)]
-    return tensor[tuple(EVERYTHING if n == 1 else p for n, p in zip(sizes, parts, strict=True))]
-
-
-def add_at(target: Tensor, axis: int, where: slice | Tensor, value: Tensor) -> None:
-    if isinstance(where, Tensor):
-        target.index_add_(axis, where, value)
-    else:
-        target[(EVERYTHING,) * axis + (where,)].add_(value)
-
-
-def band(problem: Problem, lowest: int, highest: int) -> tuple[int, int]:
-    """(first, last): with offsets in this range, row i can see only keys i + first .. i + last."""
-    left, right = problem.options.window_left, problem.options.window_right
-    first = -problem.q.shape[1] if left == UNBOUNDED else lowest - left
-    return first, problem.k.shape[1] if right == UNBOUNDED else highest + right
 
 
 class Visibility:
@@ -83,7 +63,6 @@ class Visibility:
             default=1,
         )
         self._memory: dict[str, Tensor] = {}
-        self._last_band: tuple[tuple[int, int, int], Tensor] | None = None
         self.no_key: Tensor | None = None  # (B or 1, H or 1, Sq)
         self.unseen: Tensor | None = None  # (B or 1, H or 1, Sk)
         self._live: Tensor | None = None  # Survey.live on the host, unless all are
@@ -126,43 +105,12 @@ class Visibility:
             keys=lambda t: zeroed(t, unseen),
         )
 
-    def bias(self, tile: Tile, alibi: bool = True) -> Tensor | None:
-        """What `add_bias` adds, with size 1 on the axes where it is constant. None for nothing.
-
-        The next call may overwrite the result.
-        """
-        rows = tile.rows.stop - tile.rows.start
-        banded = self._crosses_band(tile)
-        slopes = self._slopes if alibi else None
-        shapes: list[tuple[int, ...]] = [(1, 1, rows, 1)] if banded else []
-        if slopes is not None:
-            shapes.append((*cut(slopes, tile.batch, tile.heads).shape[:2], rows, 1))
-        if self.offsets is not None and shapes:
-            shapes.append((len(self.offsets[tile.batch]), 1, 1, 1))
-        if self.problem.layout.q_segments is not None:
-            shapes.append((len(self.problem.layout.q_segments[tile.batch]), 1, rows, 1))
-        mask = self._mask_on(tile)
-        if mask is not None and not shapes and mask.dtype is self.dtype:
-            return mask
-        if mask is None and not shapes:
-            return None
-        only_band = slopes is self.offsets is self.problem.layout.q_segments is None and banded
-        if (
-            only_band
-            and mask is not None
-            and mask.dtype is self.dtype
-            and isinstance(tile.keys, slice)
-        ):
-            return self._band_bias(tile, tile.keys.start - tile.rows.start) + mask
-        shapes.append((1, 1, 1, 1) if mask is None else mask.shape)
-        shape = [max(sizes) for sizes in zip(*shapes, (1, 1, 1, tile.width), strict=True)]
-        bias = self._scratch("bias", shape, self.dtype).zero_()
-        self._add(bias, tile, mask, slopes)
-        return bias
-
     def add_bias(self, scores: Tensor, tile: Tile) -> None:
         """Add ALiBi, the mask, and -inf for each hidden pair to (batch, heads, rows, keys)."""
-        self._add(scores, tile, self._mask_on(tile), self._slopes)
+        if self._slopes is not None:
+            slopes = cut(self._slopes, tile.batch, tile.heads)
+            scores.addcmul_(slopes, self.distance(tile), value=-1)
+        self._add_masks(scores, tile, self._mask_on(tile))
 
     def _mask_on(self, tile: Tile) -> Tensor | None:
         """attn_mask and mask_mod together."""
@@ -218,15 +166,6 @@ class Visibility:
         full = torch.full((side, side), -torch.inf, dtype=self.dtype, device=self.device)
         return full.triu(), full.tril(-1)
 
-    def _band_bias(self, tile: Tile, corner: int) -> Tensor:
-        """The last one is kept: along a window, tile after tile has the same."""
-        geometry = corner, tile.rows.stop - tile.rows.start, tile.width
-        if self._last_band is None or self._last_band[0] != geometry:
-            bias = torch.zeros(geometry[1:], dtype=self.dtype, device=self.device)
-            self._hide_outside_band(bias, tile)
-            self._last_band = geometry, bias
-        return self._last_band[1]
-
     def _crosses_band(self, tile: Tile) -> bool:
         options = self.problem.options
         if self.offsets is not None or isinstance(tile.keys, Tensor):
@@ -246,9 +185,7 @@ class Visibility:
         offset = self.offset if self.offsets is None else self.offsets[tile.batch, :, None, None]
         return keys - (rows + offset)
 
-    def _add(self, scores: Tensor, tile: Tile, mask: Tensor | None, slopes: Tensor | None) -> None:
-        if slopes is not None:
-            scores.addcmul_(cut(slopes, tile.batch, tile.heads), self.distance(tile), value=-1)
+    def _add_masks(self, scores: Tensor, tile: Tile, mask: Tensor | None) -> None:
         if mask is not None and mask.dtype is not torch.bool:
             scores.add_(mask)
         elif mask is not None:
@@ -274,12 +211,7 @@ class Visibility:
     def _hide_outside_band(self, scores: Tensor, tile: Tile) -> None:
         rows, keys = tile.rows, tile.keys
         if self.offsets is not None or isinstance(keys, Tensor):
-            left, right = self.problem.options.window_left, self.problem.options.window_right
-            ahead = self._ahead(tile)
-            inside = ahead.clamp(
-                *(None if n == UNBOUNDED else s * n for s, n in ((-1, left), (1, right)))
-            )
-            self._hide(scores, ahead == inside)
+            self._hide(scores, present(in_window(self._ahead(tile), self.problem.options)))
             return
         # Only the keys within one block of an edge of the band differ from row to row.
         count = rows.stop - rows.start
@@ -302,10 +234,6 @@ class Visibility:
             visible = (keys != -torch.inf).expand(-1, -1, length_k)
             return survey_key_mask(visible, self.blocks, length_q, (self.first, self.last))
 
-        def bias_of(part: slice, block: Block) -> Tensor:
-            bias = self.bias(Tile(part, EVERYTHING, *block), alibi=False)
-            return torch.zeros((1, 1, 1, 1), device=self.device) if bias is None else bias
-
         mask_batch, heads = (1, 1) if mask is None else mask.shape[:2]
         if self.program is not None and self._has_mask_mod:
             pair = slice(0, 1), slice(0, 1)
@@ -315,7 +243,24 @@ class Visibility:
         budget = _CPU_SURVEY if self.problem.q.is_cpu else _ACCELERATOR_SURVEY
         step = max(1, budget // (heads * self.largest_block))
         shape = batch, heads, length_q, length_k
-        return survey_blocks(bias_of, self.blocks, shape, step, self.device)
+        return survey_blocks(self._masks_alone, self.blocks, shape, step, self.device)
+
+    def _masks_alone(self, batch: slice, block: Block) -> Tensor:
+        """The bias without ALiBi, of size 1 where it is constant. The next call overwrites it."""
+        tile, q_ids = Tile(batch, EVERYTHING, *block), self.problem.layout.q_segments
+        mask, rows = self._mask_on(tile), tile.rows.stop - tile.rows.start
+        shapes: list[tuple[int, ...]] = []
+        if self._crosses_band(tile):
+            shapes.append((1 if self.offsets is None else len(self.offsets[batch]), 1, rows, 1))
+        if q_ids is not None:
+            shapes.append((len(q_ids[batch]), 1, rows, 1))
+        if mask is not None and not shapes and mask.dtype is self.dtype:
+            return mask
+        shapes.append((1, 1, 1, 1) if mask is None else mask.shape)
+        shape = [max(sizes) for sizes in zip(*shapes, (1, 1, 1, tile.width), strict=True)]
+        bias = self._scratch("bias", shape, self.dtype).zero_()
+        self._add_masks(bias, tile, mask)
+        return bias
 
     def _live_keys(self, block: Block, live: list[bool]) -> slice | Tensor | None:
         span, blocks = block.keys, list(compress(block.key_blocks, live))

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .._mods.program import OPERATIONS, Node, needed, stage_of
-from .._mods.program.operands import dtypes_of_kinds, numbers_for
-from .._problem import Problem, captured_name, named, present
-from .scatter import add_rows, flat_index
+from ..._mods.program import OPERATIONS, Node, needed, stage_of
+from ..._mods.program.operands import dtypes_of_kinds, numbers_for
+from ..._problem import Problem, captured_name, named, present
+from ..scatter import add_rows, flat_index
 
 _ONE = (1, 1, 1, 1)
 
