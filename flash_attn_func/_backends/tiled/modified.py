@@ -11,7 +11,7 @@ from ..._problem import captured_name, present
 from ..._torch_internals import assert_on_device
 from . import jets
 from .jets import Jet
-from .program_tiles import Evaluation, ProgramOnTiles
+from .tiles import ProgramOnTiles
 from .workspace import Workspace
 
 
@@ -20,8 +20,8 @@ class Modified:
     no_key: Tensor  # (n, rows, 1). These rows have one finite score, to keep the softmax from NaN.
 
     def __init__(self, w: Workspace, program: ProgramOnTiles, raw: Jet) -> None:
-        self._w, self._stage = w, program.stage
-        self._tile, self._raw = Evaluation(program, *w.tile), jets.linear(w.by_head, raw)
+        self._w, self._program, self._stage = w, program, program.stage
+        self._raw = jets.linear(w.by_head, raw)
         self._shape = present(raw[0]).shape
         *scores, fault = self._jet((*self._stage.scores, self._stage.fault))
         value, *terms = scores or self._raw
@@ -54,12 +54,12 @@ class Modified:
             if gradient is not None:
                 total = self._w.results[captured_name(int(node.constants[0]))]
                 indices = [present(index) for index in values[last + 1 :]]
-                self._tile.add_at_load(total, indices, gradient.masked_fill_(self._hidden, 0.0))
+                gradient.masked_fill_(self._hidden, 0.0)
+                self._program.add_at_load(total, indices, self._w.tile, gradient)
         return jets.linear(self._matrices, jets.product(d_scores, self._jet(stage.slope)))
 
     def _jet(self, places: Places) -> Jet:
-        values = self._tile.values([place for place in places if place is not None], self._raw)
-        return [None if place is None else values[place] for place in places]
+        return self._program.values(places, self._w.tile, self._raw)
 
     def _matrices(self, term: Tensor) -> Tensor:
         return torch.where(self._hidden, 0.0, term).contiguous().view(self._shape)

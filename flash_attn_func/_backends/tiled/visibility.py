@@ -6,29 +6,17 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import compress
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._problem import UNBOUNDED, Problem, compact, present
 from ..pairs import EVERYTHING, band, cut, in_window
-from .program_tiles import ProgramOnTiles
 from .survey import KEY_BLOCK, Block, Survey, narrowed_to_segments, survey_blocks, survey_key_mask
+from .tiles import ProgramOnTiles, Tile
 
 _CPU_SURVEY, _ACCELERATOR_SURVEY = 2**21, 2**25  # elements of bias that are read at once
 _WORTH_GATHERING = 0.75  # the live share of a key range below which its holes are cut out
-
-
-class Tile(NamedTuple):
-    batch: slice
-    heads: slice
-    rows: slice
-    keys: slice | Tensor  # indices, when there are hidden blocks between the live ones
-
-    @property
-    def width(self) -> int:
-        return len(self.keys) if isinstance(self.keys, Tensor) else self.keys.stop - self.keys.start
 
 
 class Visibility:
@@ -117,7 +105,7 @@ class Visibility:
         mask = None if self.mask is None else self.tile_of_mask(self.mask, tile)
         if self.program is None or not self._has_mask_mod:
             return mask
-        visible = self.program.visible(*tile)
+        visible = self.program.visible(tile)
         if mask is None:
             return visible
         return mask & visible if mask.dtype is torch.bool else mask.where(visible, -torch.inf)
@@ -236,8 +224,8 @@ class Visibility:
 
         mask_batch, heads = (1, 1) if mask is None else mask.shape[:2]
         if self.program is not None and self._has_mask_mod:
-            pair = slice(0, 1), slice(0, 1)
-            by_row, by_head = self.program.visible(EVERYTHING, EVERYTHING, *pair).shape[:2]
+            one_pair = Tile(EVERYTHING, EVERYTHING, slice(0, 1), slice(0, 1))
+            by_row, by_head = self.program.visible(one_pair).shape[:2]
             mask_batch, heads = max(mask_batch, by_row), max(heads, by_head)
         batch = batch if per_row or mask_batch != 1 else 1
         budget = _CPU_SURVEY if self.problem.q.is_cpu else _ACCELERATOR_SURVEY

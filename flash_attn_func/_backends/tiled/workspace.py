@@ -17,7 +17,8 @@ from ..._problem import Results, present
 from .. import dropout_hash
 from ..long_sums import MOST_ADDITIONS, sum_dtype
 from ..pairs import EVERYTHING, cut
-from .visibility import Tile, Visibility
+from .tiles import Tile
+from .visibility import Visibility
 
 
 class Workspace:

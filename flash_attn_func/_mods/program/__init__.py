@@ -1,5 +1,6 @@
 """`score_mod` and `mask_mod` as data: small pointwise programs, and their derivatives."""
 
+from .evaluator import Evaluator
 from .graph import (
     FLOATING,
     Graph,
@@ -27,6 +28,7 @@ __all__ = [
     "OPERATIONS",
     "POSITIONS",
     "STORED_DTYPES",
+    "Evaluator",
     "Graph",
     "Jet",
     "Kind",

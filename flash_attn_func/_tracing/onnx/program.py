@@ -1,19 +1,16 @@
-"""Evaluates score and mask functions on all pairs at once."""
+"""Score and mask functions on all pairs at once."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._mods.program import OPERATIONS, Node, needed, stage_of
-from ..._mods.program.graph import Kind
-from ..._mods.program.operands import dtypes_of_kinds, numbers_for
-from ..._problem import Problem, captured_name, named, present
-from ..._torch_internals.tracers import is_jit_tracing
+from ..._mods.program import Evaluator, Node, depending_on
+from ..._problem import Problem, present
+from .spellings import as_tensor, meaning
 from .tokens import Tokens, of_each_query
 
 
@@ -24,144 +21,37 @@ class Modified(NamedTuple):
 
 
 def modified(problem: Problem, tokens: Tokens, scores: Tensor) -> Modified:
-    stage = stage_of(problem)
-    dtypes = dtypes_of_kinds(scores.dtype)
-    values: list[Tensor] = []
-    for node in stage.nodes:
-        operands = [values[place] for place in node.operands]
-        if node.op in OPERATIONS:
-            value = meaning(node.op, node.kind)(*operands)
-        elif node.op == "load":
-            value = _load(_captured(problem, node), operands)
-        elif node.op == "score":
-            value = scores
-        else:
-            value = _leaf(node, problem, tokens, dtypes[node.kind])
-        values.append(value if value.dtype is dtypes[node.kind] else value.to(dtypes[node.kind]))
-    if stage.scores and stage.scores[0] is not None:
-        result = stage.scores[0]
-        is_full = any(stage.nodes[x].op == "score" for x in needed(stage.nodes, [result]))
-        scores = values[result] if is_full else values[result].expand_as(scores)
-    visible, fault = (None if x is None else values[x] for x in (stage.visible, stage.fault))
+    program = _ProgramInGraph(problem)
+    stage = program.stage
+    place = stage.scores[0] if stage.scores else None
+    result, visible, fault = program.values([place, stage.visible, stage.fault], tokens, [scores])
+    if result is not None:
+        is_full = place in depending_on(stage.nodes, "score")
+        scores = result if is_full else result.expand_as(scores)
     return Modified(scores, visible, fault)
 
 
-def _captured(problem: Problem, node: Node) -> Tensor:
-    """Only vmap gives a captured tensor more than one batch row."""
-    return named(problem.inputs[0])[captured_name(int(node.constants[0]))][0]
+class _ProgramInGraph(Evaluator[Tokens]):
+    def constant(self, number: float, dtype: torch.dtype) -> Tensor:
+        return as_tensor(number, dtype, self.problem.q.device)
 
+    def position(self, name: str, pairs: Tokens) -> Tensor:
+        q, layout = self.problem.q, self.problem.layout
+        if name == "batch":
+            return of_each_query(present(layout.sequence_ids).unsqueeze(2), pairs.sequences)
+        if name == "head":
+            return torch.arange(q.shape[2], device=q.device)[:, None, None]
+        return pairs.queries if name == "query" else pairs.keys
 
-def _load(table: Tensor, indices: list[Tensor]) -> Tensor:
-    if not indices:
-        return table.reshape(1)
-    place = _number(0, torch.int64, table.device)
-    for index, size in zip(indices, table.shape, strict=True):
-        extent = _number(size, torch.int64, table.device)
-        place = place * extent + torch.remainder(index, extent)
-    return table.reshape(-1)[place]
+    def load(self, captured: Tensor, indices: Sequence[Tensor], pairs: Tokens) -> Tensor:
+        table = captured[0]  # only vmap gives it more than one batch row
+        if not indices:
+            return table.reshape(1)
+        place = self.constant(0, torch.int64)
+        for index, size in zip(indices, table.shape, strict=True):
+            extent = self.constant(size, torch.int64)
+            place = place * extent + torch.remainder(index, extent)
+        return table.reshape(-1)[place]
 
-
-def _leaf(node: Node, problem: Problem, tokens: Tokens, dtype: torch.dtype) -> Tensor:
-    device = problem.q.device
-    if node.op == "batch":
-        return of_each_query(present(problem.layout.sequence_ids).unsqueeze(2), tokens.sequences)
-    if node.op == "head":
-        return torch.arange(problem.q.shape[2], device=device)[:, None, None]
-    if node.op in ("query", "key"):
-        return tokens.queries if node.op == "query" else tokens.keys
-    if node.op == "size":
-        return _number(_captured(problem, node).shape[int(node.constants[1])], dtype, device)
-    if node.op == "literal":
-        return _number(node.constants[0], dtype, device)
-    return _number(numbers_for(node.kind, problem)[int(node.constants[0])], dtype, device)
-
-
-def _number(value: float | Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Of shape (1,), since the TorchScript exporter takes a 0-d tensor's dtype for negotiable."""
-    if isinstance(value, Tensor):
-        return value.to(device, dtype).reshape(1)
-    if dtype is torch.float64 and not is_jit_tracing():  # export would round a fill value
-        return torch.tensor([value], dtype=dtype, device=device)
-    # torch.full refuses a number that its dtype rounds to infinity, and jit.trace refuses a bool.
-    wide = torch.float64 if dtype.is_floating_point else torch.int64
-    number = int(value) if isinstance(value, bool) else value
-    return torch.full((1,), number, dtype=wide, device=device).to(dtype)
-
-
-def meaning(op: str, kind: Kind) -> Callable[..., Tensor]:
-    if kind == "int" and op in ("and", "or", "xor") and is_jit_tracing():
-        raise NotImplementedError(
-            f"score_mod or mask_mod takes a bitwise {op} of integers, which torch.onnx.export "
-            "translates only with dynamo=True"
-        )
-    respelled = _ON_BOOLS if kind == "bool" else _RESPELLED
-    return respelled.get(op, OPERATIONS[op].meaning)
-
-
-def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    """One exporter rounds a quotient towards zero, so this divides a multiple."""
-    multiple = a - OPERATIONS["remainder"].meaning(a, b)
-    return OPERATIONS["floor_divide"].meaning(multiple, b)
-
-
-def _power_of_two(count: Tensor) -> Tensor:
-    """For counts from 0 to 63, in integers. ONNX shifts only unsigned ones."""
-    power = _number(1, torch.int64, count.device)
-    for bit in range(6):
-        is_set = torch.remainder(count, 2 ** (bit + 1)) >= 2**bit
-        power = torch.where(is_set, power * 2 ** (2**bit), power)
-    return power
-
-
-def _shift_left(a: Tensor, count: Tensor) -> Tensor:
-    return a * _power_of_two(count) * ((count >= 0) & (count < 64)).long()
-
-
-def _shift_right(a: Tensor, count: Tensor) -> Tensor:
-    return torch.where(
-        (count >= 0) & (count < 63), _floor_divide(a, _power_of_two(count)), -(a < 0).long()
-    )
-
-
-def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
-    """onnxruntime takes it in floating point."""
-    power, square = torch.ones_like(base), base
-    for bit in range(63):
-        is_set = torch.remainder(_floor_divide(exponent, torch.full_like(exponent, 2**bit)), 2) > 0
-        power, square = torch.where(is_set, power * square, power), square * square
-    return power * ((exponent >= 0) | (base.abs() == 1)).long()
-
-
-def _expm1(x: Tensor) -> Tensor:
-    """By an identity that, unlike exp(x) - 1, keeps the digits of a small x."""
-    return (x / 2).tanh() * (x.exp() + 1)
-
-
-def _log1p(x: Tensor) -> Tensor:
-    """The quotient undoes the rounding of 1 + x."""
-    rounded = 1 + x
-    corrected = torch.where(x.abs() < 1, rounded.log() * x / (rounded - 1), rounded.log())
-    return torch.where(rounded == 1, x, corrected)
-
-
-# The operations whose `meaning` an exporter lacks or gets wrong, or onnxruntime cannot run.
-_RESPELLED: dict[str, Callable[..., Tensor]] = {
-    "exp2": lambda x: torch.pow(_number(2.0, x.dtype, x.device), x),
-    "expm1": _expm1,
-    "log1p": _log1p,
-    "log2": lambda x: x.log() / _number(math.log(2), x.dtype, x.device),
-    "log10": lambda x: x.log() / _number(math.log(10), x.dtype, x.device),
-    "times": lambda a, b: torch.where((a == 0) | (b == 0), 0.0, a * b),
-    "floor_divide": _floor_divide,
-    "integer_power": _integer_power,
-    "shift_left": _shift_left,
-    "shift_right": _shift_right,
-    "not": lambda x: -x - 1,
-}
-_ON_BOOLS: dict[str, Callable[..., Tensor]] = {
-    "and": torch.logical_and,
-    "or": torch.logical_or,
-    "xor": torch.logical_xor,
-    "not": torch.logical_not,
-    "where": lambda condition, a, b: (condition & a) | (~condition & b),
-}
+    def operation(self, node: Node) -> Callable[..., Tensor]:
+        return meaning(node.op, node.kind)

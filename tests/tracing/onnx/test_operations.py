@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import flash_attn_func as fa
 from flash_attn_func._mods.program import OPERATIONS
 from flash_attn_func._mods.program.graph import result_kind
-from flash_attn_func._tracing.onnx.program import meaning
+from flash_attn_func._tracing.onnx.spellings import meaning
 
 from .exporting import EXPORTERS, exported
 
