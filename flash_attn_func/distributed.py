@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._api.merge import merge_attention
-from ._api.overloads import SequenceParallelAttnFunc, typed_as
+from ._api.overloads import typed_by_flags
 from ._distributed.all_to_all import gather, reshard
 from ._distributed.detection import is_dtensor
 from ._distributed.head_split import repeat_heads, repeats_for_cuts, shard_seeds
@@ -33,7 +33,7 @@ __all__ = ["merge_attention", "sequence_parallel_attn_func"]
 _SEQUENCE, _HEADS = 1, 2
 
 
-@typed_as(SequenceParallelAttnFunc)
+@typed_by_flags
 @never_compiled  # Dynamo drops a Function's jvp rule, and the ranks' check reads tensor values
 def sequence_parallel_attn_func(
     q: Tensor,

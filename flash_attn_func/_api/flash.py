@@ -10,12 +10,11 @@ from .._interface.arguments import DENSE_AXES, PACKED_AXES, dense_request, packe
 from .._interface.attend import attend
 from .._interface.tensors import unpack
 from .._mods.callables import MaskMod, ScoreMod
-from . import overloads
 from .leaf import leaf
-from .overloads import typed_as
+from .overloads import typed_by_flags
 
 
-@typed_as(overloads.FlashAttnFunc)
+@typed_by_flags
 @leaf
 def flash_attn_func(
     q: Tensor,
@@ -123,7 +122,7 @@ def flash_attn_func(
     return attend(request)
 
 
-@typed_as(overloads.FlashAttnKvpackedFunc)
+@typed_by_flags
 @leaf
 def flash_attn_kvpacked_func(
     q: Tensor,
@@ -164,7 +163,7 @@ def flash_attn_kvpacked_func(
     return attend(request.with_result_layout("kv"))
 
 
-@typed_as(overloads.FlashAttnQkvpackedFunc)
+@typed_by_flags
 @leaf
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
@@ -203,7 +202,7 @@ def flash_attn_qkvpacked_func(
     return attend(request.with_result_layout("qkv"))
 
 
-@typed_as(overloads.FlashAttnVarlenFunc)
+@typed_by_flags
 @leaf
 def flash_attn_varlen_func(
     q: Tensor,
@@ -272,7 +271,7 @@ def flash_attn_varlen_func(
     return attend(request)
 
 
-@typed_as(overloads.FlashAttnVarlenKvpackedFunc)
+@typed_by_flags
 @leaf
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
@@ -314,7 +313,7 @@ def flash_attn_varlen_kvpacked_func(
     return attend(request.with_result_layout("kv"))
 
 
-@typed_as(overloads.FlashAttnVarlenQkvpackedFunc)
+@typed_by_flags
 @leaf
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,

@@ -1,6 +1,8 @@
 """User code for mypy to check. A `type: ignore` marks a call that it must refuse."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,14 +22,18 @@ def dense(x: Tensor, flag: bool) -> None:
     assert_type(attend(q=x, k=x, v=x, causal=flag, return_lse=False), Tensor)
     assert_type(attend(x, x, x, 0.1, return_lse=True), Pair)
     assert_type(attend(x, x, x, return_attn_probs=True, sinks=x), Triple)
-    assert_type(attend(x, x, x, 0.0, None, True, (-1, -1), 0.0, None, True, False), Tensor)
-    assert_type(attend(x, x, x, 0.0, None, True, (-1, -1), 0.0, None, False, True), Triple)
+    assert_type(attend(x, x, x, 0.0, None, True), Tensor)
+    assert_type(attend(x, x, x, 0.0, None, True, (8, 0), return_lse=True), Pair)
+    assert_type(attend(x, x, x, 0.0, None, True, (-1, -1), 0.0, None, True, False), Tensor | Any)
+    assert_type(attend(x, x, x, 0.0, None, True, (-1, -1), 0.0, None, False, True), Tensor | Any)
     assert_type(attend(x, x, x, return_lse=flag), Tensor | Pair)
     assert_type(attend(x, x, x, return_attn_probs=flag), Tensor | Triple)
     assert_type(attend(x, x, x, return_attn_probs=flag, return_lse=flag), Tensor | Pair | Triple)
-    attend(x, x, x, casual=True)  # type: ignore[call-overload]
-    attend(x, x, return_lse=True)  # type: ignore[call-overload]
-    attend(x, x, x, dropout_p="0.1")  # type: ignore[call-overload]
+    attend(x, x, x, casual=True)  # type: ignore[call-arg]
+    attend(x, x, return_lse=True)  # type: ignore[call-arg]
+    attend(x, x, x, dropout_p="0.1")  # type: ignore[arg-type]
+    attend(x, x, x, return_softmax_lse=True)  # type: ignore[call-arg]
+    attend(x, x, x, "0.1", return_lse=True)  # type: ignore[arg-type]
 
 
 def the_others(x: Tensor, flag: bool) -> None:
@@ -51,3 +57,5 @@ def as_values(x: Tensor) -> None:
     assert_type(fa.flash_attn_func.__name__, str)
     partial(fa.flash_attn_func, causal=True)(x, x, x)
     torch.compile(fa.flash_attn_func)(x, x, x)
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor] = fa.flash_attn_func
+    attend(x, x, x)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._api.overloads import FlashAttnWithKvcache, typed_as
+from ...._api.overloads import typed_by_flags
 from ...._interface.scalars import as_bool, as_int
 from ...._torch_internals.tracers import is_tracing
 from . import kernel
@@ -17,7 +17,7 @@ from .arguments import Step, checked_step
 from .probe import is_proved
 
 
-@typed_as(FlashAttnWithKvcache)
+@typed_by_flags
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
