@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._problem import Outputs, Problem, Results, Saved, present, round_up
+from .._torch_internals import has_values
 
 
 def conformed_head_dim(problem: Problem, multiple: int) -> int:
@@ -46,6 +47,14 @@ def needed_gradients(problem: Problem, dq_dk_dv: Sequence[Tensor]) -> Results:
     """A stock kernel's three gradients by name, less those that nobody asked for."""
     pairs = zip(("q", "k", "v"), dq_dk_dv, strict=True)
     return {name: gradient for name, gradient in pairs if name in problem.needs}
+
+
+def shares_offsets(problem: Problem) -> bool:
+    """True only if each sequence is sure to have as many keys as queries."""
+    cu_q, cu_k = present(problem.layout.cu_seqlens_q), present(problem.layout.cu_seqlens_k)
+    return cu_q is cu_k or (
+        has_values(cu_q) and cu_q.data_ptr() == cu_k.data_ptr() and cu_q.stride() == cu_k.stride()
+    )
 
 
 def _lse_columns(problem: Problem) -> int:

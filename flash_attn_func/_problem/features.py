@@ -7,15 +7,15 @@ declines until it lists it.
 
 from __future__ import annotations
 
-from itertools import compress, repeat
-from operator import is_not
-
 from .operands import Inputs, Layout, Options, captured_position, named
 from .problem import Problem
 
 # Every back end takes these. kernel_dropout is settled by `selection`.
 _BASIC = frozenset({"q", "k", "v", "scale", "backend", "kernel_dropout", "captured"})
-_OPERANDS, _DEFAULTS = Inputs._fields + Layout._fields, Options()
+_FIELDS = Inputs._fields + Layout._fields + Options._fields
+_DEFAULTS = (*Inputs(), *Layout(), *Options())
+# Each field that is a feature: its place among all fields, its name and its default.
+_OPTIONAL = [(n, name, _DEFAULTS[n]) for n, name in enumerate(_FIELDS) if name not in _BASIC]
 
 WINDOWS = frozenset({"window_left", "window_right", "q_offset"})
 PACKING = frozenset({"cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"})
@@ -51,31 +51,29 @@ def derivative_in(name: str) -> str:
 
 
 def used_by(problem: Problem) -> set[str]:
-    """Without MAPPED_AXES, which no back end has to decline."""
-    x, layout = problem.inputs[0], problem.layout
-    used = set(compress(_OPERANDS, map(is_not, x + layout, repeat(None))))
+    """Without MAPPED_AXES, which no back end has to decline. A symbolic option counts as used,
+    since comparing it would add a guard."""
+    x, moving = problem.inputs[0], problem.needs
+    values = x + problem.layout + problem.options
+    used = {
+        name
+        for place, name, default in _OPTIONAL
+        if (value := values[place]) is not default
+        and (type(value) not in (int, float) or value != default)
+    }
     if x.captured is not None:
         used.update(map(_input_feature, x.captured))
-    moving = problem.needs.union(*map(named, problem.inputs[1:]))
+    for tangents in problem.inputs[1:]:
+        moving = moving.union(named(tangents))
     if not moving <= _BASIC:
         used.update(derivative_in(_input_feature(name)) for name in moving - _BASIC)
     if problem.return_dmask:
         used.add("return_dmask")
-    return used.union(_changed_options(problem.options)) - _BASIC
+    return used
 
 
 def _input_feature(name: str) -> str:
     return name if captured_position(name) is None else _CAPTURED
-
-
-def _changed_options(options: Options) -> list[str]:
-    """A symbolic value counts as changed, since comparing it would add a guard."""
-    fields = zip(Options._fields, options, _DEFAULTS, strict=True)
-    return [
-        name
-        for name, value, default in compress(fields, map(is_not, options, _DEFAULTS))
-        if type(value) not in (int, float) or value != default
-    ]
 
 
 def describe(feature: str) -> str:

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from flash_attn_func._backends import probe, selection
+from flash_attn_func._backends import selection
 from flash_attn_func._backends.probe import verdicts
 
 from .tools import qkv
@@ -20,8 +20,7 @@ def probing():
     with (
         mock.patch.dict(os.environ, {verdicts.VARIABLE: "1"}),
         mock.patch.multiple(verdicts, DEVICES={"cpu", "cuda"}, outcomes={}, failures={}),
-        mock.patch.object(verdicts, "warned", set()),
-        mock.patch.object(probe, "_recent", {}),
+        mock.patch.multiple(verdicts, proved_families=set(), warned=set()),
         mock.patch.multiple(selection, WARN_WHEN_TILED={"cpu", "cuda"}, _warned=set()),
         warnings.catch_warnings(record=True) as caught,
     ):

@@ -5,26 +5,20 @@ docs/checking.md describes the probe. Back ends need not know of it: `selection`
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from contextlib import suppress
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from ..._problem import Problem, device_type, features
 from ..._torch_internals import has_values
 from . import verdicts
-from .recipe import recipes, shares_offsets
+from .recipe import family_of, recipes
 from .trial import Contestants, run_trial
 from .verdicts import Subject, applies_to
 
 __all__ = ["Contestants", "has_warned", "why_failed", "why_unproved"]
 
 _REFERENCE = "tiled"
-_MOST_RECENT = 4096
-# The outcomes for whole calls, sizes and all. A look-up costs far less than working out a recipe.
-_recent: dict[Hashable, str | None] = {}
 
 
 def why_failed(name: str, problem: Problem) -> str | None:
@@ -40,18 +34,17 @@ def why_unproved(name: str, problem: Problem, contestants: Contestants) -> str |
     """Runs the probe if it is due. The back end must accept the problem otherwise."""
     if not _is_probed(name, problem):
         return None
+    q, family = problem.q, None
     # A vendor's dropout is chosen while tracing too, when sizes may be symbols.
-    has_sizes = not problem.options.kernel_dropout or has_values(problem.q)
-    signature = _signature(name, problem) if has_sizes else None
-    with suppress(KeyError):
-        return _recent[signature]
-    subject, small = _subject(name, problem), recipes(problem)
+    if not problem.options.kernel_dropout or has_values(q):
+        family = name, q.device, verdicts.switches(q.dtype), family_of(problem)
+        if family in verdicts.proved_families:
+            return None
+    small = recipes(problem)
     trial = partial(run_trial, name, small, problem, contestants)
-    reason = verdicts.why_unproved(subject, small, trial)
-    if has_sizes and verdicts.key_of(subject, small) in verdicts.outcomes:
-        if len(_recent) >= _MOST_RECENT:
-            _recent.clear()
-        _recent[signature] = reason
+    reason = verdicts.why_unproved(_subject(name, problem), small, trial)
+    if reason is None and family is not None:
+        verdicts.proved_families.add(family)
     return reason
 
 
@@ -64,27 +57,6 @@ def _is_probed(name: str, problem: Problem) -> bool:
     if name == _REFERENCE or not applies_to(device_type(problem.q)):
         return False
     return not (problem.options.kernel_dropout and problem.cotangents)
-
-
-def _signature(name: str, problem: Problem) -> Hashable:
-    q, groups = problem.q, (*problem.inputs, *problem.cotangents, problem.layout, problem.saved)
-    return (
-        name,
-        q.device,
-        verdicts.switches(q.dtype),
-        problem.options,
-        problem.needs,
-        problem.return_dmask,
-        problem.result_layout,
-        problem.packed and shares_offsets(problem),
-        *[None if field is None else _form(field) for group in groups for field in group],
-    )
-
-
-def _form(field: Tensor | Mapping[str, Tensor]) -> Hashable:
-    if isinstance(field, Tensor):
-        return field.shape, field.stride(), field.dtype
-    return tuple([(name, _form(tensor)) for name, tensor in field.items()])
 
 
 def _subject(name: str, problem: Problem) -> Subject:

@@ -11,12 +11,15 @@ out of a kv head's query heads.
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Mapping
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._problem import ROLES, UNBOUNDED, Options, Problem, ResultLayout, Slot, flatten, present
+from ..._problem import ROLES, UNBOUNDED, Options, Problem, ResultLayout, Slot, flatten
+from ..conform import shares_offsets
 
 _SHORT, _LONG = 139, 203  # each spans several tiles, and ends inside one
 _LEFT, _RIGHT, _FAR = 37, 11, 4096  # window sides; the last hides nothing
@@ -24,6 +27,11 @@ _OFFSET_STEP = 23
 _TRAILING = 3  # packed tokens that belong to no sequence
 _PAGE = 256  # kernels that read pages ask whether this divides their size
 _DROPOUT, _SOFTCAP = 0.25, 2.0
+_REPLACED_OPTIONS = {
+    *("max_seqlen_q", "max_seqlen_k", "q_offset", "window_left", "window_right"),
+    *("scale", "softcap", "dropout_p", "backend", "program_floats", "program_integers"),
+}
+_kept = attrgetter(*[name for name in Options._fields if name not in _REPLACED_OPTIONS])
 
 
 class Lengths(NamedTuple):
@@ -78,11 +86,6 @@ class Recipe(NamedTuple):
     lengths: Lengths
 
 
-def shares_offsets(problem: Problem) -> bool:
-    layout = problem.layout
-    return present(layout.cu_seqlens_q).data_ptr() == present(layout.cu_seqlens_k).data_ptr()
-
-
 def recipes(problem: Problem) -> tuple[Recipe, ...]:
     """The one most like the call, then some for a back end that would decline it.
 
@@ -92,13 +95,55 @@ def recipes(problem: Problem) -> tuple[Recipe, ...]:
     if problem.options.kernel_dropout:
         unseeded = problem.layout._replace(seeds=None)
         problem = problem._replace(layout=unseeded, result_layout="contiguous")
+    return tuple([_recipe(problem, lengths) for lengths in dict.fromkeys(_choices(problem))])
+
+
+def family_of(problem: Problem) -> Hashable:
+    """Calls of one family have the same recipes. It is quick to find, and holds no length."""
+    options, q, k, v = problem.options, problem.q, problem.k, problem.v
+    fields = sum(problem.inputs + problem.cotangents, problem.layout + problem.saved)
+    (heads, dim), window = q.shape[-2:], _window(problem)
+    return (
+        _choices(problem),
+        (heads == k.shape[-2], dim, v.shape[-1], _page_size(problem)),
+        # These lengths have two diagonals, which tell every kind of offset apart.
+        (window, _offset(problem, _FEWER_QUERIES, *window)),
+        (_sign(options.scale), not options.softcap, not options.dropout_p, _kept(options)),
+        (problem.needs, problem.return_dmask, problem.result_layout, len(problem.inputs)),
+        *[None if field is None else _form(field) for field in fields],
+    )
+
+
+def _form(field: Tensor | Mapping[str, Tensor]) -> Hashable:
+    """All that `_operand` reads of a tensor."""
+    if not isinstance(field, Tensor):
+        return tuple([(name, tensor.dtype) for name, tensor in field.items()])
+    shape, strides = field.shape, field.stride()
+    return (
+        field.dtype,
+        tuple([size == 1 for size in shape]) if 1 in shape else len(shape),
+        0 in strides and tuple(map(bool, strides)),
+        len(strides) > 2 and strides[-2] > strides[-3],
+    )
+
+
+def _choices(problem: Problem) -> tuple[Lengths, ...]:
+    if problem.options.kernel_dropout:
         dense, packed = (_FEWER_QUERIES, _MORE_QUERIES, _EQUAL), (_PACKED_UNEVEN, _PACKED_EQUAL)
         choices: tuple[Lengths, ...] = packed if problem.packed else dense
     elif problem.packed:
         choices = _like_packed(problem), _PACKED_EQUAL, _PACKED_FEW_QUERIES, _WHOLE_TILES
     else:
         choices = _like_dense(problem), _EQUAL, _WHOLE_TILES
-    return tuple([_recipe(problem, lengths) for lengths in dict.fromkeys(choices)])
+    table = problem.layout.block_table
+    if table is not None and table.shape[-1] > 1:  # so that a sequence crosses a page's end
+        page = _page_size(problem)
+        choices = tuple(
+            [Lengths(queries, (keys[0] + page, *keys[1:])) for queries, keys in choices]
+        )
+    if problem.options.program is not None or problem.inputs[0].captured:
+        return tuple([_within_the_call(problem, lengths) for lengths in choices])
+    return choices
 
 
 def _like_dense(problem: Problem) -> Lengths:
@@ -116,13 +161,7 @@ def _like_packed(problem: Problem) -> Lengths:
 
 def _recipe(problem: Problem, lengths: Lengths) -> Recipe:
     header, tensors = flatten(problem)
-    page, table = _page_size(problem), problem.layout.block_table
-    if table is not None and table.shape[-1] > 1:  # so that a sequence crosses a page's end
-        lengths = lengths._replace(keys=(lengths.keys[0] + page, *lengths.keys[1:]))
-    has_unknown = any(ROLES.get(slot.name, slot.name) not in _AXES for slot in header.slots)
-    if has_unknown or problem.options.program is not None:
-        lengths = _within_the_call(problem, lengths)
-    sizes = _sizes(problem, lengths, page)
+    sizes = _sizes(problem, lengths, _page_size(problem))
     pairs = zip(header.slots, tensors, strict=True)
     operands = tuple([_operand(problem, slot, tensor, sizes) for slot, tensor in pairs])
     options = _options(problem, lengths)
@@ -131,16 +170,17 @@ def _recipe(problem: Problem, lengths: Lengths) -> Recipe:
 
 def _page_size(problem: Problem) -> int:
     """A table with one page for each sequence keeps that form. 0 without a table."""
-    table, size = problem.layout.block_table, problem.k.shape[-3]
+    table = problem.layout.block_table
     if table is None:
         return 0
+    size = problem.k.shape[-3]
     if table.shape[-1] == 1:
         return _LONG if size % _PAGE else _PAGE
     return min(size, _PAGE + size % _PAGE)
 
 
 def _within_the_call(problem: Problem, lengths: Lengths) -> Lengths:
-    """A program, or an operand of unknown meaning, may hold only at the call's own positions."""
+    """A program, or a captured tensor, may hold only at the call's own positions."""
     sequences, queries, keys = 1, problem.q.shape[-3], problem.k.shape[-3]
     if problem.layout.cu_seqlens_q is not None:
         sequences = problem.layout.cu_seqlens_q.shape[-1] - 1
@@ -197,10 +237,8 @@ def _operand(problem: Problem, slot: Slot, tensor: Tensor, sizes: dict[str, int]
 
 
 def _options(problem: Problem, lengths: Lengths) -> Options:
-    options, scale = problem.options, problem.options.scale
-    if scale is not None:
-        sign = 1.0 if scale > 0 else -1.0 if scale < 0 else 0.0
-        scale = sign * 0.9 * int(problem.q.shape[-1]) ** -0.5
+    options, sign = problem.options, _sign(problem.options.scale)
+    scale = None if sign is None else sign * 0.9 * int(problem.q.shape[-1]) ** -0.5
     left, right = _window(problem)
     return options._replace(
         max_seqlen_q=max(lengths.queries) * problem.packed,
@@ -217,6 +255,10 @@ def _options(problem: Problem, lengths: Lengths) -> Options:
     )
 
 
+def _sign(scale: float | None) -> float | None:
+    return None if scale is None else 1.0 if scale > 0 else -1.0 if scale < 0 else 0.0
+
+
 def _has_one_known_diagonal(problem: Problem) -> bool:
     is_uniform = not problem.packed and problem.layout.q_offsets is None
     return is_uniform and not problem.options.kernel_dropout
@@ -225,6 +267,8 @@ def _has_one_known_diagonal(problem: Problem) -> bool:
 def _window(problem: Problem) -> tuple[int, int]:
     """A side that hides nothing stays so, since a back end may take the call only for that."""
     left, right = problem.options.window_left, problem.options.window_right
+    if left == UNBOUNDED and right <= 0:
+        return left, right
     left_is_idle = right_is_idle = False
     if _has_one_known_diagonal(problem):
         left_is_idle = problem.offset - left + problem.q.shape[-3] <= 1

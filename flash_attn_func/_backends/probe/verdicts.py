@@ -41,6 +41,7 @@ class Subject(NamedTuple):
 
 
 outcomes: dict[tuple[Subject, Hashable], str | None] = {}  # by recipe; None is a proof
+proved_families: set[Hashable] = set()  # which spares a call the working out of its recipes
 failures: dict[Subject, str] = {}
 warned: set[tuple[str, torch.device]] = set()
 _one_at_a_time = threading.Lock()
