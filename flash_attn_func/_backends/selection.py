@@ -16,6 +16,10 @@ from .protocol import Backend, Declined
 from .registry import MODULES, USE_OUR_DROPOUT, preferred
 
 WARN_WHEN_TILED = {"cuda"}
+# Estimates for an H100, from its bandwidth and the vendors' published rates.
+FEW_KEYS = 2048  # the copies that a mask needs then take half as long as the kernel, or more
+FEW_PRODUCTS = 2**31  # in q k'; a step then computes for less time than the host takes to launch it
+_TILE_OF_QUERIES = 64  # fewer take as long
 _warned: set[str] = set()
 
 
@@ -39,7 +43,27 @@ def candidates(problem: Problem) -> tuple[str, ...]:
     forced = problem.options.backend
     if forced is not None and (problem.options.kernel_dropout or load(forced).has_kernel(problem)):
         return (forced,)
-    return preferred(problem.q)
+    names = preferred(problem.q)
+    if "triton" in names and _suits_triton(problem):
+        return "triton", *[name for name in names if name != "triton"]
+    return names
+
+
+def _suits_triton(problem: Problem) -> bool:
+    """Whether the launches and copies around a vendor's kernel would cost more than it could gain.
+    Triton's kernels read masks and offsets as they are, and need no check after them."""
+    q, options, offsets = problem.q, problem.options, problem.layout.cu_seqlens_q
+    # Who draws a dropout mask must not depend on sizes.
+    if options.dropout_p or problem.layout.block_table is not None:
+        return False
+    queries, keys = q.shape[-3], problem.k.shape[-3]
+    if problem.mask is not None:
+        return keys <= FEW_KEYS or queries == 1
+    if offsets is not None:
+        queries, keys = min(queries, options.max_seqlen_q), min(keys, options.max_seqlen_k)
+    if q.dtype.itemsize != 2 or queries <= 1 or keys > FEW_KEYS:
+        return False
+    return q.numel() * keys * max(1, _TILE_OF_QUERIES // queries) <= FEW_PRODUCTS
 
 
 def why_not(name: str, problem: Problem) -> str | None:
@@ -103,7 +127,7 @@ def reads_pages_in_place(name: str, problem: Problem) -> bool:
 def run_on_best(problem: Problem) -> Results:
     """Paged keys go to the first back end that reads them in place, or else are gathered."""
     reasons: dict[str, str] = {}
-    is_mapped, is_paged = len(problem.batch_shape) > 1, problem.layout.block_table is not None
+    is_mapped, is_paged = problem.q.dim() > 4, problem.layout.block_table is not None
     for name in candidates(problem):
         if is_mapped and features.MAPPED_AXES not in load(name).features:
             return (run_gathered if is_paged else run_folded)(problem, run_on_best)

@@ -24,14 +24,14 @@ def h100(monkeypatch):
             yield
 
 
-def _chosen(dtype, dim=64, **options):
-    passes = fa.explain(*qkv(dim=dim, dtype=dtype), **options).passes
+def _chosen(dtype, dim=64, length=6, **options):
+    passes = fa.explain(*qkv(length, dim=dim, dtype=dtype), **options).passes
     return [choice.backend for choice in passes.values()]
 
 
 @pytest.mark.usefixtures("h100")
 def test_vendor_kernels_come_first_then_triton_then_tiled():
-    assert _chosen(torch.bfloat16) == ["flash_attn_2"] * 2 + ["triton"] * 2
+    assert _chosen(torch.bfloat16, length=4096) == ["flash_attn_2"] * 2 + ["triton"] * 2
     assert _chosen(torch.float32) == ["aten_efficient"] * 2 + ["triton"] * 2
     assert _chosen(torch.float32, softcap=5.0) == ["triton"] * 4
     assert _chosen(torch.float32, 256, softcap=5.0) == ["triton"] * 3 + ["tiled"]
