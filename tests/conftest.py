@@ -22,8 +22,6 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 os.environ.setdefault("FLASH_ATTN_FUNC_CACHE_DIR", str(Path(__file__).parents[1] / "build/kernels"))
 # A test of a GPU kernel has to meet its faults, which the probe would hide behind a fallback.
 os.environ.setdefault("FLASH_ATTN_FUNC_PROBE", "0")
-# Inductor's loops around our operators build sooner without vectors, and it then probes for none.
-os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

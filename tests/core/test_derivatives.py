@@ -14,7 +14,6 @@ import flash_attn_func as fa
 
 from ..support.cases import cases, offsets_of
 from ..support.compare import assert_accurate, probes
-from ..support.overheads import quick_reference
 from ..support.tools import Calls, assert_like_reference, qkv, randn
 
 
@@ -73,8 +72,7 @@ def test_any_stack_of_transforms(case, stack):
         return function(*(t.contiguous() for t in finite(tensors)))
 
     dropout_mask = case.dropout_mask("tiled")
-    with quick_reference():
-        expected = derivative(fa.reference, dropout_mask=dropout_mask)
+    expected = derivative(fa.reference, dropout_mask=dropout_mask)
     for ours, exact in zip(derivative(fa), expected, strict=True):
         assert_accurate(ours, exact)
 

@@ -15,7 +15,6 @@ import flash_attn_func as fa
 
 from .cases import Case, among, between, cases
 from .compare import assert_accurate, check, outputs
-from .overheads import quick_reference
 
 SIMD_WIDTH = 16  # float32 lanes of AVX-512
 # A score or a sum with these terms is rounded, so huge magnitudes would leave no right answer.
@@ -182,8 +181,7 @@ def check_poisoned(poisoned, derivative, backend=None):
         rows.unflatten(-2, (case.kv_heads, -1))[..., kv_head, :, :] = torch.nan
 
     def of_reference(tensors, dtype=torch.float64):
-        with quick_reference():
-            return derivative(reference, tuple(t.to(dtype or t.dtype) for t in tensors))
+        return derivative(reference, tuple(t.to(dtype or t.dtype) for t in tensors))
 
     with fa.use_backend(backend):
         actual = derivative(function, tuple(dirty))

@@ -8,8 +8,6 @@ from torch import func
 
 import flash_attn_func as fa
 
-from .overheads import quick_reference
-
 
 def probes(tensors, seed):
     """Fixed random directions shaped like `tensors`, exactly representable in every dtype."""
@@ -60,18 +58,29 @@ def _error(actual, expected):
     return float((actual.double() - expected)[finite].abs().max()) if finite.any() else 0.0
 
 
+def _size(expected):
+    return max(1.0, float(expected.nan_to_num(0, 0, 0).abs().max())) if expected.numel() else 1.0
+
+
+def _one_rounding(expected, precision):
+    return _size(expected) * torch.finfo(precision).eps / 2
+
+
 def assert_accurate(actual, expected, plain=None, factor=3, precision=None):
     """`expected` is in float64. With `plain`, the same formula run in a half type, allow `factor`
     times its error, which is taken to be at least one rounding to that `precision`."""
     actual, expected, precision = actual.detach(), expected.detach(), precision or actual.dtype
-    size = max(1.0, float(expected.nan_to_num(0, 0, 0).abs().max())) if expected.numel() else 1.0
     if plain is None:
-        bound = size * (1e-10 if precision is torch.float64 else 3e-5)
+        bound = _size(expected) * (1e-10 if precision is torch.float64 else 3e-5)
     else:
-        rounding = size * torch.finfo(precision).eps / 2
-        bound = factor * max(_error(plain.detach(), expected), rounding)
+        bound = factor * max(_error(plain.detach(), expected), _one_rounding(expected, precision))
     error = _error(actual, expected)
     assert error <= bound, f"error {error:.3g} exceeds {bound:.3g}"
+
+
+# The dtypes of the reference's results in a half type, by the derivative, the dtypes of its inputs
+# and the number of its results.
+_RESULT_DTYPES = {}
 
 
 def check(case, derivative, backend=None, mask_backend="tiled"):
@@ -81,12 +90,18 @@ def check(case, derivative, backend=None, mask_backend="tiled"):
     with fa.use_backend(backend):
         actual = derivative(function, tensors)
     reference, _ = case.bind(fa.reference, dropout_mask=case.dropout_mask(mask_backend))
-    half = case.dtype.itemsize == 2
-    with quick_reference():
-        expected = derivative(reference, tuple(t.double() for t in tensors))
-        plain = derivative(reference, tensors) if half else [None] * len(expected)
+    expected = derivative(reference, tuple(t.double() for t in tensors))
+    factor, plain = 2 if derivative is outputs else 3, [None] * len(expected)
+    if case.dtype.itemsize == 2:
+        kind = derivative, tuple(t.dtype for t in tensors), len(expected)
+        # Plain torch is slow in half types, and its error could only widen this bound.
+        if _RESULT_DTYPES.get(kind) == [x.dtype for x in actual] and all(
+            _error(ours.detach(), exact) <= factor * _one_rounding(exact, case.dtype)
+            for ours, exact in zip(actual, map(torch.detach, expected), strict=True)
+        ):
+            return
+        plain = derivative(reference, tensors)
+        _RESULT_DTYPES[kind] = [x.dtype for x in plain]
+        assert [x.dtype for x in actual] == _RESULT_DTYPES[kind]
     for ours, exact, rounded in zip(actual, expected, plain, strict=True):
-        if half:
-            assert ours.dtype == rounded.dtype
-        factor = 2 if derivative is outputs else 3
         assert_accurate(ours, exact, rounded, factor, precision=case.dtype)

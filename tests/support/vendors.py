@@ -14,7 +14,6 @@ from flash_attn_func._backends.vendor import aten_flash, flash_attn_2, flash_att
 
 from ..simulators import cudnn_first, simulated_gpu
 from .compare import assert_accurate, gradients
-from .overheads import quick_reference
 
 FLASH = ("flash_attn_2", "aten_flash")  # FlashAttention-2's kernels
 ALL_FLASH = ("flash_attn_3", *FLASH)
@@ -128,8 +127,7 @@ def assert_matches_reference(call, tensors, derivative=with_gradients, clean=Non
     expected = derivative(lambda *xs: call(fa.reference, *xs), tuple(x.double() for x in clean))
     plain = [None] * len(expected)
     if tensors[0].dtype.itemsize == 2:
-        with quick_reference():
-            plain = derivative(lambda *xs: call(fa.reference, *xs), clean)
+        plain = derivative(lambda *xs: call(fa.reference, *xs), clean)
     for ours, exact, rounded in zip(actual, expected, plain, strict=True):
         assert_accurate(ours, exact, rounded, precision=tensors[0].dtype)
     return actual
