@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 import torch
 
+from ._backends.native_cpu.prebuilding import build_all
 from ._backends.registry import NAMES
-from ._diagnostics.build import build
 from ._diagnostics.check import check
 from ._diagnostics.info import devices, info
+from ._diagnostics.text import with_progress
 
 __all__: list[str] = []
 
@@ -41,7 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(info(devices()))
         return 0
     if options.command == "build":
-        return 0 if build() else 1
+        is_built, report = build_all(with_progress)
+        print(report, file=sys.stdout if is_built else sys.stderr)
+        return 0 if is_built else 1
     device = options.device or devices()[0]
     print(info([device]), end="\n\n", flush=True)
     return 0 if check(device, options.backend) else 1

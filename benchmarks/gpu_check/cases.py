@@ -3,8 +3,6 @@
 Triton compiles for each dtype, head dim and set of options, so calls share those where they can.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -16,29 +14,6 @@ EVEN, SHORT, LONG = 1152, 1100, 1333  # tokens; the last two end inside a tile
 PAGE = 256
 HALF_TILE = 1088  # keys that end in the middle of one of cuDNN's tiles
 SCALE = 0.11  # a power of two would hide the rounding of large scores
-
-
-@dataclass(frozen=True)
-class Case(Call):
-    allows_tf32: bool = False
-    # Turns the variables and options into the call's arguments, as by closing functions over them.
-    arguments: Callable = dict
-
-    def to(self, device):
-        moved = super().to(device)
-        return replace(self, variables=moved.variables, options=moved.options)
-
-    def as_call(self, values):
-        arguments = self.arguments(**dict(zip(self.variables, values, strict=True)), **self.options)
-        variables = {name: arguments.pop(name) for name in self.variables if name in arguments}
-        return Call(self.name, variables, arguments)
-
-    def function(self, module, **more):
-        def outputs(*values):
-            call = self.as_call(values)
-            return call.function(module, **more)(*call.variables.values())
-
-        return outputs
 
 
 def _with_functions(table, **others):
@@ -131,37 +106,37 @@ def calls():
     times = {"times": 1.7e9 + 5 * torch.arange(SHORT, dtype=torch.float64)}  # beyond float32
     sharpened = {"score_mod": lambda score, b, h, i, j: score / 0.2}
     listed = [
-        Case("causal, dim 64", qkv(EVEN, EVEN), causal),
-        Case("causal, dim 128, GQA", qkv(SHORT, SHORT, 128, kv_heads=2), causal),
-        Case("float32", single, scaled),
-        Case("TF32, scores of 30", _peaked(single, 30), scaled, allows_tf32=True),
-        Case("scores of 1e6", _one_hot(half, 1e6), huge),
-        Case("scores of -200", _shifted(qkv(SHORT, HALF_TILE), -200), scaled),
-        Case("hidden tiles", qkv(SHORT, LONG), {"attn_mask": _hiding_tiles()}),
-        Case("score and mask functions", relative, arguments=_with_functions),
-        Case("softcap 50", _peaked(half, 30), capped),
-        Case("full, dim 128, more keys", qkv(SHORT, LONG, 128)),
-        Case("TF32, scores of 100", _peaked(single, 100), scaled, allows_tf32=True),
-        Case("float32, scores of 1e5", _one_hot(single, 1e5), huge),
-        Case("float32, scores of 1e9", _one_hot(single, 1e9), huge),
-        Case("float32, scores of -1e4", _shifted(single, -1e4), scaled),
-        Case("scores of 1e9", _one_hot(half, 1e9), huge),
-        Case("full, heads first", heads_first),
-        Case("causal, more queries, MQA", qkv(LONG, SHORT, kv_heads=1), causal),
-        Case("causal window, more keys", qkv(SHORT, LONG), {"window_size": (left, 0)}),
-        Case("left window", qkv(SHORT, SHORT), {"window_size": (left, -1)}),
-        Case("packed, causal", packed, uneven | causal),
-        Case("packed, full", packed, uneven),
-        Case("padded batch", qkv(SHORT, SHORT), {"attn_mask": padding} | causal),
-        Case("dropout", qkv(SHORT, SHORT), {"dropout_p": 0.25} | causal),
-        Case("lse", qkv(SHORT, SHORT), {"return_lse": True} | causal),
-        Case("softcap, ALiBi", qkv(SHORT, LONG), {"softcap": 2.0, "alibi_slopes": slopes}),
-        Case("mask, segments, offsets", qkv(SHORT, LONG), hiding | causal),
-        Case("learned bias", learned),
-        Case("paged", pools, uneven | causal | {"block_table": table}),
-        Case("paged, full", pools, uneven | {"block_table": table}),
-        Case("mask on float64 times", half, times, arguments=_by_time),
-        Case("float32, softcap 50", single, capped),
-        Case("TF32, score function", single, sharpened, allows_tf32=True),
+        Call("causal, dim 64", qkv(EVEN, EVEN), causal),
+        Call("causal, dim 128, GQA", qkv(SHORT, SHORT, 128, kv_heads=2), causal),
+        Call("float32", single, scaled),
+        Call("TF32, scores of 30", _peaked(single, 30), scaled, allows_tf32=True),
+        Call("scores of 1e6", _one_hot(half, 1e6), huge),
+        Call("scores of -200", _shifted(qkv(SHORT, HALF_TILE), -200), scaled),
+        Call("hidden tiles", qkv(SHORT, LONG), {"attn_mask": _hiding_tiles()}),
+        Call("score and mask functions", relative, arguments=_with_functions),
+        Call("softcap 50", _peaked(half, 30), capped),
+        Call("full, dim 128, more keys", qkv(SHORT, LONG, 128)),
+        Call("TF32, scores of 100", _peaked(single, 100), scaled, allows_tf32=True),
+        Call("float32, scores of 1e5", _one_hot(single, 1e5), huge),
+        Call("float32, scores of 1e9", _one_hot(single, 1e9), huge),
+        Call("float32, scores of -1e4", _shifted(single, -1e4), scaled),
+        Call("scores of 1e9", _one_hot(half, 1e9), huge),
+        Call("full, heads first", heads_first),
+        Call("causal, more queries, MQA", qkv(LONG, SHORT, kv_heads=1), causal),
+        Call("causal window, more keys", qkv(SHORT, LONG), {"window_size": (left, 0)}),
+        Call("left window", qkv(SHORT, SHORT), {"window_size": (left, -1)}),
+        Call("packed, causal", packed, uneven | causal),
+        Call("packed, full", packed, uneven),
+        Call("padded batch", qkv(SHORT, SHORT), {"attn_mask": padding} | causal),
+        Call("dropout", qkv(SHORT, SHORT), {"dropout_p": 0.25} | causal),
+        Call("lse", qkv(SHORT, SHORT), {"return_lse": True} | causal),
+        Call("softcap, ALiBi", qkv(SHORT, LONG), {"softcap": 2.0, "alibi_slopes": slopes}),
+        Call("mask, segments, offsets", qkv(SHORT, LONG), hiding | causal),
+        Call("learned bias", learned),
+        Call("paged", pools, uneven | causal | {"block_table": table}),
+        Call("paged, full", pools, uneven | {"block_table": table}),
+        Call("mask on float64 times", half, times, arguments=_by_time),
+        Call("float32, softcap 50", single, capped),
+        Call("TF32, score function", single, sharpened, allows_tf32=True),
     ]
     return {call.name: call for call in listed}

@@ -4,11 +4,11 @@ import importlib.util
 import os
 import time
 import warnings
+from contextlib import contextmanager
 
 import torch
 
 import flash_attn_func as fa
-from flash_attn_func._backends import selection
 from flash_attn_func._backends.probe import verdicts
 from flash_attn_func._diagnostics import measure
 from flash_attn_func._diagnostics.info import info
@@ -17,7 +17,6 @@ from .. import timing
 from . import timed
 from .cases import calls
 from .programs import MODELS, PROGRAMS
-from .yardstick import Yardstick, matmul_precision
 
 AUTOMATIC = "automatic"
 ROUNDS = 9
@@ -25,6 +24,15 @@ ROUNDS = 9
 
 def _set_probe(is_on):
     os.environ[verdicts.VARIABLE] = str(int(is_on))
+
+
+@contextmanager
+def _matmul_precision(allows_tf32):
+    torch.set_float32_matmul_precision("high" if allows_tf32 else "highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def use_device(device):
@@ -42,7 +50,7 @@ def compare(device, backend, case, kind):
     """One pass against the float64 reference. A forced back end is measured without the probe,
     which would hide its faults, and then the probe gives its own verdict."""
     call, forced = calls()[case].to(torch.device(device)), None if backend == AUTOMATIC else backend
-    with matmul_precision(call.allows_tf32):
+    with _matmul_precision(call.allows_tf32):
         return _compare(call, forced, kind, torch.device(device))
 
 
@@ -50,7 +58,7 @@ def compare_program(device, name, kind):
     if name in MODELS and importlib.util.find_spec("transformers") is None:
         return {"status": "declined", "warnings": ["No model ran, as transformers is missing."]}
     _set_probe(True)
-    with matmul_precision(allows_tf32=False):
+    with _matmul_precision(allows_tf32=False):
         return _judged(lambda: PROGRAMS[name](device, kind))
 
 
@@ -62,32 +70,19 @@ def _judged(error_ratio):
     return result | {"warnings": sorted({str(warning.message) for warning in caught})}
 
 
-def _explained(call, backend):
-    leaves = [x.detach().requires_grad_() for x in call.variables.values()]
-    return measure.explained(call.as_call(leaves), backend).passes
-
-
 def _compare(call, forced, kind, device):
     _set_probe(forced is None)
-    if forced is not None and (reason := _why_not_served(call, forced, kind)):
+    if forced is not None and (reason := measure.why_not_served(call, forced, kind)):
         return {"status": "declined", "detail": reason}
-    result = _judged(lambda: Yardstick(call, kind, device).error_ratio(forced))
+    result = _judged(lambda: measure.Yardstick(call, kind, device).error_ratio(forced))
     if forced is None:
-        explained = _explained(call, None)
+        explained = measure.explained(call, None).passes
         return result | ({"served_by": explained[kind].backend} if kind in explained else {})
     if forced == "tiled":
         return result
     result |= _probed(call, forced, kind)
     is_false_alarm = result["status"] == "ok" and "detail" in result
     return result | {"status": "PROBE FAILED"} if is_false_alarm else result
-
-
-def _why_not_served(call, backend, kind):
-    passes = _explained(call, backend)
-    if kind not in selection.load(backend).passes:
-        return f"it has no {kind} kernel"
-    choices = (passes[name] for name in ("forward", kind) if name in passes)
-    return next((c.declined[backend] for c in choices if c.backend != backend), None)
 
 
 def _probed(call, backend, kind):

@@ -7,10 +7,10 @@ from torch import func
 from torch._dynamo.utils import counters
 
 import flash_attn_func as fa
-from flash_attn_func._diagnostics.measure import PASSES
+from flash_attn_func._backends.tolerances import TOLERANCES
+from flash_attn_func._diagnostics.measure import PASSES, expected_of
 
 from . import cases
-from .yardstick import expected_of
 
 _GRAPH_CALLS = 4  # one warms up, one records, and the others replay
 
@@ -50,7 +50,8 @@ def _llama(device, attention):
 def _whole_model(dtype, device, kind):
     (ours, parameters), (plain, _) = (_llama(device, name) for name in ("func_attention", "eager"))
     values = tuple(x.detach().to(dtype) for x in parameters)
-    return expected_of(partial(PASSES[kind], plain), values).error_ratio(PASSES[kind](ours, values))
+    expected = expected_of(partial(PASSES[kind], plain), values, TOLERANCES[dtype])
+    return expected.error_ratio(PASSES[kind](ours, values))
 
 
 def _step(module, kind, wrap):
@@ -83,7 +84,7 @@ def _in_cuda_graphs(device, kind):
         values = tuple(x.to(device).roll(number, 1) for x in first)
         torch.compiler.cudagraph_mark_step_begin()
         results = [x.detach().clone() for x in ours(values)]
-        ratios.append(expected_of(plain, values).error_ratio(results))
+        ratios.append(expected_of(plain, values, TOLERANCES[values[0].dtype]).error_ratio(results))
     if counters["inductor"].pop("cudagraph_skips", 0) and values[0].is_cuda:
         raise RuntimeError(f"Inductor left a {kind} pass out of its CUDA graphs; errors: {ratios}")
     return max(ratios)

@@ -6,8 +6,8 @@ GPU. So calls share those where they can, and combine options.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +23,9 @@ class Call:
     name: str
     variables: dict[str, Tensor]  # what derivatives are taken in: q, k, v and maybe options
     options: dict[str, Any] = field(default_factory=dict)
+    allows_tf32: bool = False
+    # Turns the variables and options into the call's arguments, as by closing functions over them.
+    arguments: Callable[..., dict[str, Any]] = dict
 
     @property
     def dtype(self) -> torch.dtype:
@@ -37,7 +40,10 @@ class Call:
         def moved(values: dict[str, Any]) -> dict[str, Any]:
             return {n: x.to(device) if isinstance(x, Tensor) else x for n, x in values.items()}
 
-        return Call(self.name, moved(self.variables), moved(self.options))
+        return replace(self, variables=moved(self.variables), options=moved(self.options))
+
+    def arguments_at(self, values: Iterable[Tensor]) -> dict[str, Any]:
+        return self.arguments(**dict(zip(self.variables, values, strict=True)), **self.options)
 
     def function(self, module: ModuleType, **more: Any) -> Callable[..., tuple[Tensor, ...]]:
         """From the variables to a tuple of outputs, with the same dropout each time."""
@@ -46,9 +52,7 @@ class Call:
 
         def outputs(*values: Tensor) -> tuple[Tensor, ...]:
             torch.manual_seed(0)
-            result = attend(
-                **dict(zip(self.variables, values, strict=True)), **self.options, **more
-            )
+            result = attend(**self.arguments_at(values), **more)
             return result if isinstance(result, tuple) else (result,)
 
         return outputs

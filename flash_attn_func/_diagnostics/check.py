@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import torch
 
+from .._backends.probe.comparison import uses_tf32
 from .._backends.registry import NAMES
-from .._backends.triton import target
 from .calls import Call, calls
-from .info import supports
-from .measure import DERIVATIVES, Yardstick, explained
+from .info import reasons_by_dtype, supports
+from .measure import DERIVATIVES, Yardstick, why_not_served
 from .text import columns, dtype_name, with_progress
 
 
@@ -32,20 +34,21 @@ class _Comparison(NamedTuple):
 
 
 def _half_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16, unless a back end on this device lacks it."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        return torch.float16
-    interpreting = target.why_no_triton() is None and target.interpreting()
-    return torch.float16 if interpreting else torch.bfloat16
+    """bfloat16, unless a back end on this device has only the other half type."""
+    for name in NAMES:
+        reasons = reasons_by_dtype(name, device)
+        if reasons[torch.bfloat16] and not reasons[torch.float16]:
+            return torch.float16
+    return torch.bfloat16
 
 
 def _comparisons(device: torch.device, backends: Sequence[str | None]) -> Iterator[_Comparison]:
-    usable = [c.to(device) for c in calls(_half_dtype(device)) if supports(device, c.dtype)]
-    for call in usable:
-        passes = {backend: explained(call, backend).passes for backend in backends}
-        for kind in DERIVATIVES:
-            for backend, chosen in passes.items():
-                if backend is None or backend == chosen["forward"].backend == chosen[kind].backend:
+    for listed in calls(_half_dtype(device)):
+        if supports(device, listed.dtype):
+            allows_tf32 = device.type == "cuda" and uses_tf32(listed.dtype)
+            call = replace(listed.to(device), allows_tf32=allows_tf32)
+            for kind, backend in product(DERIVATIVES, backends):
+                if backend is None or why_not_served(call, backend, kind) is None:
                     yield _Comparison(call, backend, kind)
 
 

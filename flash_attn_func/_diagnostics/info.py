@@ -74,24 +74,25 @@ def _describe(device: torch.device) -> str:
     return "an accelerator"
 
 
+def reasons_by_dtype(name: str, device: torch.device) -> dict[torch.dtype, str | None]:
+    """Why the back end declines a plain call in each dtype, or None if it serves it."""
+    inputs = [_plain_input(dtype, device) for dtype in _DTYPES if supports(device, dtype)]
+    with use_backend(name):
+        return {x.dtype: explain(x, x, x).declined.get(name) for x in inputs}
+
+
 def _status(name: str, device: torch.device) -> list[str]:
-    """What the back end makes of a plain call in each dtype, and how its probe went."""
-    reasons = {}
-    for dtype in _DTYPES:
-        if supports(device, dtype):
-            x = _plain_input(dtype, device)
-            with use_backend(name):
-                reasons[dtype] = explain(x, x, x).declined.get(name)
+    """What the back end serves, and how its probe went."""
+    reasons = reasons_by_dtype(name, device)
     served = [dtype for dtype, reason in reasons.items() if reason is None]
     if not served:
         return [f"unusable: {reasons[torch.float16]}"]
-    forced = "" if name in registry.AUTOMATIC.get(device.type, ("tiled",)) else ", when forced"
+    x = _plain_input(torch.bfloat16 if torch.bfloat16 in served else served[0], device)
+    automatic = registry.preferred(x)
     passes, dtypes = ", ".join(selection.load(name).passes), ", ".join(map(dtype_name, served))
-    lines = [f"{passes} in {dtypes}{forced}"]
-    if name != "tiled" and verdicts.applies_to(device.type):
-        dtype = torch.bfloat16 if torch.bfloat16 in served else served[0]
-        lines.append(_probe_outcome(name, _plain_input(dtype, device)))
-    return lines
+    line = f"{passes} in {dtypes}{'' if name in automatic else ', when forced'}"
+    is_probed = verdicts.applies_to(device.type) and name != automatic[-1]  # the probe's reference
+    return [line, _probe_outcome(name, x)] if is_probed else [line]
 
 
 def _plain_input(dtype: torch.dtype, device: torch.device) -> Tensor:

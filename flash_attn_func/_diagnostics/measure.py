@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,15 +13,14 @@ from torch import Tensor, func
 import flash_attn_func as package
 
 from .._api.explain import Explanation, explain
-from .._backends.triton.target import fp32_precision
+from .._backends import registry, selection
+from .._backends.probe.dropout import read_dropout_mask
+from .._backends.tolerances import TOLERANCES, Tolerance, errors_of, size_of
 from .calls import Call
 
 Function = Callable[..., tuple[Tensor, ...]]
 Values = tuple[Tensor, ...]
 _CPU = torch.device("cpu")
-_HALF_ALLOWANCE = 3  # times the plain formula's error in the same dtype
-_RELATIVE_TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}
-_TF32_TOLERANCE = 1e-2
 
 
 def _directions(like: Sequence[Tensor], seed: int) -> Values:
@@ -68,26 +66,18 @@ PASSES = DERIVATIVES | {"higher": _higher}
 
 
 def explained(call: Call, backend: str | None) -> Explanation:
-    variables = {name: x.detach().requires_grad_() for name, x in call.variables.items()}
+    leaves = [x.detach().requires_grad_() for x in call.variables.values()]
     with package.use_backend(backend):
-        return explain(**variables, **call.options)
+        return explain(**call.arguments_at(leaves))
 
 
-def _kept_weights(call: Call, backend: str | None) -> Tensor:
-    """The dropout mask of a dense call, read from outputs for one-hot values."""
-    q, k, v = call.variables.values()
-    keys, dim = v.shape[1], v.shape[3]
-    one_hot = torch.eye(keys, math.ceil(keys / dim) * dim).to(v)
-    with package.use_backend(backend):
-        blocks = [
-            call.function(package)(q * 0, k, block[:, None].expand_as(v).contiguous())[0]
-            for block in one_hot.split(dim, 1)
-        ]
-    return torch.cat(blocks, 3).transpose(1, 2) != 0
-
-
-def _largest(tensor: Tensor) -> float:
-    return float(tensor.detach().abs().nan_to_num(math.inf, math.inf).max())
+def why_not_served(call: Call, backend: str, kind: str) -> str | None:
+    """Why this back end, if forced, would not run both the forward pass and this one."""
+    if kind not in selection.load(backend).passes:
+        return f"it has no {kind} kernel"
+    passes = explained(call, backend).passes
+    choices = (passes[name] for name in ("forward", kind) if name in passes)
+    return next((c.declined[backend] for c in choices if c.backend != backend), None)
 
 
 class Expected(NamedTuple):
@@ -97,9 +87,25 @@ class Expected(NamedTuple):
     def error_ratio(self, results: Sequence[Tensor]) -> float:
         """The worst error as a share of what is allowed: above 1 is a mismatch."""
         return max(
-            _largest(x.to(truth.device) - truth) / limit
+            float(errors_of(x, truth).max()) / limit
             for x, truth, limit in zip(results, self.exact, self.allowed, strict=True)
         )
+
+
+def expected_of(
+    plain: Callable[[Values], Values],
+    values: Values,
+    tolerance: Tolerance,
+    rounds_alike: bool = True,
+) -> Expected:
+    """`plain` is in plain torch. Its own error sets the bound, if it has the kernel's precision."""
+    exact = tuple(x.detach() for x in plain(tuple(x.double() for x in values)))
+    errors: Sequence[float | None] = [None] * len(exact)
+    if rounds_alike:
+        rounded = exact if values[0].dtype is torch.float64 else plain(values)
+        errors = [float(errors_of(*pair).max()) for pair in zip(rounded, exact, strict=True)]
+    sizes = [size_of(x, at_least=1.0) for x in exact]
+    return Expected(exact, list(map(tolerance.allowed, sizes, errors)))
 
 
 @dataclass(frozen=True)
@@ -112,37 +118,32 @@ class Yardstick:
     device: torch.device = _CPU
 
     def error_ratio(self, backend: str | None) -> float:
-        call, kind = self.call, self.kind
+        call = self.call
         with package.use_backend(backend):
-            results = PASSES[kind](call.function(package), tuple(call.variables.values()))
-        if "dropout_p" in call.options:  # forward mode always uses our own mask
-            kept = _kept_weights(call, backend if kind in ("forward", "backward") else "tiled")
-            return self.expected(kept.to(self.device)).error_ratio(results)
+            results = PASSES[self.kind](call.function(package), tuple(call.variables.values()))
+        if "dropout_p" in call.options:
+            return self._expected(self._dropout_mask(backend)).error_ratio(results)
         return self._without_dropout.error_ratio(results)
+
+    def _dropout_mask(self, backend: str | None) -> Tensor:
+        q, k, v = self.call.variables.values()
+        if self.kind not in ("forward", "backward"):  # forward mode always uses our own mask
+            backend = registry.preferred(q)[-1]  # which the last resort draws
+        attend = self.call.function(package)
+        with package.use_backend(backend):
+            return read_dropout_mask(v, lambda v: attend(q * 0, k, v)[0]).to(self.device)
 
     @cached_property
     def _without_dropout(self) -> Expected:
-        return self.expected(None)
+        return self._expected(None)
 
-    def expected(self, kept: Tensor | None) -> Expected:
-        """`kept` is the dropout mask."""
-        call, moved = self.call, self.call.to(self.device)
-        values = tuple(moved.variables.values())
-        plain = partial(PASSES[self.kind], moved.function(package.reference, dropout_mask=kept))
-        exact = plain(tuple(x.double() for x in values))
-        sizes = [max(1.0, _largest(x)) for x in exact]
-        if call.dtype.itemsize == 2:
-            rounding = torch.finfo(call.dtype).eps / 2
-            allowed = [
-                _HALF_ALLOWANCE * max(_largest(x - truth), rounding * size)
-                for x, truth, size in zip(plain(values), exact, sizes, strict=True)
-            ]
-        elif (
-            call.dtype is torch.float32
-            and call.variables["q"].is_cuda
-            and fp32_precision() == "tf32"
-        ):
-            allowed = [_TF32_TOLERANCE * size for size in sizes]
-        else:
-            allowed = [_RELATIVE_TOLERANCE[call.dtype] * size for size in sizes]
-        return Expected(exact, allowed)
+    def _expected(self, dropout_mask: Tensor | None) -> Expected:
+        call = self.call.to(self.device)
+        reference = call.function(package.reference, dropout_mask=dropout_mask)
+        is_elsewhere = call.variables["q"].device != self.call.variables["q"].device
+        return expected_of(
+            partial(PASSES[self.kind], reference),
+            tuple(call.variables.values()),
+            TOLERANCES["tf32" if call.allows_tf32 else call.dtype],
+            rounds_alike=not (call.allows_tf32 and is_elsewhere),  # a CPU has no TF32
+        )

@@ -17,14 +17,15 @@ from types import SimpleNamespace
 import torch
 
 from benchmarks import gpu_targets
-from benchmarks.gpu_check import cases, jobs, stages, workers, yardstick
+from benchmarks.gpu_check import cases, jobs, stages, workers
 from flash_attn_func._backends import registry, selection, tiled, triton
 from flash_attn_func._backends.probe import verdicts
 from flash_attn_func._backends.vendor import mending
+from flash_attn_func._diagnostics import measure
 
 from ..simulators import simulated_gpu
 from ..support.probing import trusting
-from .tf32 import run_with_tf32
+from .tf32 import with_tf32
 
 IS_QUICK = "QUICK_REHEARSAL" in os.environ
 # Those of a machine without flash-attn.
@@ -75,7 +76,7 @@ def _simulate(stack):
     selection.load("aten_flash").run = _with_faults(selection.load("aten_flash").run)
     verdicts.DEVICES.add("cpu")
     os.environ["FLASH_ATTN_FUNC_NATIVE_CPU"] = "0"
-    yardstick.run_plain = run_with_tf32
+    measure.expected_of = with_tf32(measure.expected_of)
     jobs.ROUNDS = 1
     gpu_targets.BATCH, gpu_targets.WIDTH = 1, 128
     gpu_targets.TOKENS = gpu_targets.CHECKED_TOKENS = 32

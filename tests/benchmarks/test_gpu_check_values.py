@@ -6,12 +6,13 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.gpu_check import cases, jobs, yardstick
+from benchmarks.gpu_check import cases, jobs
 from flash_attn_func._backends import selection
 from flash_attn_func._backends.probe import verdicts
 from flash_attn_func._backends.tiled import kernels
+from flash_attn_func._diagnostics import measure
 
-from .tf32 import run_with_tf32, to_tf32
+from .tf32 import to_tf32, with_tf32
 
 pytestmark = pytest.mark.usefixtures("_short_cases", "without_native_cpu")
 
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("_short_cases", "without_native_cpu")
 def _short_cases(monkeypatch):
     for name, size in {"EVEN": 32, "SHORT": 90, "LONG": 97, "HALF_TILE": 64, "HEADS": 4}.items():
         monkeypatch.setattr(cases, name, size)
-    monkeypatch.setattr(yardstick, "run_plain", run_with_tf32)
+    monkeypatch.setattr(measure, "expected_of", with_tf32(measure.expected_of))
     monkeypatch.setenv(verdicts.VARIABLE, "0")  # which restores what a job sets
     cases.calls.cache_clear()
     yield

@@ -1,5 +1,7 @@
 """Plain torch as on a GPU, where float32 products round their operands if TF32 is allowed."""
 
+from contextlib import nullcontext
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -11,12 +13,18 @@ def to_tf32(x):
 class _RoundedProducts(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.bmm):
-            args = [x if x._is_zerotensor() else to_tf32(x) for x in args]
+            args = [x if _is_exact(x) else to_tf32(x) for x in args]
         return func(*args, **(kwargs or {}))
 
 
-def run_with_tf32(step, values):
-    if torch.get_float32_matmul_precision() == "highest":
-        return step(values)
-    with _RoundedProducts():
-        return step(values)
+def _is_exact(x):
+    return x.dtype is not torch.float32 or x._is_zerotensor()
+
+
+def with_tf32(function):
+    def run(*args, **kwargs):
+        is_allowed = torch.get_float32_matmul_precision() != "highest"
+        with _RoundedProducts() if is_allowed else nullcontext():
+            return function(*args, **kwargs)
+
+    return run

@@ -121,6 +121,16 @@ def test_it_finds_a_kernel_that_takes_minus_one_for_an_edge(monkeypatch, capsys)
     assert re.search(r"left window +20x27 +bfloat16 +MISMATCH", printed)
 
 
+@pytest.mark.usefixtures("one_call")
+def test_a_back_end_without_bfloat16_is_checked_in_float16(monkeypatch, capsys):
+    def declines(problem):
+        return "it has no bfloat16" if problem.q.dtype is torch.bfloat16 else None
+
+    monkeypatch.setattr(aten_cpu.BACKEND, "declines", declines)
+    assert main([*ON_CPU, "--backend=aten_cpu"]) == 0
+    assert re.search(r"aten_cpu +plain +20x27 +float16 +ok", capsys.readouterr().out)
+
+
 def test_asking_for_an_unusable_back_end_fails(capsys):
     assert main([*ON_CPU, "--backend", "aten_flash"]) == 1
     assert "aten_flash serves no call on cpu" in capsys.readouterr().out

@@ -14,10 +14,7 @@ import torch
 from torch import Tensor
 
 from ..protocol import Declined
-
-_TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 1e-2, torch.float32: 2e-4, torch.float64: 1e-9}
-_TF32_TOLERANCE = 1e-2
-_SMALLEST_SIZE = 0.25  # a result that is zero by cancellation still has rounding errors
+from ..tolerances import TOLERANCES, errors_of, size_of
 
 
 class Fault(Exception):
@@ -44,10 +41,6 @@ def uses_tf32(dtype: torch.dtype) -> bool:
     return fp32_precision() == "tf32"
 
 
-def size_of(expected: Tensor) -> float:
-    return max(_SMALLEST_SIZE, float(expected.nan_to_num(0.0, 0.0, 0.0).abs().max()))
-
-
 def require_close(
     name: str,
     actual: Tensor,
@@ -60,12 +53,11 @@ def require_close(
     largest expected value, and `slack` more is allowed."""
     if actual.shape != expected.shape:
         raise Fault(f"{name} has shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
-    tolerance = _TF32_TOLERANCE if uses_tf32(dtype) else _TOLERANCES[dtype]
-    limit = tolerance * (size_of(expected) if size is None else size) + slack
+    tolerance = TOLERANCES["tf32" if uses_tf32(dtype) else dtype]
+    limit = tolerance.allowed(size_of(expected) if size is None else size) + slack
     # A score_mod may give NaN, or scores so large that float32 cannot hold their lse any closer.
     agrees = torch.isclose(actual.double(), expected, rtol=1e-6, atol=0.0, equal_nan=True)
-    errors = (actual - expected).abs().masked_fill(agrees, 0.0)
-    errors = errors.nan_to_num(torch.inf, torch.inf)
+    errors = errors_of(actual, expected).masked_fill(agrees, 0.0)
     wrong = int((errors > limit).sum())
     if wrong:
         place = torch.unravel_index(errors.argmax(), errors.shape)

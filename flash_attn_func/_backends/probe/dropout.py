@@ -20,14 +20,15 @@ _LARGEST_BIAS = 0.1  # in the mean of r, whose deviation over a probe's rows is 
 
 
 def kept_weights(forward: Problem, run: Run) -> Tensor:
-    """(B, H, Sq, Sk), read from the outputs for one-hot values. `run` always draws one mask."""
-    v = forward.v
+    """`run` always draws one mask."""
+    return read_dropout_mask(forward.v, lambda v: run(forward.with_inputs(v=v))["out"])
+
+
+def read_dropout_mask(v: Tensor, out_for: Callable[[Tensor], Tensor]) -> Tensor:
+    """(B, H, Sq, Sk), true for a kept weight, from the outputs for one-hot values like `v`."""
     keys, dim = v.shape[1], v.shape[3]
-    one_hot = torch.eye(keys, keys + -keys % dim, dtype=v.dtype)
-    blocks = [
-        run(forward.with_inputs(v=block[:, None].expand_as(v).contiguous()))["out"]
-        for block in one_hot.split(dim, 1)
-    ]
+    one_hot = torch.eye(keys, keys + -keys % dim).to(v)
+    blocks = [out_for(block[:, None].expand_as(v).contiguous()) for block in one_hot.split(dim, 1)]
     return torch.cat(blocks, 3)[..., :keys].transpose(1, 2) != 0
 
 

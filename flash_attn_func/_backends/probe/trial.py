@@ -11,8 +11,9 @@ from torch import Tensor
 from ..._problem import AUXILIARY, ROLES, Outputs, Problem, Results, Saved, grouped, named
 from ..._torch_internals import plain_tensor_ops
 from ..protocol import Declined
+from ..tolerances import size_of
 from . import dropout
-from .comparison import Fault, errors_as_faults, require_close, size_of, uses_tf32
+from .comparison import Fault, errors_as_faults, require_close, uses_tf32
 from .isolation import borrowed_generator
 from .recipe import Recipe
 from .sample import converted, sample, with_a_common_score

@@ -1,0 +1,20 @@
+"""Compiles the kernels ahead of their first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from .cache import folder
+from .loading import Kernels
+from .toolchain import VARIANTS, Unavailable, Variant
+
+
+def build_all(with_progress: Callable[[Sequence[Variant]], Iterable[Variant]]) -> tuple[bool, str]:
+    """Whether every kernel is in the cache and loads, and a sentence that says where or why not."""
+    kernels = Kernels()
+    try:
+        for variant in with_progress(VARIANTS):
+            kernels.get(variant)
+    except Unavailable as error:
+        return False, f"Cannot build the back end 'native_cpu', as {error}"
+    return True, f"All {len(VARIANTS)} CPU kernels are in {folder()}."
