@@ -41,6 +41,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("torchscript") and not hasattr(getattr(torch, "jit", None), "trace"):
+        pytest.skip("needs TorchScript, which this torch has dropped")
 
 
 @pytest.hookimpl(tryfirst=True)

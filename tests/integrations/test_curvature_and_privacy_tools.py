@@ -73,10 +73,12 @@ def curvlinops_product(operator):
     return build(model, nn.CrossEntropyLoss(), list(model.parameters()), data) @ vectors
 
 
+@pytest.mark.torchscript
 def test_curvlinops_ggn():
     assert_same_through_our_operators(lambda: curvlinops_product("GGNLinearOperator"))
 
 
+@pytest.mark.torchscript
 def test_curvlinops_hessian():
     """It takes jvp(jacrev), which torch alone gets wrong in a LayerNorm's weight. Double backward
     is right there."""

@@ -202,6 +202,7 @@ def test_nested_tensors_go_to_torch():
 
 
 @pytest.mark.filterwarnings("ignore:replace_sdpa cannot reach")
+@pytest.mark.torchscript
 def test_scripting_still_works_in_the_block():
     module, x = nn.MultiheadAttention(8, 2).eval(), torch.randn(3, 1, 8)
     with replace_sdpa():

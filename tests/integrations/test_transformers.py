@@ -421,6 +421,7 @@ def test_an_image_encoder_ignores_the_offsets_of_the_text():
     assert_matches(ours(**inputs, **offsets).logits, eager(**inputs).logits)
 
 
+@pytest.mark.torchscript
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_window_survives_a_trace_of_a_text_shorter_than_it():
     def attend(x):

@@ -130,16 +130,27 @@ def test_whatever_could_observe_an_operator_keeps_the_dispatcher_in_use():
     for context in (FlopCounterMode(display=False), torch.device("cpu"), torch.profiler.profile()):
         with context:
             assert not internals.dispatch_is_idle([X])
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        pytest.param(
+            lambda f: torch.jit.trace(f, X, check_trace=False), marks=pytest.mark.torchscript
+        ),
+        lambda f: make_fx(f)(X),
+        lambda f: make_fx(f, pre_dispatch=True)(X),
+    ],
+)
+def test_a_tracer_keeps_the_dispatcher_in_use(trace):
     seen = []
 
     def probe(x):
         seen.append(internals.dispatch_is_idle([x]))
         return x + 1
 
-    torch.jit.trace(probe, X, check_trace=False)
-    make_fx(probe)(X)
-    make_fx(probe, pre_dispatch=True)(X)
-    assert seen == [False] * 3
+    trace(probe)
+    assert seen == [False]
 
 
 def test_guards():

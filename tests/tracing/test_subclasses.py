@@ -3,8 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from monai.data import MetaTensor, list_data_collate
-from monai.networks.blocks import SABlock
 from torch import Tensor, func, nn
 from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -49,6 +47,8 @@ class Traced(Tensor):
 
 def scans(x):
     """A batch as MONAI's loader makes it."""
+    from monai.data import MetaTensor, list_data_collate
+
     return list_data_collate([MetaTensor(row, meta={"patient": i}) for i, row in enumerate(x)])
 
 
@@ -58,6 +58,10 @@ CARRIERS = {
     "torch function": lambda x: x.as_subclass(Traced),
     "monai": scans,
 }
+CARRIER_NAMES = [  # MONAI scripts functions as it is imported
+    pytest.param(name, marks=[pytest.mark.torchscript] if name == "monai" else [])
+    for name in CARRIERS
+]
 
 
 def unfused(*args, **kwargs):
@@ -104,7 +108,7 @@ def derivatives(attention, x):
     return [plain(y) for y in (gradient, second, tangent, product, captured)]
 
 
-@pytest.mark.parametrize("carrier", CARRIERS)
+@pytest.mark.parametrize("carrier", CARRIER_NAMES)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_metadata_costs_no_derivative(name, carrier):
     ours, theirs = FUNCTIONS[name]
@@ -113,12 +117,12 @@ def test_metadata_costs_no_derivative(name, carrier):
 
 
 def metadata(x):
-    patients = str(x.meta["patient"]) if isinstance(x, MetaTensor) else None
+    patients = str(x.meta["patient"]) if hasattr(x, "meta") else None
     return type(x), getattr(x, "steps", None), getattr(x, "is_batch", None), patients
 
 
 @pytest.mark.parametrize("position", range(3))
-@pytest.mark.parametrize("carrier", CARRIERS)
+@pytest.mark.parametrize("carrier", CARRIER_NAMES)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_result_is_dressed_as_torchs(name, carrier, position):
     qkv = [randn(2, 3, 5, 4) for _ in range(3)]
@@ -201,8 +205,12 @@ def test_the_flash_functions_refuse_a_causal_bias():
         fa.flash_attn_func(x, x, x, attn_mask=causal_upper_left(3, 3))
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize("kind", ["monai", "torch"])
 def test_a_layer_on_scans(kind):
+    from monai.data import MetaTensor
+    from monai.networks.blocks import SABlock
+
     if kind == "monai":
         run = SABlock(8, 2, use_flash_attention=True).double()
     else:

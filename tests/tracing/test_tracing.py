@@ -26,6 +26,9 @@ def jit_trace(function, example):
     return torch.jit.trace(function, example, check_trace=False)
 
 
+JIT_TRACE = pytest.param(jit_trace, marks=pytest.mark.torchscript)
+
+
 def fx_trace(function, example):
     return make_fx(function)(*example)
 
@@ -96,13 +99,14 @@ OTHER_VALUES = {
 }
 
 
-@pytest.mark.parametrize("tracer", [jit_trace, fx_trace, export])
+@pytest.mark.parametrize("tracer", [JIT_TRACE, fx_trace, export])
 @pytest.mark.parametrize("function", OTHER_VALUES)
 def test_other_values(function, tracer):
     inputs = OTHER_VALUES[function]
     assert_trace_holds(tracer, function, inputs(1), inputs(4))
 
 
+@pytest.mark.torchscript
 def test_a_trace_with_an_expanded_mask_reads_all_of_another():
     x, mask = randn(2, 3, 2, 5, 4), randn(2, 3, 2, 5, 5)
     assert_trace_holds(jit_trace, masked, (x, mask[:1, :1].expand_as(mask)), (x, mask))
@@ -198,12 +202,14 @@ OTHER_SIZES = {
 
 
 @pytest.mark.parametrize("function", OTHER_SIZES)
+@pytest.mark.torchscript
 def test_other_sizes_under_jit_trace(function):
     inputs = OTHER_SIZES[function]
     assert_trace_holds(jit_trace, function, inputs(1), inputs(4))
 
 
 @pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.torchscript
 def test_any_leading_axis_may_broadcast_otherwise_than_in_the_example(axes):
     def inputs(shapes):
         return tuple(randn(*shape, 3, 4) for shape in shapes)
@@ -224,6 +230,7 @@ def test_any_leading_axis_may_broadcast_otherwise_than_in_the_example(axes):
 
 
 @pytest.mark.parametrize("empty", [(0, 2, 3, 4), (2, 0, 3, 4), (2, 2, 3, 0)])
+@pytest.mark.torchscript
 def test_a_trace_of_empty_input_refuses_any_other(empty):
     traced = jit_trace(lambda x: fa.scaled_dot_product_attention(x, x, x), randn(*empty))
     assert traced(randn(*empty)).shape == empty
@@ -231,6 +238,7 @@ def test_a_trace_of_empty_input_refuses_any_other(empty):
         traced(randn(2, 2, 3, 4))
 
 
+@pytest.mark.torchscript
 def test_a_trace_refuses_a_head_dim_of_zero():
     def attend(x, values):
         return fa.scaled_dot_product_attention(x, x, values)
@@ -240,6 +248,7 @@ def test_a_trace_refuses_a_head_dim_of_zero():
         jit_trace(attend, (values.cos(), values))(randn(2, 2, 3, 0), values)
 
 
+@pytest.mark.torchscript
 def test_a_trace_checks_indices_against_its_present_sizes():
     inputs = OTHER_SIZES[append_to_rows]
     traced = jit_trace(append_to_rows, inputs(4))
@@ -247,6 +256,7 @@ def test_a_trace_checks_indices_against_its_present_sizes():
         traced(*inputs(1)[:3], T([2]))
 
 
+@pytest.mark.torchscript
 def test_a_trace_checks_the_length_of_its_rotary_tables():
     traced = jit_trace(
         lambda x: apply_rotary_emb(x, COS, SIN, seqlen_offsets=31), randn(2, 1, 2, 4)
@@ -255,7 +265,7 @@ def test_a_trace_checks_the_length_of_its_rotary_tables():
         traced(randn(2, 3, 2, 4))
 
 
-@pytest.mark.parametrize("tracer", [jit_trace, fx_trace])
+@pytest.mark.parametrize("tracer", [JIT_TRACE, fx_trace])
 def test_a_trace_holds_no_call_of_flash_attns_cache_kernel(tracer):
     def step(x, cache, lengths):
         return fa.flash_attn_with_kvcache(x, cache[0], cache[1], x, x, cache_seqlens=lengths)
@@ -269,6 +279,7 @@ def test_a_trace_holds_no_call_of_flash_attns_cache_kernel(tracer):
 
 
 @pytest.mark.parametrize("name", ["softcap", "dropout_p", "causal", "window_size"])
+@pytest.mark.torchscript
 def test_a_tensor_that_would_become_a_constant_is_refused(name):
     def attend(x, value):
         option = (value, 0) if name == "window_size" else value
@@ -278,6 +289,7 @@ def test_a_tensor_that_would_become_a_constant_is_refused(name):
         torch.jit.trace(attend, (randn(2, 5, 2, 4), T(0)))
 
 
+@pytest.mark.torchscript
 def test_tracing_a_layer_that_torch_would_not_fuse():
     class Layer(torch.nn.Linear):
         def forward(self, x):

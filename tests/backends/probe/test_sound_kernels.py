@@ -250,6 +250,7 @@ def test_a_compiled_graph_keeps_its_proof_when_lengths_change():
 
 @pytest.mark.usefixtures("caught")
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.torchscript
 def test_dropout_under_jit_trace():
     with simulated_gpu("flash_attn_2"):
         torch.jit.trace(lambda *xs: fa.flash_attn_func(*xs, 0.1), halves(8), check_trace=False)

@@ -251,12 +251,14 @@ def test_bits_of_integers_need_the_dynamo_exporter():
         exported("torchscript", attend, {"q": torch.randn(2, 3, 2, 4)})
 
 
+@pytest.mark.torchscript
 def test_other_tracers_still_get_the_operator_after_an_export():
     model, x = Attention().eval(), torch.randn(2, 5, 6)
     torch.onnx.export(model, (x,), io.BytesIO(), dynamo=False)
     assert "flash_attn_func::forward" in str(torch.jit.trace(model, (x,)).graph)
 
 
+@pytest.mark.torchscript
 def test_another_thread_still_gets_the_operator_during_an_export():
     x, graphs = torch.randn(2, 5, 6), []
 
