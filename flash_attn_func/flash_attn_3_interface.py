@@ -217,7 +217,7 @@ def flash_attn_with_kvcache(
         out, lse = out[0], lse[0]
     if not return_softmax_lse:
         return out
-    return out, lse.masked_fill(lse == torch.inf, -torch.inf), lse.new_empty(0), lse.new_empty(0)
+    return out, lse.contiguous(), lse.new_empty(0), lse.new_empty(0)
 
 
 def flash_attn_combine(

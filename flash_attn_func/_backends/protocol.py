@@ -38,6 +38,7 @@ class Backend:
     # For a feature that it lacks, a reason that tells more than "it has no ...".
     why_lacking: Mapping[str, str] = field(default_factory=dict)
     most_terms: int | None = None  # of the jets in a "higher" pass
+    cache_features: frozenset[str] = frozenset()  # those that it takes only in a CacheStep
 
     def has_kernel(self, problem: Problem) -> bool:
         too_high = self.most_terms is not None and len(problem.inputs) > self.most_terms
@@ -47,7 +48,8 @@ class Backend:
         """The features that the problem uses and this back end does not list."""
         if self._takes_every_field and problem.inputs[0].captured is None:
             return set()
-        return features.used_by(problem) - self.features
+        lacking = features.used_by(problem) - self.features
+        return lacking - self.cache_features if problem.options.cache_step else lacking
 
     @cached_property
     def _takes_every_field(self) -> bool:

@@ -5,6 +5,7 @@ from .flat import Header, Slot, flatten
 from .operands import (
     ROLES,
     UNBOUNDED,
+    CacheStep,
     Inputs,
     Layout,
     Options,
@@ -38,6 +39,7 @@ __all__ = [
     "AUXILIARY",
     "ROLES",
     "UNBOUNDED",
+    "CacheStep",
     "Header",
     "Inputs",
     "Layout",

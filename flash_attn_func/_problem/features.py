@@ -11,7 +11,7 @@ from .operands import Inputs, Layout, Options, captured_position, named
 from .problem import Problem
 
 # Every back end takes these. kernel_dropout is settled by `selection`.
-_BASIC = frozenset({"q", "k", "v", "scale", "backend", "kernel_dropout", "captured"})
+_BASIC = frozenset({"q", "k", "v", "scale", "backend", "kernel_dropout", "captured", "cache_step"})
 _FIELDS = Inputs._fields + Layout._fields + Options._fields
 _DEFAULTS = (*Inputs(), *Layout(), *Options())
 # Each field that is a feature: its place among all fields, its name and its default.

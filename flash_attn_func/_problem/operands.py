@@ -95,6 +95,20 @@ class Options(NamedTuple):
     program: str | None = None
     program_floats: tuple[float, ...] = ()
     program_integers: tuple[int, ...] = ()
+    cache_step: tuple[int, ...] = ()  # the fields of a CacheStep, if the pass is one
+
+
+class CacheStep(NamedTuple):
+    """Promises that a pass has the form which KV-cache kernels take. It changes no result.
+
+    Dense input with `q_offsets`: the keys that a row uses end at its last query, within k. Either
+    `window_right` is 0, or `kv_segments` is 0 for those keys and -1 for the others.
+    Paged input: the sequences share all queries equally, and all of the table's entries are valid.
+    """
+
+    splits: int  # how many ways a kernel should split the keys; 0 lets it choose
+    has_own_keys: int  # 1 if each sequence is sure to have as many keys as queries, or more
+    is_padded: int  # 1 if `kv_segments` may also hide a row's first keys
 
 
 Group = TypeVar("Group", Inputs, Outputs, Saved, Layout)

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from .._core.operators import LIBRARY
-from .._core.value_checks import check_range
+from .._core.value_checks import _fingerprint, check_range
 from .._torch_internals.onnx_export import is_exporting_to_onnx
 from .onnx import in_range
 
+_last_checked: dict[str, object] = {}  # by name
+
 
 def checked_indices(indices: Tensor, stop: int | Tensor, name: str) -> Tensor:
-    """A copy of `indices`, which must lie in [0, stop). Works under vmap and compile."""
+    """A copy in int64 of `indices`, which must lie in [0, stop). Works under vmap and compile."""
     if is_exporting_to_onnx():
-        return in_range(indices, stop)
+        return in_range(indices.long(), stop)
     operator = torch.ops.flash_attn_func.checked_indices.default
     if isinstance(stop, Tensor):  # a size under torch.jit.trace, which would freeze a SymInt
         return operator(indices, 0, name, stop)
@@ -26,12 +28,19 @@ def checked_indices(indices: Tensor, stop: int | Tensor, name: str) -> Tensor:
 def _checked_indices_kernel(
     indices: Tensor, stop: int, name: str, traced_stop: Tensor | None = None
 ) -> Tensor:
-    check_range(indices, stop if traced_stop is None else int(traced_stop), name)
-    return indices.clone(memory_format=torch.contiguous_format)
+    """Every layer of a model passes the same indices. Only the check is spared, never the copy, so
+    an edit that torch cannot see still takes effect."""
+    stop = stop if traced_stop is None else int(traced_stop)
+    copy = indices.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+    fingerprint = _fingerprint(indices, stop)
+    if fingerprint is None or fingerprint != _last_checked.get(name):
+        check_range(copy, stop, name)
+        _last_checked[name] = fingerprint
+    return copy
 
 
 def _checked_indices_fake(indices: Tensor, *_: object) -> Tensor:
-    return indices.new_empty(indices.shape)
+    return indices.new_empty(indices.shape, dtype=torch.int64)
 
 
 def _checked_indices_vmap(

@@ -13,7 +13,6 @@ from types import ModuleType
 from typing import Any
 
 from .. import bert_padding, flash_attn_3_interface, flash_attn_interface
-from .._backends.vendor import flash_attn_2
 from .._interface.scalars import as_bool
 from ..layers import rotary
 from ._stand_ins import StandIns
@@ -116,7 +115,6 @@ def _take_back(patches: Iterable[Callable[[], Undo]]) -> None:
 
 
 def _patch_fa2() -> Undo:
-    flash_attn_2.unavailable()  # the back end keeps this verdict, which is on the real package
     if _imported("flash_attn.flash_attn_interface") is None:
         return _stand_in_for_fa2().remove
     version = getattr(_imported("flash_attn"), "__version__", _VERSION)
@@ -132,14 +130,7 @@ def _patch_fa2() -> Undo:
         # Its RotaryEmbedding stays, and calls these functions.
         functions = [f for f in ours.__all__ if inspect.isfunction(getattr(ours, f))]
         pairs += [(getattr(theirs, f), getattr(ours, f)) for f in functions if hasattr(theirs, f)]
-    flash_attn_2.patched_functions.extend(pairs)
-    restore = _replace(pairs, ("flash_attn",))
-
-    def undo() -> None:
-        restore()
-        flash_attn_2.patched_functions.clear()
-
-    return undo
+    return _replace(pairs, ("flash_attn",))
 
 
 def _stand_in_for_fa2() -> StandIns:

@@ -128,7 +128,7 @@ def plain(call, dtype):
     ],
 )
 def test_matches_a_loop(dtype, device, simulate):
-    share = 4 if simulate in ("flash_attn_3", "aten_flash") else 1  # which share the CPU's route
+    share = 2 if simulate in ("flash_attn_3", "aten_flash") else 1  # which share most of a route
 
     @settings(max_examples=settings.default.max_examples // share)
     @given(steps(dtype, device))
@@ -168,12 +168,12 @@ def test_the_cache_is_read_where_it_lies(layout, leftpad, backend, monkeypatch):
     for triple in zip((*results, k_cache, v_cache), expected, rounded, strict=True):
         assert_accurate(*triple, factor=2, precision=torch.float16)
 
-    if backend != "native_cpu" and leftpad and layout == "lengths":
+    if backend == "flash_attn_3" and leftpad and layout == "lengths":
         assert not served  # segment ids, for a back end that takes them
         return
     (problem,) = served
     lacks_pages = leftpad or (layout == "pages" and not cuda_attention.FLASH_HAS_PAGES)
-    if backend == "aten_flash" and lacks_pages:
+    if backend == "aten_flash" and layout != "lengths" and lacks_pages:
         assert problem.k.shape[:2].numel() <= (lengths + 2).sum()
     else:
         assert problem.k.data_ptr() == k_cache.data_ptr()
@@ -341,12 +341,12 @@ def test_a_derivative_is_never_silently_zero(name, derivative):
     )
 
 
-def test_kernel_write_is_seen_by_autograd():
+def test_a_write_is_seen_by_autograd():
     call, q = simple_call(torch.float16), torch.randn(2, 1, 2, 16).half().requires_grad_()
     with simulated_gpu("flash_attn_2") as launches:
         out = flash_attn_with_kvcache(q, call["k_cache"], call["v_cache"])
         flash_attn_with_kvcache(**call)
-        assert launches == ["fwd", "fwd_kvcache"]
+        assert launches == ["fwd_kvcache"] * 2
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             out.sum().backward()
 

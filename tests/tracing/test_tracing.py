@@ -266,16 +266,18 @@ def test_a_trace_checks_the_length_of_its_rotary_tables():
 
 
 @pytest.mark.parametrize("tracer", [JIT_TRACE, fx_trace])
-def test_a_trace_holds_no_call_of_flash_attns_cache_kernel(tracer):
+def test_a_trace_chooses_its_cache_kernel_when_it_runs(tracer):
     def step(x, cache, lengths):
         return fa.flash_attn_with_kvcache(x, cache[0], cache[1], x, x, cache_seqlens=lengths)
 
     example = randn(2, 1, 2, 16).half(), randn(2, 2, 8, 2, 16).half(), T([3, 5])
     with simulated_gpu("flash_attn_2") as launches:
-        tracer(step, example)
-        assert "fwd_kvcache" not in launches
-        step(*example)
+        traced = tracer(step, example)
         assert "fwd_kvcache" in launches
+    x, cache, lengths = randn(2, 1, 2, 16).half(), randn(2, 2, 8, 2, 16).half(), T([7, 2])
+    other_cache = cache.clone()
+    assert torch.equal(traced(x, cache, lengths), step(x, other_cache, lengths))
+    assert torch.equal(cache, other_cache)
 
 
 @pytest.mark.parametrize("name", ["softcap", "dropout_p", "causal", "window_size"])

@@ -9,13 +9,25 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..._problem import ROLES, Header, Problem, Slot, compact, flatten
+from ..._problem import (
+    ROLES,
+    CacheStep,
+    Header,
+    Problem,
+    Slot,
+    compact,
+    flatten,
+    present,
+    unchanged,
+)
 from .comparison import uses_tf32
 from .recipe import Lengths, Operand, Recipe
 
 _HIDDEN_SHARE = 0.25  # of the pairs under a mask
 _STEEPEST_SLOPE = 0.03
 _SEGMENTS = 3
+_KEYS_AFTER_PADDING = 19  # before the first query; so few that no window hides the padding too
+_MOST_PAGED_QUERIES = 5  # of a sequence in a step over a KV cache
 _COMMON_SCORE = 100.0
 _JUST_SHORT_OF_A_TF32_STEP = 1 + 2**-10 - 2**-20
 
@@ -49,10 +61,41 @@ def sample(recipe: Recipe, call: Problem) -> Problem:
     problem = header.problem(made.values()).with_options(
         program_floats=call.options.program_floats, program_integers=call.options.program_integers
     )
+    if problem.options.cache_step and problem.layout.block_table is not None:
+        return _as_paged_step(problem, CacheStep(*problem.options.cache_step))
+    if problem.options.cache_step and problem.layout.q_offsets is not None:
+        return _as_dense_step(problem, CacheStep(*problem.options.cache_step))
     if problem.packed and recipe.lengths.queries == recipe.lengths.keys:
         shared = problem.layout._replace(cu_seqlens_k=problem.layout.cu_seqlens_q)
         return problem._replace(layout=shared)
     return problem
+
+
+def _as_dense_step(problem: Problem, promise: CacheStep) -> Problem:
+    """Rows use most of their slots, or as few as they may."""
+    layout, queries, slots = problem.layout, problem.q.shape[-3], problem.k.shape[-3]
+    ends = torch.full(present(layout.q_offsets).shape, min(slots, (2 * slots + queries) // 3))
+    ends[..., 1:, :] = min(slots, queries) * promise.has_own_keys
+    layout = layout._replace(q_offsets=ends - queries)
+    if layout.q_segments is not None:
+        starts = (ends - queries - _KEYS_AFTER_PADDING).clamp(min=0) * promise.is_padded
+        slot = torch.arange(slots)
+        layout = layout._replace(
+            q_segments=torch.zeros_like(layout.q_segments),
+            kv_segments=((starts <= slot) & (slot < ends)).long() - 1,
+        )
+    return problem._replace(layout=layout)
+
+
+def _as_paged_step(problem: Problem, promise: CacheStep) -> Problem:
+    offsets = present(problem.layout.cu_seqlens_k)
+    queries, sequences = min(problem.options.max_seqlen_q, _MOST_PAGED_QUERIES), offsets.numel() - 1
+    steps = queries * torch.arange(sequences + 1, dtype=offsets.dtype)[None]
+    lengths = offsets.diff(prepend=offsets[:, :1])
+    lengths[:, 1:].clamp_(min=queries * promise.has_own_keys)
+    layout = problem.layout._replace(cu_seqlens_q=steps, cu_seqlens_k=lengths.cumsum(1).int())
+    problem = problem.map_tensors(rows=lambda x: x[:, : sequences * queries], keys=unchanged)
+    return problem._replace(layout=layout).with_options(max_seqlen_q=queries)
 
 
 def with_a_common_score(problem: Problem) -> Problem:

@@ -14,7 +14,6 @@ from ..._interface.scalars import LONGEST, as_int, describe
 from ..._interface.tensors import FP8, as_broadcast, as_floats, check_rank
 from ..._problem import is_autocasting
 from ..._torch_internals.onnx_export import count_reached, with_live_sizes
-from .kvcache import run_step
 from .kvcache.appending import append_and_attend
 from .kvcache.arguments import Step
 from .kvcache.attention import attend_to_cache, with_fewest_slots
@@ -160,7 +159,7 @@ def attend_cache(step: Step, extras: Extras) -> tuple[Tensor, Tensor]:
     if qv is not None:
         return append_and_attend(step, lambda q, step: _attend_with_qv(q, step, qv))
     if q.dtype is not FP8:
-        return run_step(step)
+        return append_and_attend(step)
     offsets = None if step.packed_q is None else offsets_of(step.packed_q.lengths)
     of_q, of_k, of_v = (
         _factors(name, extras, q, step.k_cache.shape[2], offsets) for name in _DESCALES

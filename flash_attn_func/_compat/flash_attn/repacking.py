@@ -16,6 +16,7 @@ from ..._interface.scalars import LONGEST
 from ..._interface.tensors import as_broadcast, as_integers, check_rank
 from ..._torch_internals.onnx_export import count_reached, lengths_of
 from ..._torch_internals.sizes import is_known
+from ..._torch_internals.tracers import is_tracing
 from ..._tracing.indices import checked_indices
 
 
@@ -40,11 +41,19 @@ def as_offsets(name: str, value: object, device: torch.device) -> Tensor:
     return offsets
 
 
-def per_sequence(name: str, value: object, batch: int, device: torch.device) -> Tensor:
-    counts = as_broadcast(
-        name, as_integers(name, value, device), {"batch": batch}, exact_last=False
-    )
-    return checked_indices(counts, LONGEST, name)
+def as_per_sequence(name: str, value: object, batch: int, device: torch.device) -> Tensor:
+    """(batch,) integers, in their own dtype and not yet checked."""
+    if not (type(value) is Tensor and value.dtype is torch.int32 and value.device == device):
+        value = as_integers(name, value, device)
+    if value.dim() == 1 and not is_tracing() and len(value) == batch:
+        return value
+    return as_broadcast(name, value, {"batch": batch}, exact_last=False)
+
+
+def per_sequence(
+    name: str, value: object, batch: int, device: torch.device, stop: int = LONGEST
+) -> Tensor:
+    return checked_indices(as_per_sequence(name, value, batch, device), stop, name)
 
 
 def offsets_of(lengths: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
-"""The probe of the fused KV-cache kernel."""
+"""The probe of the kernels that read a KV cache."""
 
-import re
 from unittest import mock
 
 import pytest
@@ -13,43 +12,63 @@ from ...simulators import flash_kernels, simulated_gpu
 from ...support.probing import assert_all_passed, halves, only_warning
 from ...support.tools import randn
 
+LAYOUTS = {
+    "lengths": {},
+    "leftpad": {"cache_leftpad": [0, 2], "window_size": (4, 0)},
+    "rows": {"cache_batch_idx": [1, 0]},
+    "pages": {"block_table": [[1, 0], [0, 1]]},
+}
+# Places among the arguments of flash-attn's kernel.
+IGNORED = {"lengths": 5, "rows": 8, "leftpad": 9}
 
-def test_a_cache_kernel_that_forgets_to_append(caught):
+
+@pytest.mark.parametrize("layout", IGNORED)
+def test_a_cache_kernel_that_ignores_an_argument(layout, caught):
     kernel = flash_kernels.fwd_kvcache
 
-    def forgetful(q, k_cache, v_cache, *rest):
-        return kernel(q, k_cache, v_cache.clone(), *rest)
+    def careless(*arguments):
+        return kernel(*[None if n == IGNORED[layout] else x for n, x in enumerate(arguments)])
 
     (q, k, v), (_, *caches) = halves(1), halves(12)
-    exact = [cache.double() for cache in caches]
+    exact, options = [cache.double() for cache in caches], LAYOUTS[layout]
     with fa.use_backend("tiled"):
         expected = fa.flash_attn_with_kvcache(
-            q.double(), *exact, k.double(), v.double(), cache_seqlens=5
+            q.double(), *exact, k.double(), v.double(), cache_seqlens=[5, 3], **options
         )
-    with mock.patch.object(flash_kernels, "fwd_kvcache", forgetful), simulated_gpu("flash_attn_2"):
-        out = fa.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=5)
+    with mock.patch.object(flash_kernels, "fwd_kvcache", careless), simulated_gpu("flash_attn_2"):
+        out = fa.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=[5, 3], **options)
     assert_close(out.double(), expected, atol=0.02, rtol=0)
     assert_close([cache.double() for cache in caches], exact, atol=0, rtol=0)
-    assert re.search(r"KV-cache step .* v_cache\[", only_warning(caught))
+    assert "failed its probe of a forward pass" in only_warning(caught)
 
 
 @pytest.mark.usefixtures("caught")
-@pytest.mark.parametrize("paged", [False, True])
-def test_cache_steps_are_proved_once(paged):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_cache_steps_are_proved_once(layout):
     q, k, v = halves(2)
-    options = {
-        "rotary_cos": randn(256, 8).cos().bfloat16(),
-        "rotary_sin": randn(256, 8).sin().bfloat16(),
+    options = LAYOUTS[layout] | {
+        "rotary_cos": randn(512, 8).cos().bfloat16(),
+        "rotary_sin": randn(512, 8).sin().bfloat16(),
         "causal": True,
         "softcap": 20.0,
         "alibi_slopes": torch.rand(4),
     }
-    if paged:
-        options["block_table"] = torch.tensor([[1], [0]])
-    else:
-        options |= {"cache_batch_idx": [1, 0], "cache_leftpad": [0, 2], "window_size": (4, 0)}
     with simulated_gpu("flash_attn_2") as launches:
         for lengths in ([3, 5], [5, 7]):
             fa.flash_attn_with_kvcache(q, *halves(256)[1:], k, v, cache_seqlens=lengths, **options)
     assert launches == ["fwd_kvcache"] * 3
+    assert_all_passed()
+
+
+@pytest.mark.usefixtures("caught")
+@pytest.mark.parametrize("backend", ["flash_attn_2", "flash_attn_3", "aten_flash"])
+@pytest.mark.parametrize(("queries", "causal"), [(1, False), (3, False), (3, True)])
+@pytest.mark.parametrize("layout", ["lengths", "pages"])
+def test_sound_kernels_pass_where_a_sequence_may_be_empty(layout, queries, causal, backend):
+    q, caches = halves(queries)[0], halves(256)[1:]
+    with simulated_gpu(backend) as launches:
+        fa.flash_attn_with_kvcache(
+            q, *caches, cache_seqlens=[0, 9], causal=causal, **LAYOUTS[layout]
+        )
+    assert len(launches) == 2
     assert_all_passed()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +9,8 @@ from torch import Tensor
 
 from ...._api.overloads import typed_by_flags
 from ...._interface.scalars import as_bool, as_int
-from ...._torch_internals.tracers import is_tracing
-from . import kernel
 from .appending import append_and_attend
-from .arguments import Step, checked_step
-from .probe import is_proved
+from .arguments import checked_step
 
 
 @typed_by_flags
@@ -46,10 +42,9 @@ def flash_attn_with_kvcache(
     Every argument is checked before anything is written; on a GPU, tensor values are checked by a
     device-side assert. Slots that are not in use may hold anything, NaN included.
 
-    flash-attn's own kernel runs if it is installed and can serve the call, but not if an input
-    requires grad, under a `torch.func` transform or under `torch.compile`. Otherwise torch
-    operations write the new keys, and our attention reads the cache in place where the back end
-    can. If that attention raises, the write is undone, except in a compiled or traced graph.
+    Torch operations rotate and write the new keys. Attention then reads the cache in place where
+    the back end can, on flash-attn's KV-cache kernel if that is installed. If it raises, the write
+    is undone, except in a compiled or traced graph.
 
     Unlike flash-attn's, it takes any page size and any even rotary dim, and pages together with
     `cache_leftpad` or `cache_batch_idx`. Under a window as wide as the cache it still rotates each
@@ -88,15 +83,9 @@ def flash_attn_with_kvcache(
         cos=rotary_cos, sin=rotary_sin, interleaved=rotary_interleaved,
         cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
         block_table=block_table, softmax_scale=softmax_scale, causal=causal,
-        window_size=window_size, softcap=softcap, slopes=alibi_slopes,
+        window_size=window_size, softcap=softcap, slopes=alibi_slopes, num_splits=num_splits,
     )  # fmt: skip
-    out, lse = run_step(step, num_splits)
-    return (out, lse.masked_fill(lse == -torch.inf, torch.inf)) if return_softmax_lse else out
-
-
-def run_step(step: Step, num_splits: int = 0) -> tuple[Tensor, Tensor]:
-    """out and lse, which for a row with no key is an infinity of either sign."""
-    fused = partial(kernel.run, num_splits=num_splits)
-    if not is_tracing() and kernel.serves(step) and is_proved(step, fused, append_and_attend):
-        return fused(step)
-    return append_and_attend(step)
+    out, lse = append_and_attend(step)
+    if not return_softmax_lse:
+        return out
+    return out, lse.masked_fill(lse == -torch.inf, torch.inf).contiguous()

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from ...._interface.tensors import FP8
+from ...._problem import present
+from ...._torch_internals import may_carry_derivative, transforms_active
 from ...._torch_internals.tracers import is_compiling_only, is_tracing
 from ...._tracing.cache_writes import written_slots
 from ...._tracing.indices import checked_indices
 from ..repacking import offsets_of, token_positions
 from ..rotation import rotate
 from .arguments import Packing, Step
-from .attention import attend_to_cache
+from .attention import attend_to_cache, slots_of
 
 Attend = Callable[[Tensor, Step], tuple[Tensor, Tensor]]
-Index = tuple[Tensor, Tensor] | tuple[slice, slice]
+Index = tuple[Tensor, Tensor]  # along a cache's first two axes
 _LARGEST_FP8 = torch.finfo(FP8).max
 
 
@@ -25,8 +27,7 @@ def append_and_attend(step: Step, attend: Attend = attend_to_cache) -> tuple[Ten
     """`attend` gets the rotated queries, once the new tokens are in the cache."""
     if step.k is None or step.v is None:
         return attend(step.q, step)
-    q = _rotated(step, step.q, step.packed_q, step.queries_advance)
-    k = _rotated(step, step.k, step.packed_new, True)
+    q, k = _rotated_queries_and_keys(step, step.k)
     if is_tracing():  # a graph holds no handler
         sequences, slots = _new_slots(step)
         if step.packed_q is not None:  # adds 0, so that a compiler checks the lengths first
@@ -37,9 +38,9 @@ def append_and_attend(step: Step, attend: Attend = attend_to_cache) -> tuple[Ten
         step.v_cache.index_put_(places, step.v)
         return attend(q, step)
 
-    index: Index
+    first, index = 0, None
     if type(step.lengths) is int and step.block_table is step.cache_rows is None:
-        index = slice(step.batch), slice(step.lengths, step.lengths + step.new_tokens)
+        first = step.lengths  # so a view holds all the new slots
     else:
         index = step.cache_index(*_new_slots(step))
     overwritten = []
@@ -48,21 +49,26 @@ def append_and_attend(step: Step, attend: Attend = attend_to_cache) -> tuple[Ten
             if cache.is_inference() and not torch.is_inference_mode_enabled():
                 # torch would refuse too, but only after writing.
                 raise RuntimeError(f"{name} is an inference tensor: call under inference_mode()")
-            old = _copy_of(cache, index)
-            cache[index] = new
-            overwritten.append((cache, old))
+            target = cache if index else slots_of(cache, step.batch, first, step.new_tokens)
+            old = _copy_of(target, index)
+            _write(target, index, new)
+            overwritten.append((target, old))
         return attend(q, step)
     except BaseException:
-        for cache, old in reversed(overwritten):
-            cache[index] = old  # recorded like the write, so that derivatives are restored too
+        for target, old in reversed(overwritten):
+            _write(target, index, old)  # recorded like the write, so derivatives are restored too
         raise
 
 
-def _copy_of(cache: Tensor, index: Index) -> Tensor:
-    if isinstance(index[0], slice):
-        return cache[index].clone()
+def _copy_of(target: Tensor, index: Index | None) -> Tensor:
+    if index is None:
+        return target.clone()
     # torch 2.6 cannot index fp8 on the CPU.
-    return cache.view(torch.uint8)[index].view(FP8) if cache.dtype is FP8 else cache[index]
+    return target.view(torch.uint8)[index].view(FP8) if target.dtype is FP8 else target[index]
+
+
+def _write(target: Tensor, index: Index | None, values: Tensor) -> Tensor:
+    return target.copy_(values) if index is None else target.index_put_(index, values)
 
 
 def _new_slots(step: Step) -> tuple[Tensor, Tensor]:
@@ -86,10 +92,29 @@ def _locate(packing: Packing, tokens: int) -> tuple[Tensor, Tensor]:
     return sequences[None], within[None]
 
 
+def _rotated_queries_and_keys(step: Step, k: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotating them as one tensor saves a third of the launches."""
+    q = step.q
+    if step.cos is None:
+        return q, k
+    if _can_rotate_together(step, k):
+        both = _rotated(step, torch.cat([q, k], 2), None, advances=True)
+        return both[:, :, : q.shape[2]], both[:, :, q.shape[2] :]
+    rotated_q = _rotated(step, q, step.packed_q, step.queries_advance)
+    return rotated_q, _rotated(step, k, step.packed_new, advances=True)
+
+
+def _can_rotate_together(step: Step, k: Tensor) -> bool:
+    """They must have the same positions, and q must pass no derivative or vmap's axis on to k."""
+    q = step.q
+    if is_tracing() or transforms_active() or may_carry_derivative(q) or may_carry_derivative(k):
+        return False
+    are_aligned = q.shape[1] == k.shape[1] and (step.queries_advance or q.shape[1] == 1)
+    return are_aligned and step.rotates_by_slots and q.dtype is not FP8
+
+
 def _rotated(step: Step, x: Tensor, packing: Packing | None, advances: bool) -> Tensor:
-    cos, sin = step.cos, step.sin
-    if cos is None or sin is None:
-        return x
+    cos, sin = present(step.cos), present(step.sin)
     starts = step.lengths_as_tensor() if step.rotary_starts is None else step.rotary_starts
     if packing is None:
         rows = _runs(starts, x.shape[1] if advances else 1)

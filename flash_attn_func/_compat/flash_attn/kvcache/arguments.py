@@ -8,19 +8,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...._distributed.detection import is_dtensor
+from ...._distributed.detection import any_dtensor, is_dtensor
 from ...._interface.arguments import DENSE_AXES, PACKED_AXES, as_max_seqlen
 from ...._interface.band import without_idle_sides
 from ...._interface.scalars import LONGEST, as_bool, as_int, as_window
-from ...._interface.scale import as_scale, as_softcap, underflows
+from ...._interface.scale import as_scale, as_softcap
 from ...._interface.tensors import FP8, as_broadcast, as_floats, as_integers, check_rank
 from ...._problem import UNBOUNDED, accumulation_dtype, is_autocasting
+from ...._torch_internals import has_values, transforms_active
 from ...._torch_internals.onnx_export import with_live_sizes
 from ...._torch_internals.sizes import is_known
 from ...._torch_internals.tracers import is_jit_tracing, is_tracing
 from ...._tracing.indices import checked_indices
-from ..repacking import as_offsets, checked_lengths
+from ..repacking import as_offsets, as_per_sequence, checked_lengths, per_sequence
 from ..rotation import check_tables
+
+_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 class HopperArguments(NamedTuple):
@@ -56,7 +59,9 @@ class Step:
     window: tuple[int, int]
     softcap: float
     interleaved: bool
+    splits: int  # how many ways a kernel should split the keys; 0 lets it choose
     capacity: int = 0  # slots for each sequence
+    longest: int = 0  # a bound on the slots in use after the call, found without waiting
     lengths: int | Tensor = 0  # slots in use before the call
     cache_rows: Tensor | None = None
     leftpad: Tensor | None = None
@@ -69,14 +74,6 @@ class Step:
     @property
     def batch(self) -> int:
         return self.q.shape[0] if self.packed_q is None else self.packed_q.lengths.shape[0]
-
-    @property
-    def scale(self) -> float:
-        """The scale as a kernel would see it."""
-        if self.softmax_scale is None:
-            return self.q.shape[-1] ** -0.5
-        scale = float(self.softmax_scale)
-        return 0.0 if underflows(scale, self.q.dtype) else scale
 
     @property
     def new_tokens(self) -> int:
@@ -109,12 +106,12 @@ class Step:
             return self.block_table[sequences, slots // page_size], slots % page_size
         return sequences if self.cache_rows is None else self.cache_rows[sequences], slots
 
-    def lengths_as_tensor(self, dtype: torch.dtype = torch.int64) -> Tensor:
-        if isinstance(self.lengths, Tensor):
-            lengths = self.lengths.to(dtype)
-            # Under torch.jit.trace, a size is a 0-d tensor on the CPU.
-            return lengths if lengths.dim() else lengths.to(self.q.device).expand(self.batch)
-        return torch.full((self.batch,), self.lengths, dtype=dtype, device=self.q.device)
+    def lengths_as_tensor(self) -> Tensor:
+        lengths = self.lengths
+        if not isinstance(lengths, Tensor):
+            return torch.full((self.batch,), lengths, dtype=torch.int64, device=self.q.device)
+        # Under torch.jit.trace, a size is a 0-d tensor on the CPU.
+        return lengths if lengths.dim() else lengths.to(self.q.device).expand(self.batch)
 
 
 _FIELDS = tuple(field.name for field in fields(Step))
@@ -139,6 +136,7 @@ def checked_step(
     softcap: object,
     interleaved: object,
     slopes: Tensor | None,
+    num_splits: int = 0,
     hopper: HopperArguments | None = None,
 ) -> Step:
     if is_jit_tracing():
@@ -168,7 +166,7 @@ def checked_step(
         softmax_scale=softmax_scale,
         window=without_idle_sides(as_window(window_size, causal)),
         softcap=as_softcap(softcap, q.dtype),
-        interleaved=as_bool("rotary_interleaved", interleaved),
+        interleaved=as_bool("rotary_interleaved", interleaved), splits=num_splits,
         packed_q=packed_q, packed_new=packed_new, chunk=0 if hopper is None else hopper.chunk,
     )  # fmt: skip
     if k is not None:
@@ -210,46 +208,43 @@ def _checked_tensors(
     given: dict[str, Any] = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
     if k is not None or v is not None:
         given["k"], given["v"] = k, v
+    may_be_sharded = not torch.compiler.is_dynamo_compiling() and any_dtensor((*given.values(),))
     for name, tensor in given.items():
         check_rank(name, tensor, DENSE_AXES)
-        if not torch.compiler.is_dynamo_compiling() and is_dtensor(tensor):
+        if may_be_sharded and is_dtensor(tensor):
             raise TypeError(f"{name} must be each rank's part, from to_local(), got a DTensor")
-    dtype, kind = k_cache.dtype, q.device.type
-    is_fp8 = takes_fp8 and dtype is FP8
-    if not is_fp8 and dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+    dtype, device = k_cache.dtype, q.device
+    if dtype not in _DTYPES and not (takes_fp8 and dtype is FP8):
         raise TypeError(f"k_cache must be float16, bfloat16, float32 or float64, got {dtype}")
     for name, tensor in given.items():
-        if tensor.device != q.device:
-            raise ValueError(f"{name} must be on q's device, {q.device}, got {tensor.device}")
-        if tensor.dtype != dtype and not (
-            name != "v_cache" and not is_fp8 and tensor.is_floating_point() and is_autocasting(kind)
-        ):
-            raise TypeError(f"{name} must have the dtype of k_cache, {dtype}, got {tensor.dtype}")
+        if tensor.device != device:
+            raise ValueError(f"{name} must be on q's device, {device}, got {tensor.device}")
+        if tensor.dtype != dtype:
+            is_castable = name != "v_cache" and dtype is not FP8 and tensor.is_floating_point()
+            if not (is_castable and is_autocasting(device.type)):
+                raise TypeError(
+                    f"{name} must have the dtype of k_cache, {dtype}, got {tensor.dtype}"
+                )
+            given[name] = tensor.to(dtype)
 
     (_, _, heads, dim), (rows, slots, kv_heads, _) = q.shape, k_cache.shape
-    v_dim, new = v_cache.shape[3], () if k is None else k.shape[:2]
+    v_dim = v_cache.shape[3]
     if is_known(kv_heads == 0) or heads % kv_heads != 0:
         raise ValueError(f"the heads of k_cache must divide those of q, got {kv_heads} and {heads}")
     if is_known((dim == 0) | (v_dim == 0)):
         raise ValueError(f"q and v_cache must have head dims above 0, got {dim} and {v_dim}")
-    shapes = {
-        "k_cache": (rows, slots, kv_heads, dim),
-        "v_cache": (rows, slots, kv_heads, v_dim),
-        "k": (*new, kv_heads, dim),
-        "v": (*new, kv_heads, v_dim),
-    }
+    shapes = {"k_cache": (rows, slots, kv_heads, dim), "v_cache": (rows, slots, kv_heads, v_dim)}
+    if k is not None:
+        batch, new, _, _ = k.shape
+        shapes["k"], shapes["v"] = (batch, new, kv_heads, dim), (batch, new, kv_heads, v_dim)
     for name, shape in shapes.items():
-        if name in given and given[name].shape != shape:
+        if given[name].shape != shape:
             raise ValueError(f"{name} must have shape {shape}, got {tuple(given[name].shape)}")
-    if k is None or v is None:
-        return q.to(dtype), None, None
-    return q.to(dtype), k.to(dtype), v.to(dtype)
+    return given["q"], given.get("k"), given.get("v")
 
 
-def _per_sequence(name: str, value: object, step: Step, stop: int, what: str = "") -> Tensor:
-    integers = as_integers(name, value, step.q.device)
-    integers = as_broadcast(name, integers, {"batch": step.batch}, exact_last=False)
-    return checked_indices(integers, stop, name + what)
+def _per_sequence(name: str, value: object, step: Step, stop: int) -> Tensor:
+    return per_sequence(name, value, step.batch, step.q.device, stop)
 
 
 def _with_indices(
@@ -273,8 +268,9 @@ def _with_indices(
     elif rows < batch:
         raise ValueError(f"k_cache must have a row for each of {batch} sequences, got {rows}")
 
-    lengths = capacity if lengths is None else _checked_lengths(step, lengths, capacity)
-    step.capacity, step.lengths, step.cache_rows = capacity, lengths, cache_rows
+    step.capacity, step.cache_rows = capacity, cache_rows
+    lengths, step.longest = _checked_lengths(step, lengths)
+    step.lengths = lengths
     if leftpad is not None:
         leftpad = _per_sequence("cache_leftpad", leftpad, step, capacity + 1)
         used = checked_indices(lengths - leftpad, capacity + 1, "cache_seqlens - cache_leftpad")
@@ -286,22 +282,38 @@ def _with_indices(
     return step
 
 
-def _checked_lengths(step: Step, lengths: Any, capacity: int) -> int | Tensor:
-    """Leave room for the new tokens in the cache, and for every position in the rotary tables."""
+def _checked_lengths(step: Step, lengths: Any) -> tuple[int | Tensor, int]:
+    """`Step.lengths` and `Step.longest`. There must be room for the new tokens in the cache, and
+    for every position in the rotary tables."""
+    capacity, new = step.capacity, step.new_tokens
+    if lengths is None:
+        return capacity, capacity
     if step.packed_new is not None:
         ends = _per_sequence("cache_seqlens", lengths, step, capacity + 1) + step.added
-        return checked_indices(ends, capacity + 1, "cache_seqlens plus the new tokens") - step.added
-    room, limit = capacity - step.new_tokens, "the cache"
+        ends = checked_indices(ends, capacity + 1, "cache_seqlens plus the new tokens")
+        return ends - step.added, max(_values_at_hand(ends), default=capacity)
+    room, limit = capacity - new, "the cache"
     if step.cos is not None and step.rotates_by_slots:
-        positions = max(step.new_tokens, step.q.shape[1] if step.queries_advance else 1)
+        positions = max(new, step.q.shape[1] if step.queries_advance else 1)
         if step.cos.shape[0] - positions < room:
             room, limit = step.cos.shape[0] - positions, "rotary_cos"
-    what = f", for the new tokens to fit {limit},"
-    if not isinstance(lengths, (int, torch.SymInt)):
-        return _per_sequence("cache_seqlens", lengths, step, room + 1, what)
-    lengths = as_int("cache_seqlens", lengths)
-    if not 0 <= lengths <= room:
-        raise ValueError(
-            f"cache_seqlens{what} must be at least 0 and below {room + 1}, got {lengths}"
-        )
-    return lengths
+    name = f"cache_seqlens, for the new tokens to fit {limit},"
+    if isinstance(lengths, (int, torch.SymInt)):
+        lengths = as_int("cache_seqlens", lengths)
+        if not 0 <= lengths <= room:
+            raise ValueError(f"{name} must be at least 0 and below {room + 1}, got {lengths}")
+        return lengths, lengths + new
+    lengths = as_per_sequence("cache_seqlens", lengths, step.batch, step.q.device)
+    values = _values_at_hand(lengths)
+    if not values:
+        return checked_indices(lengths, room + 1, name), capacity
+    if 0 <= min(values) == max(values) <= room:  # slices then serve, which cost less than indices
+        return values[0], values[0] + new
+    return checked_indices(lengths, room + 1, name), max(values) + new
+
+
+def _values_at_hand(lengths: Tensor) -> list[int]:
+    """Empty if reading them would wait for a device, or hide them from a tracer or a transform."""
+    if is_tracing() or not lengths.is_cpu or transforms_active() or not has_values(lengths):
+        return []
+    return lengths.tolist()

@@ -8,32 +8,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._api.flash import flash_attn_func, flash_attn_varlen_func
-from ...._backends import selection
-from ...._backends.vendor.devices import HALF_TYPES
-from ...._interface.tensors import FP8
-from ...._problem import UNBOUNDED, Inputs, Layout, Options, Problem
-from ...._problem.keeping import is_recorded
+from ...._api.leaf import leaf
+from ...._interface.arguments import as_max_seqlen
+from ...._interface.paging import with_pages_copied
+from ...._interface.scale import with_scale
+from ...._interface.tensors import FP8, as_int32, attention_dtype
+from ...._problem import Inputs, Layout, Options, Problem
+from ...._problem.keeping import is_recorded, savable
 from ...._settings import this_thread
-from ...._torch_internals import has_values
 from ...._torch_internals.onnx_export import lengths_of
-from ...._torch_internals.tracers import is_compiling_only, is_jit_tracing, is_readable, is_tracing
+from ...._torch_internals.tracers import is_compiling_only, is_jit_tracing, is_tracing
+from ...._tracing.graphs import differentiable_forward
 from ..repacking import at_most, cut_into_chunks, offsets_of
 from .arguments import Step
 
 
 def attend_to_cache(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     """out and lse, once the new tokens are in the cache. Packed queries stay one batch row."""
-    in_rows = step.block_table is step.cache_rows is None and step.packed_q is None
-    if in_rows and not step.chunk and not _is_better_paged(q, step):
-        return _attend_to_rows(q, step, _longest(step))
-    return _attend_to_pages(q, step, _longest(step))
+    if step.block_table is step.cache_rows is None and step.packed_q is None and not step.chunk:
+        return _attend_to_rows(q, step)
+    return _attend_to_pages(q, step)
+
+
+def slots_of(cache: Tensor, rows: int, first: int, count: int) -> Tensor:
+    """A view of the same slots in each of the cache's first rows."""
+    if is_tracing() or len(cache) != rows:
+        return cache[:rows, first : first + count]
+    return cache.narrow(1, first, count)  # which takes half the time
 
 
 def with_fewest_slots(step: Step) -> Step:
     """For a caller that has to copy the cache: only the sequences' own pages, if those are fewer.
     Sequences may share pages, so they can also be many more."""
-    longest, table = _longest(step), step.block_table
+    longest, table = step.longest, step.block_table
     k, v, own = step.k_cache, step.v_cache, step.cache_rows
     if table is not None:
         own = table = table[:, : (longest + k.shape[1] - 1) // k.shape[1]]
@@ -52,101 +59,111 @@ def with_fewest_slots(step: Step) -> Step:
     return step.changed(k_cache=k, v_cache=v, block_table=table, cache_rows=None)
 
 
-def _longest(step: Step) -> int:
-    """A bound on the slots in use, found without waiting for a device."""
-    ends = step.lengths + step.added
-    if not isinstance(ends, Tensor):
-        return ends
-    if is_readable(ends) and ends.is_cpu and ends.numel() > 0:
-        return int(ends.max())
-    return step.capacity
-
-
-def _is_better_paged(q: Tensor, step: Step) -> bool:
-    """Whether the best back end reads rows of unequal lengths only as pages, as flash does."""
-    if is_tracing() or not isinstance(step.lengths, Tensor) or step.leftpad is not None:
-        return False
-    if q.dtype not in HALF_TYPES or q.numel() == 0 or not has_values(q):
-        return False
-    if is_recorded(q, step.k_cache, step.v_cache, step.slopes):  # pages would be copied
-        return False
-    offsets = step.lengths.new_zeros((1, len(q) + 1), dtype=torch.int32)
-    layout = Layout(cu_seqlens_q=offsets, cu_seqlens_k=offsets, block_table=offsets[:, 1:, None])
-    slopes = None if step.slopes is None else step.slopes[None]
-    inputs = Inputs(q.flatten(0, 1)[None], step.k_cache, step.v_cache, slopes=slopes)
-    options = Options(
-        max_seqlen_q=q.shape[1],
-        max_seqlen_k=step.capacity,
-        window_left=step.window[0],
-        window_right=step.window[1],
-        softcap=step.softcap,
-        backend=this_thread.settings.backend,
-    )
-    problem = Problem((inputs,), layout, options)
-    for name in selection.candidates(problem):
-        if "q_segments" in selection.load(name).features:
-            return False
-        if selection.reads_pages_in_place(name, problem):
-            return True
-    return False
-
-
-def _attend_to_rows(q: Tensor, step: Step, longest: int) -> tuple[Tensor, Tensor]:
-    """Sequence b is in row b. Segment ids hide the slots that it does not use."""
-    batch, length_q = q.shape[:2]
-    options = _score_options(step)
-    if isinstance(step.lengths + step.added, Tensor) or step.leftpad is not None:
-        ends = step.lengths_as_tensor() + step.added
-        slots = torch.arange(longest, device=q.device)
-        in_use = slots < ends[:, None]
-        if step.leftpad is not None:
-            in_use = in_use & (slots >= step.leftpad[:, None])
-        options["q_segment_ids"] = ends.new_zeros(batch, length_q)
-        options["kv_segment_ids"] = in_use.long() - 1
-        if _sees_all_in_use(step):
-            options["window_size"] = None
-        else:
-            options["q_offset"] = ends - length_q
-    k, v = step.k_cache[:batch, :longest], step.v_cache[:batch, :longest]
-    return flash_attn_func(q, k, v, return_lse=True, **options)
-
-
-def _sees_all_in_use(step: Step) -> bool:
-    """Whether a query's position is of no account. A lone query has no key to its right."""
+def _attend_to_rows(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    """Sequence b is in row b. A causal edge or segment ids hide the slots that it does not use."""
+    batch, length_q, _, _ = q.shape
+    k, v = (slots_of(cache, batch, 0, step.longest) for cache in (step.k_cache, step.v_cache))
     left, right = step.window
-    if step.slopes is not None or left != UNBOUNDED:
-        return False
-    return right == UNBOUNDED or (not is_jit_tracing() and step.q.shape[1] == 1)
+    layout: dict[str, Any] = {}
+    if isinstance(step.lengths, Tensor) or step.leftpad is not None:
+        shift, lengths = step.added - length_q, step.lengths_as_tensor()
+        offsets = (lengths if type(shift) is int and shift == 0 else lengths + shift)[:, None]
+        layout["q_offsets"] = offsets
+        if not is_jit_tracing() and length_q == 1:  # a lone query has no key to its right
+            right = 0
+        if right != 0 or step.leftpad is not None:
+            slots = torch.arange(step.longest, device=q.device)
+            in_use = slots < offsets + length_q
+            if step.leftpad is not None:
+                in_use = in_use & (slots >= step.leftpad[:, None])
+            layout["q_segments"] = offsets.new_zeros(batch, length_q)
+            layout["kv_segments"] = in_use.long() - 1
+    slopes = None if step.slopes is None else step.slopes[:, None]
+    promise = _promise(step, is_padded=step.leftpad is not None)
+    return attend_checked(
+        q, k, v, slopes, step.softmax_scale, (left, right), step.softcap, promise, **layout
+    )
 
 
-def _attend_to_pages(q: Tensor, step: Step, longest: int) -> tuple[Tensor, Tensor]:
-    rows, length_q = q.shape[:2]
+def _attend_to_pages(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    (rows, length_q), longest = q.shape[:2], step.longest
     sequences = torch.arange(step.batch, device=q.device)
     lengths_k, starts = step.lengths_as_tensor() + step.added, step.leftpad
     if starts is not None:
         lengths_k = lengths_k - starts
     if step.packed_q is None:
-        cu_q, longest_q = torch.arange(rows + 1, device=q.device) * length_q, length_q
+        cu_q = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length_q
+        longest_q = length_q
     else:
         cu_q, longest_q = offsets_of(step.packed_q.lengths), step.packed_q.longest
     if step.chunk:
         sequences, firsts, lengths_k, cu_q = cut_into_chunks(
-            lengths_of(cu_q), lengths_k, step.chunk, rows * length_q, every_key=False
+            lengths_of(cu_q.long()), lengths_k, step.chunk, rows * length_q, every_key=False
         )
         starts = firsts if starts is None else firsts + starts[sequences]
         longest, longest_q = at_most(longest, step.chunk), at_most(longest_q, step.chunk)
+    k, v, table = step.k_cache, step.v_cache, step.block_table
     if starts is not None:
         k, v, table = _pages_from(starts, step, sequences, longest)
-    else:
-        k, v = step.k_cache, step.v_cache
-        own_rows = sequences if step.cache_rows is None else step.cache_rows  # a page each
-        table = own_rows[:, None] if step.block_table is None else step.block_table
-    out, lse = flash_attn_varlen_func(
-        q.flatten(0, 1), k, v, cu_q, offsets_of(lengths_k), longest_q, longest,
-        block_table=table, return_lse=True, **_score_options(step),
+    elif table is None:  # each row is one page
+        table = (sequences if step.cache_rows is None else step.cache_rows)[:, None]
+    q, slopes = q.flatten(0, 1)[None], None if step.slopes is None else step.slopes[None]
+    promise = _promise(step, is_padded=False) if step.packed_q is None and not step.chunk else ()
+    out, lse = attend_checked(
+        q, k, v, slopes, step.softmax_scale, step.window, step.softcap, promise, longest_q, longest,
+        cu_seqlens_q=as_int32(cu_q)[None], cu_seqlens_k=as_int32(offsets_of(lengths_k))[None],
+        block_table=as_int32(table)[None],
     )  # fmt: skip
-    lse = lse.reshape(lse.shape[0], rows, length_q).transpose(0, 1).contiguous()
-    return out.reshape(rows, length_q, *out.shape[1:]), lse
+    lse = lse.reshape(lse.shape[1], rows, length_q).transpose(0, 1)
+    return out.reshape(rows, length_q, *out.shape[2:]), lse
+
+
+def _promise(step: Step, is_padded: bool) -> tuple[int, ...]:
+    """The fields of a CacheStep. A graph serves other sizes too, so it compares none."""
+    has_own_keys = (
+        not is_tracing() and step.packed_new is None and step.new_tokens >= step.q.shape[1]
+    )
+    return step.splits, int(has_own_keys), int(is_padded)
+
+
+@leaf
+def attend_checked(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slopes: Tensor | None,
+    scale: float | Tensor | None,
+    window: tuple[int, int],
+    softcap: float,
+    cache_step: tuple[int, ...],
+    longest_q: int | None = None,
+    longest_k: int | None = None,
+    **layout: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The tensors are those of a Problem, and need no second check."""
+    if q.dtype is torch.float32 and (cast := attention_dtype(q)) is not q.dtype:
+        q, k, v = (x.to(cast) for x in (q, k, v))
+    dtype, number = q.dtype, None
+    if scale is not None:
+        q, k, v, number = with_scale(q, k, v, scale, has_dropout=False)
+    options = Options(
+        window_left=window[0],
+        window_right=window[1],
+        scale=number,
+        softcap=softcap,
+        backend=this_thread.settings.backend,
+        cache_step=tuple(cache_step),
+    )
+    inputs = Inputs(q, k, v, slopes=None if slopes is None else savable(slopes))
+    problem = Problem((inputs,), Layout(**layout), options)
+    if "block_table" in layout:
+        problem = problem.with_options(
+            max_seqlen_q=as_max_seqlen("max_seqlen_q", longest_q, q.shape[1]),
+            max_seqlen_k=as_max_seqlen("max_seqlen_k", longest_k, k.shape[0] * k.shape[1]),
+        )
+        problem = with_pages_copied(problem) if is_recorded(*inputs) else problem
+    results = differentiable_forward(problem)
+    return results["out"] if q.dtype is dtype else results["out"].to(dtype), results["lse"]
 
 
 def _pages_from(
@@ -168,12 +185,3 @@ def _pages_from(
         return k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None], blocks * page_size + slots
     k, v = (cache.unflatten(1, (page_size // size, size)).flatten(0, 1) for cache in (k, v))
     return k, v, (blocks * page_size + slots) // size
-
-
-def _score_options(step: Step) -> dict[str, Any]:
-    return {
-        "softmax_scale": step.softmax_scale,
-        "window_size": step.window,
-        "softcap": step.softcap,
-        "alibi_slopes": step.slopes,
-    }
