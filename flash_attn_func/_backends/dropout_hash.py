@@ -42,6 +42,6 @@ def hashes(problem: Problem) -> tuple[Tensor, Tensor]:
     if problem.origins is not None:
         q_start, k_start = problem.origins.to(torch.int32).T[:, :, None, None, None]
         i, j = i + q_start, j + k_start
-    return _mix(_mix(i + low) ^ _mix(head[:, None, None] + high)) | 1, _mix(
-        _mix(j + high) ^ low
-    ) | 1
+    rows = _mix(_mix(i + low) ^ _mix(head[:, None, None] + high))
+    columns = _mix(_mix(j + high) ^ low)
+    return rows | 1, columns | 1

@@ -133,10 +133,7 @@ def _tokens_first(problem: Problem) -> Problem:
     def merged(tensor: Tensor) -> Tensor:
         return tensor.flatten(0, 1).unsqueeze(0)
 
-    return problem.map_tensors(
-        rows=merged,
-        keys=merged,
-    )
+    return problem.map_tensors(rows=merged, keys=merged)
 
 
 def _groups(problem: Problem, pieces: Sequence[_Piece]) -> Iterator[_Group]:

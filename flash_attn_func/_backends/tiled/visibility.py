@@ -51,6 +51,7 @@ class Visibility:
             default=1,
         )
         self._memory: dict[str, Tensor] = {}
+        self._last_band: tuple[tuple[int, int, int], Tensor] | None = None
         self.no_key: Tensor | None = None  # (B or 1, H or 1, Sq)
         self.unseen: Tensor | None = None  # (B or 1, H or 1, Sk)
         self._live: Tensor | None = None  # Survey.live on the host, unless all are
@@ -180,10 +181,8 @@ class Visibility:
             self._hide(scores, mask)
         if self.problem.layout.q_segments is not None:
             q_ids, kv_ids = self._segment_ids
-            q_ids, kv_ids = (
-                q_ids[tile.batch, None, tile.rows, None],
-                kv_ids[tile.batch, None, None, tile.keys],
-            )
+            q_ids = q_ids[tile.batch, None, tile.rows, None]
+            kv_ids = kv_ids[tile.batch, None, None, tile.keys]
             same = self._scratch("same", (*q_ids.shape[:3], tile.width), torch.bool)
             self._hide(scores, torch.eq(q_ids, kv_ids, out=same))
         if self._crosses_band(tile):
@@ -242,13 +241,25 @@ class Visibility:
             shapes.append((1 if self.offsets is None else len(self.offsets[batch]), 1, rows, 1))
         if q_ids is not None:
             shapes.append((len(q_ids[batch]), 1, rows, 1))
-        if mask is not None and not shapes and mask.dtype is self.dtype:
-            return mask
+        if mask is not None and mask.dtype is self.dtype:
+            if not shapes:
+                return mask
+            if q_ids is self.offsets is None:
+                return self._band_bias(tile, block.keys.start - block.rows.start) + mask
         shapes.append((1, 1, 1, 1) if mask is None else mask.shape)
         shape = [max(sizes) for sizes in zip(*shapes, (1, 1, 1, tile.width), strict=True)]
         bias = self._scratch("bias", shape, self.dtype).zero_()
         self._add_masks(bias, tile, mask)
         return bias
+
+    def _band_bias(self, tile: Tile, corner: int) -> Tensor:
+        """The last one is kept: along a window, tile after tile has the same."""
+        geometry = corner, tile.rows.stop - tile.rows.start, tile.width
+        if self._last_band is None or self._last_band[0] != geometry:
+            bias = torch.zeros(geometry[1:], dtype=self.dtype, device=self.device)
+            self._hide_outside_band(bias, tile)
+            self._last_band = geometry, bias
+        return self._last_band[1]
 
     def _live_keys(self, block: Block, live: list[bool]) -> slice | Tensor | None:
         span, blocks = block.keys, list(compress(block.key_blocks, live))

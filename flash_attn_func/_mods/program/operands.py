@@ -42,8 +42,8 @@ def check_operands(problem: Problem, program: Program) -> None:
             return has_its_axes and tensor.dtype in STORED_DTYPES[node.kind]
         if node.op == "argument":
             return node.constants[0] < len(numbers_for(node.kind, problem))
-        return node.op != "batch" or problem.layout.sequence_ids is not None
+        return problem.layout.sequence_ids is not None
 
     for node in program.nodes:
-        if not is_served(node):
+        if node.op in ("load", "argument", "batch") and not is_served(node):
             raise ValueError(f"the operands do not fit the program's {node_text(node)!r}")

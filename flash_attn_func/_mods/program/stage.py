@@ -12,7 +12,7 @@ Every other value here may then be NaN, and must reach no result.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, reduce
 from operator import or_
 from typing import NamedTuple
@@ -42,29 +42,26 @@ class Stage(NamedTuple):
     scores: Jet  # empty without a score_mod
     slope: Jet  # empty without a score_mod or without cotangents
     gradients: tuple[LoadGradient, ...]  # of the captured tensors in `problem.needs`
-
-    @property
-    def fault_needs_scores(self) -> bool:
-        """As when an index is computed from the score."""
-        places = needed(self.nodes, [] if self.fault is None else [self.fault])
-        return any(self.nodes[place].op == "score" for place in places)
+    fault_needs_scores: bool = False  # as when an index is computed from the score
 
 
 def stage_of(problem: Problem) -> Stage:
     assert problem.options.program is not None
-    moving = {
+    moving = [
         (position, term)
-        for term, x in enumerate(problem.inputs)
-        for position in map(captured_position, named(x))
-        if term and position is not None
-    }
-    needs = {position for position in map(captured_position, problem.needs) if position is not None}
+        for term, x in enumerate(problem.inputs[1:], 1)
+        for position in _captured_among(named(x))
+    ]
     return derive_stage(
         problem.options.program,
         len(problem.inputs),
         frozenset(moving),
-        frozenset(needs) if problem.cotangents else None,
+        frozenset(_captured_among(problem.needs)) if problem.cotangents else None,
     )
+
+
+def _captured_among(names: Iterable[str]) -> list[int]:
+    return [position for position in map(captured_position, names) if position is not None]
 
 
 @lru_cache(maxsize=256)
@@ -114,7 +111,8 @@ def derive_stage(
         if factor != (None,) * terms
     ]
     visible_place = None if visible is None else moved[visible.place]
-    return Stage(nodes, visible_place, place_of(fault), scores, slope, tuple(gradients))
+    is_scored = place_of(fault) in depending_on(nodes, "score")
+    return Stage(nodes, visible_place, place_of(fault), scores, slope, tuple(gradients), is_scored)
 
 
 def _tangents(values: Sequence[Value], seed: Callable[[Node], Value | None]) -> list[Value]:
