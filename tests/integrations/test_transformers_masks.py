@@ -1,11 +1,16 @@
 """The masks built for transformers, against the dense ones that it builds for eager attention."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 from transformers import masking_utils
 
 from flash_attn_func.integrations._transformers.mask import build_mask
+from flash_attn_func.integrations._transformers.mask_pattern import _Record
 from flash_attn_func.integrations.transformers import packed_attention_mask, register
 
 CREATORS = [
@@ -133,16 +138,53 @@ def test_an_overlay_is_kept_under_compilation():
     assert_same_pairs(CREATORS[0], "packed blocks", build=compiled_create)
 
 
-def test_a_causal_mask_without_padding_leaves_the_vendor_kernels_usable(monkeypatch):
-    mask = create(CREATORS[1], "func_attention", 12, {})
-    given = {}
-    monkeypatch.setattr(
-        "flash_attn_func.integrations._transformers.attention.flash_attn_func",
-        lambda q, k, v, **options: given.update(options) or v,
-    )
-    visible_pairs(mask, 12)
+def options_for(mask):
+    """What a layer passes to `flash_attn_func`."""
+    name = "flash_attn_func.integrations._transformers.attention.flash_attn_func"
+    with mock.patch(name, side_effect=lambda q, k, v, **options: v) as attend:
+        visible_pairs(mask, 12)
+    return attend.call_args.kwargs
+
+
+@pytest.mark.parametrize("variant", [{}, {"attention_mask": torch.ones(2, 12, dtype=torch.long)}])
+def test_a_causal_mask_without_padding_leaves_the_vendor_kernels_usable(variant):
+    given = options_for(create(CREATORS[1], "func_attention", 12, variant))
     assert given["window_size"] == (2, 0)
     assert not any(isinstance(value, torch.Tensor) for value in given.values())
+
+
+def test_padding_becomes_a_mask_of_the_keys():
+    variant = variant_of("padded", 12)
+    given = options_for(create(CREATORS[0], "func_attention", 12, variant))
+    assert torch.equal(given["attn_mask"], variant["attention_mask"][:, None, None])
+    assert "kv_segment_ids" not in given
+
+
+@pytest.mark.parametrize("creator", [CREATORS[0], CREATORS[3]])
+def test_a_graph_traced_without_padding_still_hides_it(creator):
+    def pairs(attention_mask):
+        mask = create(creator, "func_attention", 12, {"attention_mask": attention_mask})
+        return visible_pairs(mask, 12)
+
+    padded = variant_of("padded", 12)["attention_mask"]
+    graph = make_fx(pairs)(torch.ones_like(padded))
+    assert torch.equal(graph(padded), pairs(padded))
+
+
+@pytest.mark.parametrize("method", ["__enter__", "__exit__"])
+def test_an_interrupt_while_a_function_is_recorded_leaves_no_mode(method):
+    original, interrupts = getattr(TorchFunctionMode, method), [KeyboardInterrupt]
+
+    def interrupted(mode, *arguments):
+        if not interrupts:
+            return original(mode, *arguments)
+        if method == "__enter__":
+            original(mode)
+        raise interrupts.pop()
+
+    with mock.patch.object(_Record, method, interrupted), pytest.raises(KeyboardInterrupt):
+        create(CREATORS[1], "func_attention", 12, {})
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
 
 
 def test_a_compact_mask_cannot_be_added_to_scores():

@@ -11,17 +11,16 @@ from torch import Tensor, nn
 
 from ..._api.flash import flash_attn_func
 from ..._api.weights import attention_weights
-from ..._backends.vendor.devices import HALF_TYPES
 from ..._interface.scalars import describe
-from ..._interface.tensors import attention_dtype
 from ..._problem import UNBOUNDED
-from .compact_mask import decode, is_compact, marks_only_padding
+from .compact_mask import decode, is_compact
 from .packing import Texts, split, texts_at_offsets
 
 _CAPTURING_MODULE = "transformers.utils.output_capturing"
 _LAYER_TYPES = {"sliding_window": "sliding_attention", "attention_chunk_size": "chunked_attention"}
 _UNSUPPORTED = "sinks", "block_table", "k_cache", "v_cache"
 _SPARSE_KEYS = "indices", "block_indices"
+_REFUSED = frozenset(_UNSUPPORTED + _SPARSE_KEYS)
 
 
 def attention_forward(
@@ -35,36 +34,34 @@ def attention_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (batch, heads, length, dim). Returns (batch, length, heads, dim), and any weights."""
-    _refuse_what_would_be_ignored(attention_mask, kwargs)
-    if query.shape[0] != key.shape[0] and query.shape[0] == 1:  # learned, shared by the batch
-        query = query.expand(key.shape[0], -1, -1, -1)
-    length_q, length_k = query.shape[2], key.shape[2]
+    if not _REFUSED.isdisjoint(kwargs):
+        _refuse_what_would_be_ignored(attention_mask, kwargs)
+    (batch_q, _, length_q, _), (batch, _, length_k, _) = query.shape, key.shape
+    if batch_q != batch and batch_q == 1:  # learned, shared by the batch
+        query = query.expand(batch, -1, -1, -1)
 
     options: dict[str, Any]
     if attention_mask is None:
         options = {"window_size": _window(module, kwargs)}
     elif is_compact(attention_mask):
-        options = decode(attention_mask, length_q, length_k)
+        # Joined to a position bias, a mask of the keys would copy that bias for each batch row.
+        padding_as_mask = kwargs.get("position_bias") is kwargs.get("cu_seq_lens_q") is None
+        options = decode(attention_mask, length_q, length_k, padding_as_mask)
         if "window_size" not in options:
             _refuse_hidden_windows(module, length_k, kwargs)
             options["window_size"] = _window(module, kwargs)
     else:
         options = {"attn_mask": attention_mask, "window_size": (UNBOUNDED, UNBOUNDED)}
-    texts = _texts(attention_mask, options, kwargs, query, key)
-    if texts is not None:
-        options |= split(options, texts, _configured_size(module, "attention_chunk_size"))
-    elif marks_only_padding(attention_mask) and _suits_flash(query, kwargs):
-        del options["q_segment_ids"]
-        options["attn_mask"] = (options.pop("kv_segment_ids") >= 0)[:, None, None]
+    if kwargs.get("cu_seq_lens_q") is not None:
+        texts = _texts(attention_mask, options, kwargs, query, key)
+        if texts is not None:
+            options |= split(options, texts, _configured_size(module, "attention_chunk_size"))
     if kwargs.get("position_bias") is not None:
         options["attn_mask"] = _with_bias(options.get("attn_mask"), kwargs["position_bias"])
 
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    options |= {
-        "softmax_scale": scaling,
-        "softcap": kwargs.get("softcap") or 0.0,
-        "sinks": kwargs.get("s_aux"),
-    }
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    options["softmax_scale"] = scaling
+    options["softcap"], options["sinks"] = kwargs.get("softcap") or 0.0, kwargs.get("s_aux")
     dropout = dropout if module.training else 0.0
     if _wants_weights(module, kwargs):
         # Attribution methods differentiate in the weights, so the output must be made from them.
@@ -82,7 +79,8 @@ def _wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:
     if kwargs.get("output_attentions"):
         return True
     collector = getattr(sys.modules.get(_CAPTURING_MODULE), "_active_collector", None)
-    if collector is None or not any("attentions" in key for key in collector.get() or ()):
+    collected = None if collector is None else collector.get()
+    if not collected or not any("attentions" in key for key in collected):
         return False
     if module.training and torch.is_grad_enabled():  # a checkpoint's rerun would have no collector
         warnings.warn(
@@ -105,18 +103,9 @@ def _refuse_what_would_be_ignored(mask: Tensor | None, kwargs: dict[str, Any]) -
             )
 
 
-def _suits_flash(query: Tensor, kwargs: dict[str, Any]) -> bool:
-    """The flash kernels take padding as a mask of the keys, but not as segment ids. They copy the
-    keys, which is not worth it for one query."""
-    has_more = kwargs.get("position_bias") is not None
-    return attention_dtype(query) in HALF_TYPES and not has_more and query.shape[2] != 1
-
-
 def _texts(
     mask: Tensor | None, options: dict[str, Any], kwargs: dict[str, Any], query: Tensor, key: Tensor
 ) -> Texts | None:
-    if kwargs.get("cu_seq_lens_q") is None:
-        return None
     if mask is None and options["window_size"][1] == 0 and query.shape[2] != key.shape[2]:
         raise NotImplementedError(
             "func_attention does not support cu_seq_lens_q over a paged cache, got "

@@ -30,10 +30,6 @@ def is_compact(mask: object) -> bool:
     return isinstance(mask, Tensor) and mask.dtype is torch.int32 and mask.dim() == 4
 
 
-def marks_only_padding(mask: Any) -> bool:
-    return is_compact(mask) and mask.shape[3] == PADDING
-
-
 def encode(
     shape: tuple[int, int, int],
     device: torch.device | str,
@@ -54,17 +50,19 @@ def encode(
         band, reach = CAUSAL_WINDOW if window[1] == 0 else TWO_SIDED_WINDOW, window[0]
 
     zero = torch.zeros((), dtype=torch.int32, device=device)
+    if segments is None and offset is None:
+        return zero.expand(batch, band, length_q + length_k + 1 + reach, NEITHER)
     parts = *(segments or (zero, zero)), zero if offset is None else offset, zero
     sizes = length_q, length_k, 1, reach
     row = torch.cat([p.int().expand(batch, n) for p, n in zip(parts, sizes, strict=True)], 1)
     if offset is not None:
         fields = OFFSET if segments is None else SEGMENTS_AND_OFFSET
     else:
-        fields = NEITHER if segments is None else PADDING if only_padding else SEGMENTS
+        fields = PADDING if only_padding else SEGMENTS
     return row[:, None, :, None].expand(-1, band, -1, fields)
 
 
-def decode(mask: Tensor, length_q: int, length_k: int) -> dict[str, Any]:
+def decode(mask: Tensor, length_q: int, length_k: int, padding_as_mask: bool) -> dict[str, Any]:
     """Arguments for `flash_attn_func`. They lack a window_size if that is left to the layer."""
     _, band, length, fields = mask.shape
     reach = length - length_q - length_k - 1
@@ -77,14 +75,16 @@ def decode(mask: Tensor, length_q: int, length_k: int) -> dict[str, Any]:
             f"attention_mask must be bool, floating point, or made by packed_attention_mask for "
             f"{length_q} queries and {length_k} keys, got int32 of shape {tuple(mask.shape)}"
         )
-    row = mask[:, 0, :, 0]
     options: dict[str, Any] = {}
     if band != LEFT_TO_THE_LAYER:
         left = reach if windowed else UNBOUNDED
         options["window_size"] = left, 0 if band in (CAUSAL, CAUSAL_WINDOW) else left
-    if fields in (SEGMENTS, PADDING, SEGMENTS_AND_OFFSET):
-        options["q_segment_ids"] = row[:, :length_q]
-        options["kv_segment_ids"] = row[:, length_q : length_q + length_k]
+    keys = slice(length_q, length_q + length_k)
+    if fields == PADDING and padding_as_mask:
+        options["attn_mask"] = mask[:, :1, None, keys, 0] >= 0
+    elif fields in (SEGMENTS, PADDING, SEGMENTS_AND_OFFSET):
+        options["q_segment_ids"] = mask[:, 0, :length_q, 0]
+        options["kv_segment_ids"] = mask[:, 0, keys, 0]
     if fields in (OFFSET, SEGMENTS_AND_OFFSET):
-        options["q_offset"] = row[:, length_q + length_k]
+        options["q_offset"] = mask[:, 0, length_q + length_k, 0]
     return options

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
-from ..._backends.vendor.devices import HALF_TYPES
-from ..._interface.tensors import attention_dtype
 from ..._problem import UNBOUNDED
+from ..._torch_internals.tracers import is_readable
 from .compact_mask import encode
 from .mask_pattern import MaskFunction, Pattern, read_pattern
 from .packing import split_segments
@@ -71,14 +70,11 @@ def build_mask(
     real = None if padded is None else padded[:, keys].bool()
     banded = pattern.left != UNBOUNDED or pattern.right != UNBOUNDED
     if not banded and pattern.segments is None:
-        # Ordinary masks, which suit the models that add a bias to theirs.
-        if real is not None:
-            zero = torch.zeros((), dtype=kwargs.get("dtype"), device=device)
-            if _flash_could_take_bools(kwargs.get("config"), attention_dtype(zero)):
-                return real[:, None, None]
-            return torch.where(real, zero, -torch.inf)[:, None, None]
-        if kwargs.get("allow_is_bidirectional_skip"):
+        if kwargs.get("allow_is_bidirectional_skip") and not _may_have_padding(real):
             return None
+        if real is not None:
+            return _ordinary_mask(real, kwargs.get("config"), kwargs.get("dtype"))
+    real = real if _may_have_padding(real) else None
 
     first_query = q_offset - kv_offset  # as an index of the keys
     segments = None
@@ -102,11 +98,17 @@ def _cut(pattern: Pattern, texts: Tensor, local_size: int | None) -> Pattern:
     return Pattern(pattern.left, pattern.right, texts)
 
 
-def _flash_could_take_bools(config: Any, dtype: torch.dtype) -> bool:
-    """The flash kernels take half types, and a float mask could hold any bias."""
-    if config is None or dtype not in HALF_TYPES:
-        return False
-    return _leaves_the_mask_alone(config.__module__, type(config).__name__)
+def _may_have_padding(real: Tensor | None) -> bool:
+    """Only on the CPU can that be read without waiting."""
+    return real is not None and not (real.is_cpu and is_readable(real) and real.all())
+
+
+def _ordinary_mask(real: Tensor, config: Any, dtype: torch.dtype | None) -> Tensor:
+    """Additive, for a model that may add a bias to it."""
+    if config is not None and _leaves_the_mask_alone(config.__module__, type(config).__name__):
+        return real[:, None, None]
+    zero = torch.zeros((), dtype=dtype, device=real.device)
+    return torch.where(real, zero, -torch.inf)[:, None, None]
 
 
 @torch.compiler.assume_constant_result

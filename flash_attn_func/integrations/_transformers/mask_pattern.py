@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import masking_utils as stock
 
 from ..._problem import UNBOUNDED
+from ..._settings import run_inside
 from ..._tracing.indices import checked_indices
 
 MaskFunction = Callable[..., Any]
@@ -62,8 +63,7 @@ class _Record(TorchFunctionMode):
         previous = torch.cat([positions[:1], positions[:-1]])
         indices = rows[:, None], rows[:1, None], positions[None], previous[None]
         self.spell(indices)
-        with self:
-            result = function(*indices)
+        result = run_inside(self, function, *indices)
         self.operands.append(self.spell(result))
         return result
 
