@@ -56,7 +56,7 @@ def test_a_small_step(name, most):
 
 
 @pytest.mark.usefixtures("compiler")
-@pytest.mark.parametrize(("name", "most"), [("dense, flash_attn_func", 4), ("varlen", 16)])
+@pytest.mark.parametrize(("name", "most"), [("dense, flash_attn_func", 4), ("varlen", 12)])
 def test_a_large_step_with_its_check_for_large_scores(name, most):
     operators, kernels = launches(name, gpu_host_time.as_large_calls)
     attention = [operator for operator in operators if "attention" in operator]
