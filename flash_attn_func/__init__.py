@@ -13,6 +13,7 @@ from ._api.flash import (
 from ._api.merge import merge_attention
 from ._api.use_backend import use_backend
 from ._api.weights import attention_weights
+from ._compat import saved_programs as _saved_programs  # noqa: F401 (defines their operators)
 from ._compat.flash_attn.kvcache import flash_attn_with_kvcache
 from ._compat.flex.attention import flex_attention
 from ._compat.sdpa.attention import scaled_dot_product_attention

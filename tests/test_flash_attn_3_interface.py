@@ -364,8 +364,9 @@ def test_chunks_cost_linear_work_under_a_loose_max_seqlen():
         x, offsets = randn(8 * sequences, 1, 4), offsets_of([8] * sequences)
         with Calls() as calls, Written() as written:
             fa3.flash_attn_varlen_func(x, x, x, offsets, offsets, len(x), len(x), attention_chunk=4)
-        (launch,) = (call for call in calls.arguments.values() if "cu_seqlens_q" in call)
-        grid = launch["cu_seqlens_q"].numel() * launch["max_seqlen_q"] * launch["max_seqlen_k"]
+        launch = calls.problems["forward"]
+        longest = launch.options.max_seqlen_q * launch.options.max_seqlen_k
+        grid = launch.layout.cu_seqlens_q.numel() * longest
         return torch.tensor([written.bytes, grid])
 
     assert (cost(200) <= 11 * cost(20)).all()

@@ -7,61 +7,23 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import torch
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from .._core.kernels import uncompiled
-from .._distributed.detection import any_dtensor
+from .._distributed.detection import is_dtensor
 from .._exact.alarm import warn_at_call
-from .._mods.callables import Recording, traced_recording
+from .._mods.callables import Recording
 from .._settings import OurMode, run_on, run_outside, this_thread
-from .._torch_internals.dynamo import never_a_frame_of_its_own
 from .._torch_internals.interception import function_modes
 from .._torch_internals.onnx_export import with_live_sizes
 from .._torch_internals.tracers import is_jit_tracing
 from .._tracing import dynamo_leaves
+from .._tracing.dynamo_leaves import MODS, by_name, call_with_mods
 from .._tracing.fx import record_if_proxied
-from .._tracing.subclasses import as_plain, overriding, subclassed
+from .._tracing.subclasses import as_plain, is_plain_call, overriding, subclassed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_MODS = ("score_mod", "mask_mod")
-
-
-def _by_name(
-    parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    given = {parameters[i]: value for i, value in enumerate(args[: len(parameters)])}
-    given.update(kwargs)
-    return given
-
-
-def _call_with_mods(
-    dynamo_leaf: Callable[..., Any],
-    route: Callable[..., Any],
-    parameters: tuple[str, ...],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    """No graph can hold a callable, so Dynamo traces the recorder, and the leaf gets its log.
-
-    Both must be in one trace: past a graph break, Dynamo would make the log's indices symbolic.
-    """
-    if not torch.compiler.is_dynamo_compiling():  # after a break; 2.6 would compile what this calls
-        return uncompiled(route, args, kwargs)
-    given = _by_name(parameters, args, kwargs)
-    recording = traced_recording(
-        given.get("score_mod"), given.get("mask_mod"), given[parameters[0]]
-    )
-    if recording is None:
-        return uncompiled(route, args, kwargs)
-    first = parameters.index("score_mod")
-    later = {name: x for name, x in given.items() if name in kwargs or name in parameters[first:]}
-    others = {name: value for name, value in later.items() if name not in _MODS}
-    backend = this_thread.settings.backend
-    return dynamo_leaf(*args[:first], backend=backend, recorded=tuple(recording), **others)
-
-
-never_a_frame_of_its_own(_call_with_mods)
 
 
 def leaf(function: Function) -> Function:
@@ -69,59 +31,73 @@ def leaf(function: Function) -> Function:
     parameters = tuple(inspect.signature(function).parameters)
     takes_mods = "score_mod" in parameters
 
+    @functools.wraps(function)
+    def public(*args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            return route(args, kwargs)
+        # Dynamo 2.6 cannot ask the type of a function that compiled code defines.
+        given = by_name(parameters, args, kwargs)
+        if overriders := overriding([x for name, x in given.items() if name not in MODS]):
+            return handle_torch_function(public, overriders, *args, **kwargs)
+        # Dynamo performs an import that it traces, so it need not be loaded any earlier.
+        # The leaf must come from that import: Dynamo 2.6 classifies closure cells beforehand.
+        from .._tracing.dynamo_registration import LEAVES
+
+        if takes_mods and any(given.get(name) is not None for name in MODS):
+            return call_with_mods(LEAVES[position], route, parameters, args, kwargs)
+        # Reading the forced back end here makes Dynamo guard on it.
+        return LEAVES[position](*args, backend=this_thread.settings.backend, **kwargs)
+
     def route(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Dynamo could not take the leaf, as for a subclass on torch 2.6. It would now compile each
         # frame of the core by itself, slowly and not always correctly.
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return uncompiled(route, args, kwargs)
-        if (modes := function_modes()) and any(isinstance(mode, OurMode) for mode in modes):
-            return run_outside(OurMode, unwrap, args, kwargs)
-        if this_thread.settings.sdpa is None:  # whose mode is off while it calls us
-            warn_at_call(args, kwargs)
-        return unwrap(args, kwargs)
-
-    def unwrap(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_jit_tracing():
-            args = tuple(map(with_live_sizes, args))
-            kwargs = {name: with_live_sizes(value) for name, value in kwargs.items()}
         values = (*args, *kwargs.values())
-        if not subclassed(values):
+        if is_plain_call(values):
             return function(*args, **kwargs)
-        args = tuple(map(as_plain, args))
-        kwargs = {name: as_plain(value) for name, value in kwargs.items()}
-        if any_dtensor(values):
-            from .._distributed.sharded import call_on_shards
-
-            return call_on_shards(function, args, kwargs)
-        return function(*args, **kwargs)
+        if overriders := overriding(values):
+            return handle_torch_function(public, overriders, *args, **kwargs)
+        node = record_if_proxied(public, args, kwargs, values)
+        return _call_outside_modes(function, args, kwargs) if node is None else node
 
     def dynamo_leaf(*args: Any, backend: str | None, recorded: Any = None, **kwargs: Any) -> Any:
         if recorded is not None:
             kwargs["score_mod"] = Recording(*recorded)
-        return run_on(backend, route, args, kwargs)
-
-    @functools.wraps(function)
-    def public(*args: Any, **kwargs: Any) -> Any:
-        values, is_traced = (*args, *kwargs.values()), torch.compiler.is_dynamo_compiling()
-        if is_traced:  # Dynamo 2.6 cannot ask the type of a function that compiled code defines
-            given = _by_name(parameters, args, kwargs)
-            values = tuple(value for name, value in given.items() if name not in _MODS)
-        if overriders := overriding(values):
-            return handle_torch_function(public, overriders, *args, **kwargs)
-        if is_traced:
-            # Dynamo performs an import that it traces, so it need not be loaded any earlier.
-            # The leaf must come from that import: Dynamo 2.6 classifies closure cells beforehand.
-            from .._tracing.dynamo_registration import LEAVES
-
-            if takes_mods and any(given.get(name) is not None for name in _MODS):
-                return _call_with_mods(LEAVES[position], route, parameters, args, kwargs)
-            # Reading the forced back end here makes Dynamo guard on it.
-            return LEAVES[position](*args, backend=this_thread.settings.backend, **kwargs)
-        node = record_if_proxied(public, args, kwargs, values)
-        return route(args, kwargs) if node is None else node
+        return run_on(backend, _call_outside_modes, function, args, kwargs)
 
     # nnScaler patches a leaf in the module that `__module__` names, where callers look it up.
     public.__module__ = "flash_attn_func"
     dynamo_leaf.__name__ = dynamo_leaf.__qualname__ = function.__name__
     dynamo_leaves.LEAVES.append(dynamo_leaf)
     return cast(Function, public)
+
+
+def _call_outside_modes(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if is_dynamo_compiling():
+        return uncompiled(_call_outside_modes, function, args, kwargs)
+    if any(isinstance(mode, OurMode) for mode in function_modes()):
+        return run_outside(OurMode, _call_on_plain_tensors, function, args, kwargs)
+    if this_thread.settings.sdpa is None:  # whose mode is off while it calls us
+        warn_at_call(args, kwargs)
+    return _call_on_plain_tensors(function, args, kwargs)
+
+
+def _call_on_plain_tensors(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if is_jit_tracing():
+        args = tuple(map(with_live_sizes, args))
+        kwargs = {name: with_live_sizes(value) for name, value in kwargs.items()}
+    found = subclassed((*args, *kwargs.values()))
+    if not found:
+        return function(*args, **kwargs)
+    args = tuple(map(as_plain, args))
+    kwargs = {name: as_plain(value) for name, value in kwargs.items()}
+    if any(map(is_dtensor, found)):
+        from .._distributed.sharded import call_on_shards
+
+        return call_on_shards(function, args, kwargs)
+    return function(*args, **kwargs)

@@ -13,7 +13,7 @@ from .._interface.tensors import as_integers, check_rank
 from .._mods.callables import MaskMod, ScoreMod, recording_of, with_program
 from .._problem import UNBOUNDED, Inputs, Outputs, Problem, Saved, accumulation_dtype
 from .._torch_internals.tracers import is_tracing
-from .._tracing.graphs import differentiable_forward
+from .._tracing.graphs import run_or_record
 from .._tracing.indices import checked_indices
 from .leaf import leaf
 
@@ -69,7 +69,7 @@ def attention_weights(
         recording = recording_of(score_mod, mask_mod, q)
         problem = with_program(problem, recording.with_positions("query", chosen))
 
-    forward = differentiable_forward(problem)
+    forward = run_or_record(problem)
     lse = forward["lse"]
     if request.sinks is None:
         share = torch.ones_like(lse)
@@ -80,7 +80,7 @@ def attention_weights(
         cotangents=(Outputs(lse=share),),
         needs=frozenset(["mask"]),
     )
-    return differentiable_forward(pullback)["mask"].to(request.dtype)
+    return run_or_record(pullback)["mask"].to(request.dtype)
 
 
 def _as_rows(rows: object, length: int, device: torch.device) -> Tensor:

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._exact.alarm import warn_in_backward, warn_in_mapped_backward
 from .._problem import (
+    AUXILIARY,
     Header,
     Inputs,
     Outputs,
@@ -23,18 +25,22 @@ from .._problem import (
     Slot,
     flatten,
     grouped,
-    present,
+    in_order_of,
+    with_tokens_first,
 )
 from .._torch_internals import (
     LeanFunction,
     backward_will_reach,
+    below_autograd,
     dispatch_is_idle,
-    forward_mode_active,
-    is_last_derivative,
+    has_values,
+    is_unobserved,
+    plain_tensor_ops,
+    transforms_active,
 )
 from .._torch_internals.legacy_vmap import is_legacy_batched
 from .batching import Mapped, legacy_vmap_rule, vmap_rule
-from .kernels import run_below_autograd, run_kernel, uncompiled
+from .kernels import run_kernel, uncompiled
 from .operators import call_operator
 from .rules import jvp_problem, pullback_vjp, pushforward_vjp
 
@@ -53,7 +59,7 @@ class FlashAttnFunc(LeanFunction):
     @staticmethod
     def forward(header: Header, *tensors: Tensor) -> Sequence[Tensor]:
         # No ctx here: torch.func calls this once, on plain tensors, beneath all of its transforms.
-        return run_below_autograd(header, tensors)
+        return _below_autograd(header, tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
@@ -71,7 +77,7 @@ class FlashAttnFunc(LeanFunction):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> Gradients:
-        if not _DYNAMO_TRACES_RULES and torch.compiler.is_dynamo_compiling():
+        if not _DYNAMO_TRACES_RULES and is_dynamo_compiling():
             return uncompiled(FlashAttnFunc.backward, ctx, dout, dlse)
         needs = frozenset([slot.name for slot in _wanted(ctx)])
         gradients = {}
@@ -83,11 +89,9 @@ class FlashAttnFunc(LeanFunction):
                 needs=needs,
                 return_dmask=False,
             )
-            if _is_ordinary_step(backward_pass, tensors):
-                gradients = run_kernel(backward_pass)
-            else:
+            if not is_dynamo_compiling() and transforms_active():
                 warn_in_mapped_backward(ctx)
-                gradients = run_in_backward(backward_pass)
+            gradients = run_pass(backward_pass)
         return None, *[gradients.get(slot.name) for slot in ctx.header.slots]
 
     @staticmethod
@@ -97,8 +101,8 @@ class FlashAttnFunc(LeanFunction):
         *tensors, out, lse = ctx.saved_tensors
         problem = ctx.header.problem(tensors)
         problem = problem._replace(saved=Saved(out=out, lse=lse), return_dmask=False)
-        results = run_differentiably(jvp_problem(problem, ctx.header.problem(tangents)))
-        return tuple([results.get(name) for name in ctx.header.results])
+        tout, tlse = apply_function(*flatten(jvp_problem(problem, ctx.header.problem(tangents))))
+        return tout, tlse, *[None for name in ctx.header.results if name in AUXILIARY]
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], header: Header, *tensors: Tensor) -> Mapped:
@@ -114,7 +118,7 @@ class FlashAttnDerivative(LeanFunction):
 
     @staticmethod
     def forward(header: Header, *tensors: Tensor) -> Sequence[Tensor]:
-        return run_below_autograd(header, tensors)
+        return _below_autograd(header, tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
@@ -125,7 +129,7 @@ class FlashAttnDerivative(LeanFunction):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Gradients:
-        if not _DYNAMO_TRACES_RULES and torch.compiler.is_dynamo_compiling():
+        if not _DYNAMO_TRACES_RULES and is_dynamo_compiling():
             return _zeros_for_none(ctx, uncompiled(FlashAttnDerivative.backward, ctx, *cotangents))
         header: Header = ctx.header
         pairs = zip(header.results, cotangents, strict=True)
@@ -136,27 +140,34 @@ class FlashAttnDerivative(LeanFunction):
             if not torch.compiler.is_compiling():
                 warn_in_backward(_ORDER_OF_BACKWARD.get(header.kind, "RRR"), ctx)
             if header.returns_gradients:
-                gradients = pullback_vjp(run_in_backward, problem, grouped(Inputs, given), wanted)
+                gradients = pullback_vjp(run_pass, problem, grouped(Inputs, given), wanted)
             else:
-                gradients = pushforward_vjp(run_in_backward, problem, Outputs(**given), wanted)
+                gradients = pushforward_vjp(run_pass, problem, Outputs(**given), wanted)
         returned = None, *[gradients.get(slot) for slot in header.slots]
-        return _zeros_for_none(ctx, returned) if torch.compiler.is_dynamo_compiling() else returned
+        return _zeros_for_none(ctx, returned) if is_dynamo_compiling() else returned
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Gradients:
         header: Header = ctx.header
-        results = run_differentiably(
-            jvp_problem(header.problem(ctx.saved_tensors), header.problem(tangents))
-        )
-        return tuple([results[name] for name in header.results])
+        problem = jvp_problem(header.problem(ctx.saved_tensors), header.problem(tangents))
+        return tuple(apply_function(*flatten(problem)))
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], header: Header, *tensors: Tensor) -> Mapped:
         return vmap_rule(apply_function, info.batch_size, in_dims[1:], header, tensors)
 
 
-def apply_function(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def run_pass(problem: Problem) -> Results:
     """Run any pass so that its results can be differentiated and mapped again."""
+    if is_dynamo_compiling():  # compiled autograd traces the rules
+        return in_order_of(problem, call_operator(with_tokens_first(problem)))
+    if is_unobserved(problem.tensors()):
+        return run_kernel(problem)
+    header, tensors = flatten(problem)
+    return dict(zip(header.results, apply_function(header, tensors), strict=True))
+
+
+def apply_function(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if any(map(is_legacy_batched, tensors)):  # a Function would lose its graph on these
         return legacy_vmap_rule(apply_function, header, tensors)
     function = FlashAttnFunc if header.kind == "forward" else FlashAttnDerivative
@@ -172,38 +183,23 @@ def apply_function(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor
         raise
 
 
-def run_differentiably(problem: Problem) -> Results:
-    header, tensors = flatten(problem)
-    return dict(zip(header.results, apply_function(header, tensors), strict=True))
-
-
-def run_in_backward(problem: Problem) -> Results:
-    """Run a pass for a backward rule, whose results are often not differentiated again."""
-    header, tensors = flatten(problem)
-    if torch.compiler.is_dynamo_compiling():  # compiled autograd traces the rule
-        results = call_operator(header, tensors)
-    elif is_last_derivative(tensors):
-        results = run_below_autograd(header, tensors)
-    else:
-        results = apply_function(header, tensors)
-    return dict(zip(header.results, results, strict=True))
+def _below_autograd(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Tracers, profilers, dispatch modes and subclasses see the pass as an operator."""
+    if is_dynamo_compiling():
+        return uncompiled(_below_autograd, header, tensors)
+    problem = header.problem(tensors)
+    if dispatch_is_idle(tensors) or (not below_autograd and all(map(has_values, tensors))):
+        return tuple(run_kernel(problem).values())
+    with below_autograd():
+        results = call_operator(with_tokens_first(problem))
+    with plain_tensor_ops(problem.q):
+        return tuple(in_order_of(problem, results).values())
 
 
 def _zeros_for_none(ctx: Any, gradients: Gradients) -> Gradients:
     """Compiled autograd adds up the gradients of all inputs that require one, None or not."""
     operands = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], gradients[1:], strict=True)
     return None, *[torch.zeros_like(x) if needed and g is None else g for x, needed, g in operands]
-
-
-def _is_ordinary_step(problem: Problem, inputs: Sequence[Tensor]) -> bool:
-    """Whether a backward pass can go straight to its kernel. `run_in_backward` would find the same,
-    after flattening it for nothing."""
-    if problem.heads_first or forward_mode_active():
-        return False
-    out, lse, *_ = problem.saved
-    # A captured graph may have opened a level. Then out has a tangent if any input has one.
-    asked = [tensor for tensor in (out, *problem.cotangents[0]) if tensor is not None]
-    return is_last_derivative(asked) and dispatch_is_idle([*inputs, *asked, present(lse)])
 
 
 def _wanted(ctx: Any) -> list[Slot]:
@@ -214,6 +210,6 @@ def _wanted(ctx: Any) -> list[Slot]:
     if ctx.header.kind == "forward" and not any(needs[_AFTER_QKV]):
         return [slot for slot, is_needed in zip(slots, needs, strict=True) if is_needed]
     asked = [i for i, slot in enumerate(slots) if needs[i] and slot.part != "saved"]
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return [slots[i] for i in asked]
     return [slots[i] for i in asked if backward_will_reach(ctx.next_functions[i][0])]

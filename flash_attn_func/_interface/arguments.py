@@ -58,11 +58,13 @@ class Request(NamedTuple):
 
 def dense_request(q: Tensor, k: Tensor, v: Tensor, **options: object) -> Request:
     """The options are those of `flash_attn_func`."""
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_rank(name, tensor, DENSE_AXES)
+    check_rank("q", q, DENSE_AXES)
+    check_rank("k", k, DENSE_AXES)
+    check_rank("v", v, DENSE_AXES)
     if not is_assured(q.shape[0] == k.shape[0]):
         raise ValueError(f"q and k must have one batch size, got {_shapes(q=q, k=k)}")
-    return _request(*_checked_qkv(q, k, v), _DENSE, 0, 0, **options)
+    q, k, v = _checked_qkv(q, k, v)
+    return _request(q, k, v, _DENSE, 0, 0, **options)
 
 
 def heads_first_request(
@@ -70,9 +72,8 @@ def heads_first_request(
 ) -> Request:
     """For (batch, heads, length, dim) tensors and a mask whose shapes the caller has checked.
     The options must be scalars or functions."""
-    request = _request(*_with_one_dtype(q, k, v), _DENSE, 0, 0, **options)
-    problem = request.problem if mask is None else request.problem.with_inputs(mask=mask)
-    return request._replace(problem=problem._replace(heads_first=True, result_layout="like_inputs"))
+    q, k, v = _with_one_dtype(q, k, v)
+    return _request(q, k, v, _DENSE, 0, 0, mask, True, **options)
 
 
 def packed_request(
@@ -126,6 +127,8 @@ def _request(
     layout: Layout,
     max_seqlen_q: int,
     max_seqlen_k: int,
+    mask: Tensor | None = None,
+    heads_first: bool = False,
     /,
     *,
     dropout_p: object = 0.0,
@@ -152,7 +155,7 @@ def _request(
 
     batch, _, heads, _ = q.shape
     sequences = 1 if layout.cu_seqlens_q is None else layout.cu_seqlens_q.shape[1] - 1
-    mask = slopes = sink_logits = None
+    slopes = sink_logits = None
     if alibi_slopes is not None:
         slopes = as_floats("alibi_slopes", alibi_slopes, q.device, accumulation_dtype(q.dtype))
         axes = {"batch": batch * sequences, "heads": heads}
@@ -201,6 +204,8 @@ def _request(
         layout,
         options,
         return_dmask=return_dmask,
+        heads_first=heads_first,
+        result_layout="like_inputs" if heads_first else "contiguous",
     )
     if score_mod is not None or mask_mod is not None:
         problem = with_program(problem, recording_of(score_mod, mask_mod, q))

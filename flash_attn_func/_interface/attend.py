@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._tracing.graphs import differentiable_forward
+from .._tracing.graphs import run_or_record
 from .arguments import Request
 from .dropout import generator_restored_on_error, with_dropout_source, with_seeds
 from .sinks import Denominator
@@ -15,9 +15,9 @@ def attend(request: Request) -> Tensor | tuple[Tensor, ...]:
     problem = request.problem
     if problem.options.dropout_p:
         with generator_restored_on_error(problem.q):
-            results = differentiable_forward(with_seeds(with_dropout_source(request)))
+            results = run_or_record(with_seeds(with_dropout_source(request)))
     else:
-        results = differentiable_forward(problem)
+        results = run_or_record(problem)
     out, lse = results["out"], results["lse"]
     if request.sinks is not None:
         denominator = Denominator.of(lse, request.sinks)

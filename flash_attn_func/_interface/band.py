@@ -34,6 +34,8 @@ def within_range(offset: Offset, window: tuple[int, int]) -> tuple[Offset, tuple
     """An offset and a window below 2**59 that show each query the same keys."""
     if isinstance(offset, torch.SymInt):  # comes from sizes, and a comparison would add a guard
         return offset, without_idle_sides(window, _FAR)
+    if type(offset) is int and max(abs(offset), *window) < LONGEST:
+        return offset, window
     largest = _INT64_MAX + 1 if isinstance(offset, Tensor) else abs(offset)
     left, right = without_idle_sides(window, largest)
     moved = _clamp(offset, -_FAR, _FAR)

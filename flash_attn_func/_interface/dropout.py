@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._backends import selection
 from .._backends.registry import USE_OUR_DROPOUT
-from .._problem import Problem, features, flatten, named
+from .._problem import Problem, features, named, with_tokens_first
 from .._settings import require_faithful_reruns
 from .._torch_internals import (
     has_values,
@@ -56,9 +56,7 @@ def with_dropout_source(request: Request) -> Problem:
     # A saved program must not depend on which vendor kernels were installed.
     if is_exporting() or request.uses_lse or _seed_source.draw or not only_one_backward_in_sight():
         return problem
-    header, tensors = flatten(problem)
-    header, tensors = header.tokens_first(tensors)
-    vendor = selection.kernel_dropout_backend(header.problem(tensors))
+    vendor = selection.kernel_dropout_backend(with_tokens_first(problem))
     if vendor is None:
         return problem
     # The inputs with a derivative that a vendor's backward pass does not give.

@@ -98,6 +98,8 @@ def as_window(window_size: Any, causal: object) -> tuple[int, int]:
     if as_bool("causal", causal):
         _window_side(right)  # which must still be valid
         right = 0
+    if type(left) is type(right) is int and left >= UNBOUNDED and right >= UNBOUNDED:
+        return left, right
     return _window_sides(left, right)
 
 

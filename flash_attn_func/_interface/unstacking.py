@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_internals import dispatch_is_idle, is_last_derivative, transforms_active
+from .._torch_internals import dispatch_is_idle, is_unobserved, transforms_active
 
 
 def unstack(packed: Tensor) -> Sequence[Tensor]:
@@ -29,7 +29,7 @@ class Unstack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        if is_last_derivative(gradients) and dispatch_is_idle(gradients):
+        if not torch.compiler.is_compiling() and is_unobserved(gradients):
             whole = _common_tensor(gradients)
             if whole is not None:
                 return whole

@@ -2,6 +2,7 @@
 
 from . import features
 from .flat import Header, Slot, flatten
+from .head_order import in_order_of, with_tokens_first
 from .operands import (
     ROLES,
     UNBOUNDED,
@@ -62,6 +63,7 @@ __all__ = [
     "features",
     "flatten",
     "grouped",
+    "in_order_of",
     "is_autocasting",
     "may_share_rows",
     "named",
@@ -69,4 +71,5 @@ __all__ = [
     "present",
     "round_up",
     "unchanged",
+    "with_tokens_first",
 ]

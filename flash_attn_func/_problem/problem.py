@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -130,6 +132,13 @@ class Problem(NamedTuple):
             names += ("rng_state",)
         return (*names, "dmask") if self.return_dmask else names
 
+    def tensors(self) -> list[Tensor]:
+        """Every operand that is present."""
+        fields: tuple[Any, ...] = sum(self.cotangents, self.layout + self.saved)
+        for x in self.inputs:
+            fields += x if x.captured is None else tuple(named(x).values())
+        return list(compress(fields, map(is_not, fields, repeat(None))))
+
     def with_options(self, **changes: Any) -> Problem:
         return self._replace(options=self.options._replace(**changes))
 
@@ -170,10 +179,10 @@ class Problem(NamedTuple):
         """Contiguous tensors for this pass's differentiable results."""
         q = self.q
         if self.cotangents:
+            inputs = named(self.inputs[0])
             return {
-                name: allocate(q, *x.shape, dtype=x.dtype)
-                for name, x in named(self.inputs[0]).items()
-                if name in self.needs
+                name: allocate(q, *inputs[name].shape, dtype=inputs[name].dtype)
+                for name in sorted(self.needs)
             }
         *batch, length, heads, _ = q.shape
         return {
@@ -219,7 +228,8 @@ def device_type(tensor: Tensor) -> str:
 
 def is_autocasting(kind: str) -> bool:
     """torch raises for a kind of device that has no autocast, such as "meta"."""
-    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    has_autocast = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+    return has_autocast and torch.is_autocast_enabled(kind)
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -22,7 +22,7 @@ def new_results_as_wanted(problem: Problem) -> Results:
     """`Problem.new_results`, uninitialised, for a back end that can write with any strides."""
     if problem.result_layout == "like_inputs":
         return _like_inputs(problem)
-    stacked = _stacked(problem)
+    stacked = problem.result_layout in _STACKS and _stacked(problem)
     if not stacked:
         return problem.new_results(Tensor.new_empty)
     results = problem._replace(needs=problem.needs.difference(stacked)).new_results(
@@ -35,19 +35,17 @@ def new_results_as_wanted(problem: Problem) -> Results:
 
 def _like_inputs(problem: Problem) -> Results:
     results = problem.new_results(Tensor.new_empty)
-    for name in results.keys() & _SOURCES:
-        *_, along_length, along_heads, _ = getattr(problem, _SOURCES[name]).stride()
-        if along_heads > along_length:
-            shape, strides = results[name].shape, results[name].stride()
-            strides = *strides[:-3], shape[-1], shape[-3] * shape[-1], 1
-            results[name] = results[name].as_strided(shape, strides)
+    for name, result in results.items():
+        if name in _SOURCES:
+            along = getattr(problem.inputs[0], _SOURCES[name]).stride()
+            if along[-2] > along[-3]:  # the heads lie farther apart than the tokens
+                *_, length, _, dim = shape = result.shape
+                result.as_strided_(shape, (*result.stride()[:-3], dim, length * dim, 1))
     return results
 
 
 def as_wanted(problem: Problem, name: str, result: Tensor) -> Tensor:
-    """The result itself if its caller can use it as it is stored, else a contiguous copy."""
-    if result.is_contiguous():
-        return result
+    """A result that is not contiguous: itself if its caller can use it so, else a copy that is."""
     if problem.result_layout == "like_inputs":
         is_usable = name in _SOURCES and result.transpose(-3, -2).is_contiguous()
     else:

@@ -6,6 +6,7 @@ from .engine import (
     backward_will_reach,
     below_autograd,
     dispatch_is_idle,
+    is_unobserved,
     may_be_reentrant_rerun,
     plain_tensor_ops,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "is_last_derivative",
     "is_ordinary_type",
     "is_transformed",
+    "is_unobserved",
     "is_vmapped",
     "may_be_reentrant_rerun",
     "may_carry_derivative",

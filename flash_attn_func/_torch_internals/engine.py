@@ -6,24 +6,23 @@ import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
-from operator import or_
+from operator import attrgetter, or_
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from .lookup import first_missing, private
-from .transforms import TRANSFORMS_ARE_KNOWN, transforms_active
+from .lookup import first_missing, private, shortcut
+from .transforms import TRANSFORMS_ARE_KNOWN, any_plain_dual, transforms_active
 
-_SPEED = "a shorter call"
-_Key = private("torch._C.DispatchKey", _SPEED)
-_KeySet = private("torch._C.DispatchKeySet", _SPEED)
-_excluding = private("torch._C._ExcludeDispatchKeyGuard", _SPEED)
-_unwrap_if_dead = private("torch._C._functorch.unwrap_if_dead", _SPEED)
-_transformed_call = private("torch._functorch.autograd_function.custom_function_call", _SPEED)
-_innermost_transform = private("torch._C._functorch.peek_interpreter_stack", _SPEED)
-_in_python = private("torch._functorch.pyfunctorch.coerce_cinterpreter", _SPEED)
+_Key = shortcut("torch._C.DispatchKey")
+_KeySet = shortcut("torch._C.DispatchKeySet")
+_excluding = shortcut("torch._C._ExcludeDispatchKeyGuard")
+_unwrap_if_dead = shortcut("torch._C._functorch.unwrap_if_dead")
+_transformed_call = shortcut("torch._functorch.autograd_function.custom_function_call")
+_innermost_transform = shortcut("torch._C._functorch.peek_interpreter_stack")
+_in_python = shortcut("torch._functorch.pyfunctorch.coerce_cinterpreter")
 _will_execute = private(
     "torch._C._will_engine_execute_node", "skipping unused gradients", lambda node: True
 )
@@ -31,10 +30,11 @@ _backward_pass_id = private(
     "torch._C._current_graph_task_id", "telling a checkpoint's rerun from its first run", lambda: 0
 )
 
-_as_bits = private("torch._C.DispatchKeySet.raw_repr", _SPEED)
-_keys_of = private("torch._C._dispatch_keys", _SPEED)
-_added_keys = private("torch._C._dispatch_tls_local_include_set", _SPEED)
-_profiling = private("torch.autograd._profiler_enabled", _SPEED)
+_as_bits = shortcut("torch._C.DispatchKeySet.raw_repr")
+_keys_of = shortcut("torch._C._dispatch_keys")
+_added_keys = shortcut("torch._C._dispatch_tls_local_include_set")
+_profiling = shortcut("torch.autograd._profiler_enabled")
+_requires_grad = attrgetter("requires_grad")
 
 # Operators called inside skip their autograd kernel.
 below_autograd = private(
@@ -89,6 +89,13 @@ def dispatch_is_idle(tensors: Sequence[Tensor]) -> bool:
         return False
     on_tensors = reduce(or_, map(_as_bits, map(_keys_of, tensors)))
     return not (on_tensors & _UNUSUAL_ON_A_TENSOR or _as_bits(_added_keys()) & _UNUSUAL_IN_A_THREAD)
+
+
+def is_unobserved(tensors: Sequence[Tensor]) -> bool:
+    """Whether nothing would differentiate, map, trace or see an operation on these tensors."""
+    if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
+        return False
+    return dispatch_is_idle(tensors) and not any_plain_dual(tensors)
 
 
 _CAN_SHORTEN = first_missing(_unwrap_if_dead, _transformed_call) is None and TRANSFORMS_ARE_KNOWN

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import eq
+from operator import eq, ge
 
-from torch import SymBool, sym_not
+from torch import SymBool, SymInt, sym_not
 from torch.compiler import is_dynamo_compiling
 
 
@@ -32,9 +32,26 @@ def is_assured(condition: bool) -> bool:
     return not is_known(sym_not(condition)) and expect_true(condition)
 
 
-def are_assured_equal(first: Sequence[int], second: Sequence[int]) -> bool:
+def are_assured_equal(first: list[int], second: list[int]) -> bool:
+    if _are_numbers(first + second):
+        return first == second
     return len(first) == len(second) and all(map(is_assured, map(eq, first, second)))
 
 
 def are_known_equal(first: Sequence[int], second: Sequence[int]) -> bool:
+    if _are_numbers((*first, *second)):
+        return tuple(first) == tuple(second)
     return len(first) == len(second) and all(map(is_known, map(eq, first, second)))
+
+
+def is_any_known_zero(*sizes: int) -> bool:
+    return 0 in sizes if _are_numbers(sizes) else any(is_known(size == 0) for size in sizes)
+
+
+def are_known_descending(*sizes: int) -> bool:
+    comparisons = map(ge, sizes, sizes[1:])
+    return all(comparisons if _are_numbers(sizes) else map(is_known, comparisons))
+
+
+def _are_numbers(sizes: Sequence[int]) -> bool:
+    return not is_dynamo_compiling() and SymInt not in map(type, sizes)

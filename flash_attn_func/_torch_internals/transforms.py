@@ -73,6 +73,15 @@ def derivative_modes() -> tuple[bool, bool]:
     return torch.is_grad_enabled(), _forward_grad_enabled()
 
 
+def any_plain_dual(tensors: Iterable[Tensor]) -> bool:
+    """`is_dual`, where no transform or tracer is active."""
+    if _forward_grad_enabled():
+        for tensor in tensors:
+            if tensor.is_floating_point() and _unpack_dual(tensor, 0)[1] is not None:
+                return True
+    return False
+
+
 def is_last_derivative(tensors: Iterable[Tensor]) -> bool:
     """Whether an eager backward pass is running, and nothing will differentiate or map what it
     computes from these tensors."""

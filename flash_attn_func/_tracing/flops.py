@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from .._core.operators import OPERATORS, Operator
+from .._core.operators import OPERATORS, decode
 from .._problem import UNBOUNDED, Problem, named
 from .._torch_internals import has_values, wants_tensors
 
@@ -85,9 +85,9 @@ def _pairs_in_window(problem: Problem) -> int:
     return total
 
 
-def _formula(operator: Operator, pairs: Callable[[Problem], int]) -> Callable[..., int]:
+def _formula(pairs: Callable[[Problem], int]) -> Callable[..., int]:
     def count(*args: Any, **_: Any) -> int:
-        problem = operator.problem(args)
+        problem = decode(args)
         return 2 * pairs(problem) * problem.q.shape[-2] * _depth(problem)
 
     return count
@@ -120,8 +120,7 @@ def unmasked_flop_mapping() -> dict[Any, Callable[..., int]]:
         >>> counter.get_total_flops() == 2 * 2 * (64 * 65 // 2) * 12 * 64
         True
     """
-    return {op.packet: wants_tensors(_formula(op, _pairs_in_window)) for op in OPERATORS.values()}
+    return {op.overloadpacket: wants_tensors(_formula(_pairs_in_window)) for op in OPERATORS}
 
 
-for _operator in OPERATORS.values():
-    register_flop_formula(_operator.packet, get_raw=True)(_formula(_operator, _all_pairs))
+register_flop_formula([op.overloadpacket for op in OPERATORS], get_raw=True)(_formula(_all_pairs))

@@ -7,13 +7,26 @@ instead, whatever it did to them would be missing from the derivatives.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
+from torch.overrides import has_torch_function
 
-from .._torch_internals import innermost, is_ordinary_type
+from .._torch_internals import forward_mode_active, innermost, is_ordinary_type, transforms_active
 from .._torch_internals.subclasses import overrides_functions, overrides_operators
+from .._torch_internals.tracers import is_jit_tracing
+
+_PLAIN_TYPES = frozenset({Tensor, Parameter, type(None), bool, int, float, tuple, FunctionType})
+
+
+def is_plain_call(values: tuple[object, ...]) -> bool:
+    """Whether no subclass, proxy, function mode, transform or trace has a part in an eager call."""
+    if has_torch_function(values) or transforms_active() or forward_mode_active():
+        return False
+    return _PLAIN_TYPES.issuperset(map(type, values)) and not is_jit_tracing()
 
 
 def subclassed(values: Iterable[object]) -> list[Tensor]:

@@ -92,9 +92,7 @@ def test_a_half_type_is_rounded_once():
 def test_only_the_chosen_rows_reach_a_kernel():
     with Calls() as calls:
         fa.attention_weights(*qkv(50)[:2], [7], causal=True)
-    assert {
-        arguments["q"].shape[1] for arguments in map(calls.arguments.get, ("forward", "backward"))
-    } == {1}
+    assert {calls.problems[kind].q.shape[1] for kind in ("forward", "backward")} == {1}
 
 
 @pytest.mark.parametrize(

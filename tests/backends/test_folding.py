@@ -25,11 +25,11 @@ def test_what_is_not_mapped_reaches_the_operators_in_place():
 
     with Calls() as calls:
         func.vmap(lambda u: func.jvp(func.grad(loss), (q,), (u,))[1])(directions)
-    for operator in ("tangent", "curvature"):
-        given = calls.arguments[operator]
-        for name, tensor in {"q": q, "k": k, "v": v, "alibi_slopes": slopes}.items():
-            assert memory(given[name]) == memory(tensor)
-        assert given["out"].stride(0) == given["lse"].stride(0) == 0
+    for kind in ("tangent", "curvature"):
+        given = calls.problems[kind]
+        for name, tensor in {"q": q, "k": k, "v": v, "slopes": slopes}.items():
+            assert memory(getattr(given, name)) == memory(tensor)
+        assert given.saved.out.stride(0) == given.saved.lse.stride(0) == 0
 
 
 @pytest.mark.parametrize(("batch", "most_copies"), [(1, 0), (3, 2)])

@@ -174,7 +174,7 @@ def test_pages_kept_for_a_backward_pass_are_gathered_at_the_total_length():
             table,
             offsets_of(lengths),
         )
-    assert calls.arguments["forward"]["k"].shape[1] == sum(lengths)
+    assert calls.problems["forward"].k.shape[1] == sum(lengths)
 
 
 @pytest.mark.parametrize("how", ["eager", "vmap", "compile", "make_fx"])

@@ -34,7 +34,7 @@ def test_the_operator_gets_the_pools_when_no_derivative_is_recorded():
     q, k, v = _tensors()
     with Calls() as calls:
         out = _attend(fa, q, k, v)
-    assert any(operand is k for operand in calls.arguments["any_pass"]["operands"])
+    assert calls.problems["forward"].k is k
     assert_close(out, _attend(fa.reference, q, k, v))
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import func
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import flash_attn_func as fa
 
@@ -40,3 +41,22 @@ def test_a_saved_program(release, function):
         torch.manual_seed(0)
         plain = partial(plain, dropout_mask=~program(*tensors)[1].signbit())
     assert_close(derivatives(program, tensors), derivatives(plain, tensors))
+
+
+@pytest.mark.parametrize("name", ["dense", "derivatives", "mapped", "paged"])
+@pytest.mark.parametrize("way", ["inference", "compile", "export", "flop counter"])
+def test_the_oldest_operators_serve_every_tracer(name, way):
+    program, tensors = loaded(name, "0.1.0"), inputs()
+    expected = program(*tensors)
+    if way == "inference":
+        with torch.inference_mode():
+            assert_close(program(*tensors), expected)
+    elif way == "compile":
+        assert_close(torch.compile(program, backend="aot_eager")(*tensors), expected)
+    elif way == "export":
+        again = torch.export.export(program, tensors, strict=False).run_decompositions({})
+        assert_close(again.module()(*tensors), expected)
+    else:
+        with FlopCounterMode(display=False) as counter:
+            assert_close(program(*tensors), expected)
+        assert counter.get_flop_counts()["Global"][torch.ops.flash_attn_func.any_pass] > 0

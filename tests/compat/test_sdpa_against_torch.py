@@ -125,7 +125,7 @@ def test_the_copy_of_an_expanded_mask_has_the_masks_own_size():
     x, mask = torch.randn(2, 3, 5, 8, requires_grad=True), torch.rand(5) < 0.7
     with Calls() as calls:
         sdpa(x, x, x, mask.expand(2, 3, 5, 5))
-    kept = calls.arguments["forward"]["attn_mask"].untyped_storage()
+    kept = calls.problems["forward"].mask.untyped_storage()
     assert kept.nbytes() == 5
     assert kept.data_ptr() != mask.data_ptr()
 
@@ -134,7 +134,7 @@ def test_a_mask_is_not_copied_for_inference():
     x, mask = torch.randn(2, 3, 5, 8), torch.rand(5, 5) < 0.7
     with Calls() as calls:
         sdpa(x, x, x, mask)
-    assert calls.arguments["forward"]["attn_mask"].data_ptr() == mask.data_ptr()
+    assert calls.problems["forward"].mask.data_ptr() == mask.data_ptr()
 
 
 @pytest.mark.parametrize("mapped", [False, True])

@@ -16,7 +16,7 @@ from flash_attn_func._backends import registry, selection
 from flash_attn_func._backends.protocol import Backend
 from flash_attn_func._interface.arguments import dense_request
 from flash_attn_func._problem import features, named
-from flash_attn_func._tracing.graphs import differentiable_forward
+from flash_attn_func._tracing.graphs import run_or_record
 
 from ..support.tools import qkv, randn
 
@@ -75,7 +75,7 @@ def _serving():
 
 
 def ours(q, k, v, **captured):
-    results = differentiable_forward(dense_request(q, k, v).problem.with_inputs(captured=captured))
+    results = run_or_record(dense_request(q, k, v).problem.with_inputs(captured=captured))
     return results["out"], results["lse"]
 
 

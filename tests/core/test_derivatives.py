@@ -264,8 +264,8 @@ def test_inputs_without_a_tangent_cost_nothing():
     with Calls() as calls:
         func.jvp(func.grad(partial(square_loss, k=k, v=v)), (q,), (q,))
     for name in ("tangent", "curvature"):
-        assert calls.arguments[name]["tk"] is calls.arguments[name]["tv"] is None
-    assert calls.arguments["curvature"]["needs"] == [True, False, False, False, False]
+        assert calls.problems[name].inputs[1].k is calls.problems[name].inputs[1].v is None
+    assert calls.problems["curvature"].needs == {"q"}
 
 
 def test_gradients_that_nobody_asked_for_cost_nothing():
@@ -273,6 +273,6 @@ def test_gradients_that_nobody_asked_for_cost_nothing():
     mask = randn(6, 6, requires_grad=True)
     with Calls() as calls:
         (dq,) = torch.autograd.grad(square_loss(q, k, v, attn_mask=mask), q, create_graph=True)
-        assert calls.arguments["backward"]["needs"][3:] == [False, False]
+        assert calls.problems["backward"].needs <= {"q", "k", "v"}
         torch.autograd.grad(dq.sum(), v)
-    assert calls.arguments["curvature"]["needs"] == [False, False, True, False, False]
+    assert calls.problems["curvature"].needs == {"v"}

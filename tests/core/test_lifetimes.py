@@ -17,6 +17,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts as selec
 
 import flash_attn_func as fa
 from flash_attn_func._backends import selection
+from flash_attn_func._core.operators import ANY_PASS, decode
 
 from ..support.tools import randn
 
@@ -139,21 +140,21 @@ def test_a_hook_that_fails_while_saving(saves, level, monkeypatch):
 
 
 class FailingAt(TorchDispatchMode):
-    def __init__(self, operator):
+    def __init__(self, kind):
         super().__init__()
-        self.operator = getattr(torch.ops.flash_attn_func, operator).default
+        self.kind = kind
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is self.operator:
+        if func is ANY_PASS and decode(args).kind == self.kind:
             raise Failure
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("operator", ["backward", "tangent", "curvature"])
-def test_a_pass_that_fails(operator, monkeypatch):
+@pytest.mark.parametrize("kind", ["backward", "tangent", "curvature"])
+def test_a_pass_that_fails(kind, monkeypatch):
     def run():
         x = randn(1, 6, 2, 4, requires_grad=True)
-        with forward_ad.dual_level(), FailingAt(operator):
+        with forward_ad.dual_level(), FailingAt(kind):
             attention(forward_ad.make_dual(x, x.cos())).square().sum().backward()
 
     with pytest.raises(Failure):

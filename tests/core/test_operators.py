@@ -1,6 +1,7 @@
 """The operators obey torch.library's contracts, and their schemas stay compatible."""
 
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
@@ -12,10 +13,9 @@ from torch.utils._pytree import tree_map_only
 import flash_attn_func as fa
 from flash_attn_func._core import value_checks
 from flash_attn_func._core.operators import OPERATORS
-from flash_attn_func._core.schemas import STACKED
 from flash_attn_func._interface.arguments import packed_request
+from flash_attn_func._problem import Pass
 
-from ..compat.test_saved_programs import inputs, loaded
 from ..support.cases import cases, offsets_of
 from ..support.compare import curvatures, tangents
 from ..support.tools import Calls, qkv, randn
@@ -24,43 +24,30 @@ RELEASED = (Path(__file__).parents[1] / "released_schemas.txt").read_text().spli
 
 
 def operator_calls(function, tensors):
-    """The arguments of each operator that a third derivative of `function` runs."""
+    """The operator and arguments of each kind of pass in a third derivative of `function`."""
     first, third = Calls(), Calls()
     with third:
         tangents(lambda *t: curvatures(function, t), tensors)
     with first:
         curvatures(function, tensors)
-    return {name: tuple(a.values()) for name, a in (third.arguments | first.arguments).items()}
+    return third.operators | first.operators
 
 
-@pytest.mark.parametrize("name", OPERATORS)
-def test_opcheck(name):
+@pytest.mark.parametrize("kind", [*get_args(Pass), "forward with S_dmask"])
+def test_opcheck(kind):
     def function(q, k, v, slopes):
-        options = {"dropout_p": 0.3, "return_attn_probs": name == "dropout_forward"}
+        options = {"dropout_p": 0.3, "return_attn_probs": "S_dmask" in kind}
         lengths = offsets_of([2, 3]), offsets_of([4, 2]), 3, 4
         result = fa.flash_attn_varlen_func(q, k, v, *lengths, alibi_slopes=slopes, **options)
         return result[:1] if isinstance(result, tuple) else (result,)
 
-    if name in STACKED:  # only old programs call these
-        program = loaded("derivatives", "0.1.0")
-        with torch.inference_mode(), Calls() as calls:  # or autograd would translate the call
-            program(*inputs())
-        arguments = calls.arguments[name].values()
-    else:
-        arguments = operator_calls(function, (*qkv(5, 6, batch=None), randn(4)))[name]
-
-    def leaf(tensor, differentiable):
-        return tensor.detach().clone().requires_grad_(differentiable)
-
-    schema = OPERATORS[name].overload._schema.arguments
-    arguments = [
-        leaf(a, p.name in ("q", "v")) if isinstance(a, torch.Tensor) else a
-        for a, p in zip(arguments, schema, strict=False)
+    calls = operator_calls(function, (*qkv(5, 6, batch=None), randn(4)))
+    operator, (operands, slots, *others) = calls[kind.split()[0]]
+    leaves = [
+        tensor.detach().clone().requires_grad_(slot in ("inputs.0.q", "inputs.0.v"))
+        for tensor, slot in zip(operands, slots.split(), strict=True)
     ]
-    if name == "any_pass":
-        pairs = zip(arguments[0], arguments[1].split(), strict=True)
-        arguments[0] = [leaf(a, slot in ("inputs.0.q", "inputs.0.v")) for a, slot in pairs]
-    assert set(opcheck(OPERATORS[name].overload, arguments).values()) == {"SUCCESS"}
+    assert set(opcheck(operator, (leaves, slots, *others)).values()) == {"SUCCESS"}
 
 
 @settings(max_examples=settings().max_examples // 3)
@@ -72,10 +59,13 @@ def test_fakes_agree_in_shape_dtype_and_stride(case):
     def described(results):
         return [t is None or (t.shape, t.dtype, t.is_contiguous()) for t in results]
 
-    for name, arguments in operator_calls(*case.bind(fa)).items():
-        operator = getattr(torch.ops.flash_attn_func, name)
+    for operator, arguments in operator_calls(*case.bind(fa)).values():
         real, fake = operator(*arguments), operator(*map(on_meta, arguments))
-        assert described(real) == described(fake) if name in OPERATORS else real.shape == fake.shape
+        assert (
+            described(real) == described(fake)
+            if operator in OPERATORS
+            else real.shape == fake.shape
+        )
 
 
 def test_every_operator_is_listed():

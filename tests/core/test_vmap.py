@@ -85,9 +85,9 @@ def test_a_shared_mask_is_not_copied(mask_batch):
     with Calls() as calls:
         mapped(fa)
     assert calls.counts == {"forward": 1, "backward": 1}
-    for arguments in calls.arguments.values():
-        assert arguments["attn_mask"].shape == (1, 1, *mask.shape)
-        assert arguments["attn_mask"].data_ptr() == mask.data_ptr()
+    for problem in calls.problems.values():
+        assert problem.mask.shape == (1, 1, *mask.shape)
+        assert problem.mask.data_ptr() == mask.data_ptr()
     assert_like_reference(mapped)
 
 

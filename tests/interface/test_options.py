@@ -88,7 +88,7 @@ def test_a_mask_reaches_the_operator_uncopied():
     mask = torch.rand(6, 6) < 0.5
     with Calls() as calls:
         fa.flash_attn_func(*qkv(), attn_mask=mask)
-    given = calls.arguments["forward"]["attn_mask"]
+    given = calls.problems["forward"].mask
     assert (given.shape, given.data_ptr()) == ((1, 1, 6, 6), mask.data_ptr())
 
 

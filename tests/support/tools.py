@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash_attn_func as fa
+from flash_attn_func._core.operators import OPERATORS, decode
 
 from .forking import ROOT as ROOT
 from .forking import script_environment
@@ -31,19 +32,21 @@ def assert_like_reference(compute, **tolerances):
 
 
 class Calls(TorchDispatchMode):
-    """Counts our operators by name, and keeps each one's last arguments."""
+    """Counts the passes that reach our operators by kind, and keeps the last of each kind."""
 
     def __init__(self):
         super().__init__()
-        self.counts, self.arguments = Counter(), {}
+        self.counts, self.problems, self.operators = Counter(), {}, {}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "flash_attn_func":
             name = func.overloadpacket.__name__
+            if func in OPERATORS:
+                problem = decode(args)
+                name = problem.kind
+                self.problems[name] = problem
             self.counts[name] += 1
-            names = [argument.name for argument in func._schema.arguments]
-            # torch leaves out trailing arguments that are at their defaults.
-            self.arguments[name] = dict(zip(names[: len(args)], args, strict=True))
+            self.operators[name] = func, args
         return func(*args, **(kwargs or {}))
 
 

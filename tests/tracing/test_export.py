@@ -57,7 +57,7 @@ def test_save_load_and_train(strict, tmp_path):
     model, inputs = Model(dropout_p=0.2), (randn(2, 140, 5), offsets_of([100, 3, 30]))
     program = exported(model, strict)
     targets = [node.target for node in program.graph.nodes]
-    assert targets.count(torch.ops.flash_attn_func.forward.default) == 2
+    assert targets.count(torch.ops.flash_attn_func.any_pass.default) == 2
     torch.export.save(program, tmp_path / "model.pt2")
     torch.save(inputs, tmp_path / "inputs.pt")
     run_forked("-c", _TRAIN_IN_A_NEW_PROCESS, cwd=tmp_path)

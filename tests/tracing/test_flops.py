@@ -1,12 +1,16 @@
 """FlopCounterMode sees each pass once."""
 
+from collections import Counter
+
 import pytest
 import torch
 from hypothesis import given
 from torch import func
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import flash_attn_func as fa
+from flash_attn_func._core.operators import OPERATORS, decode
 
 from ..support.cases import cases, offsets_of
 from ..support.tools import qkv
@@ -16,10 +20,23 @@ PRODUCT = FORWARD // 2
 DEVICES = ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
+class FlopsByPass(TorchDispatchMode):
+    def __init__(self, counter):
+        super().__init__()
+        self.counter, self.flops = counter, Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        before = self.counter.get_total_flops()
+        result = func(*args, **(kwargs or {}))
+        if counted := self.counter.get_total_flops() - before:
+            self.flops[decode(args).kind if func in OPERATORS else func] += counted
+        return result
+
+
 def count(function, **options):
-    with FlopCounterMode(display=False, **options) as counter:
+    with FlopCounterMode(display=False, **options) as counter, FlopsByPass(counter) as by_pass:
         function()
-    return {op.__name__: n for op, n in counter.get_flop_counts()["Global"].items()}
+    return by_pass.flops
 
 
 def inputs(device="cpu", kv_heads=12, **options):
@@ -68,4 +85,4 @@ def test_the_unmasked_mapping_counts_visible_pairs(case):
     counts = count(lambda: function(*tensors), custom_mapping=fa.unmasked_flop_mapping())
     uniform, _ = case.bind(fa.reference, softmax_scale=0.0, return_lse=True)
     pairs = uniform(*tensors)[1].exp().round().sum()  # a row's denominator counts its keys
-    assert counts == {"forward": 2 * pairs * (case.dim + case.v_dim)}
+    assert counts == Counter(forward=int(2 * pairs * (case.dim + case.v_dim)))

@@ -11,7 +11,7 @@ from ..protocol import Backend, Declined
 from ..tiled.dmask import dropout_mask
 from .binding import MOST_TERMS
 from .formulas import source_of
-from .loading import SWITCH_VARIABLE, Kernels
+from .loading import Kernels, is_switched_off
 from .passes import launch_pass
 from .toolchain import VARIANTS, Unavailable, Variant, has_amx
 
@@ -42,8 +42,8 @@ def _unavailable(problem: Problem) -> str | None:
 
 
 def _is_missed(problem: Problem) -> bool:
-    reason = _unavailable(problem) if len(problem.inputs) <= MOST_TERMS else None
-    return reason is not None and not reason.startswith(SWITCH_VARIABLE)  # which the user has set
+    is_wanted = len(problem.inputs) <= MOST_TERMS and not is_switched_off()
+    return is_wanted and _unavailable(problem) is not None
 
 
 def _declines(problem: Problem) -> str | None:

@@ -1,22 +1,22 @@
-"""Calls a kernel. The structures mirror csrc/call.h, which says what their fields mean."""
+"""Calls a kernel. csrc/message.h reads what this writes, and csrc/call.h explains the fields."""
 
 from __future__ import annotations
 
 import ctypes
-from array import array
-from collections.abc import Mapping, Sequence
-from ctypes import c_double, c_int64, c_void_p
+import struct
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ..._mods.program import FAULT, MOST_AXES, MOST_TENSORS, check_operands, read_program
-from ..._problem import Problem, captured_position, named
+from ..._problem import Problem, Results, captured_name, captured_position, named
 from .. import dropout_hash
 from . import threads
 from .loading import Kernel
-from .schedule import Schedule, longest
+from .schedule import Schedule
 
 _DTYPES = {
     torch.bool: 0,
@@ -32,156 +32,94 @@ MOST_TERMS = 4
 _DONE, _OUT_OF_MEMORY, _BAD_OPERANDS, _POOL_FAILED, _PROGRAM_FAULT = range(5)
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
-
-
-class _Inputs(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "q k v mask slopes")
-
-
-class _Outputs(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "out lse")
-
-
-class _Layout(ctypes.Structure):
-    _fields_ = (
-        *_fields(c_void_p, "q_segments kv_segments q_offsets cu_seqlens_q cu_seqlens_k seeds"),
-        *_fields(c_void_p, "block_table sequence_ids"),
-    )
-
-
-class _Options(ctypes.Structure):
-    _fields_ = (
-        *_fields(c_int64, "longest_q longest_k has_q_offset q_offset window_left window_right"),
-        *_fields(c_int64, "dropout_threshold"),
-        *_fields(c_double, "scale softcap dropout_p"),
-    )
-
-
-class _Schedule(ctypes.Structure):
-    _fields_ = (
-        *_fields(c_void_p, "unit_sizes unit_is_summed"),
-        *_fields(c_int64, "batch_axes inner_axis shares_weights"),
-        *_fields(c_int64, "unit_parts row_parts key_parts threads"),
-    )
-
-
-class _ThreadPool(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "torch_parallel_for gomp_parallel")
-
-
-class _ProgramCall(ctypes.Structure):
-    _fields_ = (
-        ("make", c_void_p),
-        ("captured", c_void_p * MOST_TENSORS * MOST_TERMS),
-        ("gradients", c_void_p * MOST_TENSORS),
-        *_fields(c_void_p, "floats integers"),
-    )
-
-
-class _Call(ctypes.Structure):
-    _fields_ = (
-        ("inputs", _Inputs * MOST_TERMS),
-        ("cotangents", _Outputs * MOST_TERMS),
-        ("layout", _Layout),
-        ("outputs", _Outputs),
-        ("gradients", _Inputs),
-        ("options", _Options),
-        ("schedule", _Schedule),
-        ("pool", _ThreadPool),
-        ("program", c_void_p),
-    )
+_ABSENT, _PRESENT = (0,), 1
+_INPUT_NAMES, _OUTPUT_NAMES = ("q", "k", "v", "mask", "slopes"), ("out", "lse")
+_inputs_of, _outputs_of = attrgetter(*_INPUT_NAMES), attrgetter(*_OUTPUT_NAMES)
+_layout_of = attrgetter(
+    *("q_segments", "kv_segments", "q_offsets", "cu_seqlens_q", "cu_seqlens_k", "seeds"),
+    *("block_table", "sequence_ids"),
+)
 
 
 def operands_of(problem: Problem) -> tuple[Tensor | None, ...]:
-    """Every field that the kernel reads, in one fixed order."""
-    groups: Any = (*problem.inputs, *problem.cotangents, problem.layout)
+    """Every field that the kernel reads."""
+    fields = sum(map(_inputs_of, problem.inputs), ())
+    fields = sum(map(_outputs_of, problem.cotangents), fields) + _layout_of(problem.layout)
     if problem.options.program is not None:
-        return tuple(tensor for group in groups for tensor in named(group).values())
-    return sum(groups, ())
+        names = _captured_names(problem)
+        for term in problem.inputs:
+            fields += tuple(map((term.captured or {}).get, names))
+    return fields
 
 
-class Call:
-    """Describes a pass to the kernel. It can be launched again on other tensors of the same
-    shapes, strides and dtypes, by one thread at a time."""
-
-    def __init__(
-        self,
-        problem: Problem,
-        program: Kernel | None,
-        schedule: Schedule,
-        results: Mapping[str, Tensor],
-    ) -> None:
-        self.schedule = schedule
-        self._fields = fields = _Call()
-        self._operands: list[array[int]] = []  # in the order of `operands_of`, then the results
-        groups: list[tuple[Any, Any]] = [*zip(fields.inputs, problem.inputs, strict=False)]
-        groups += [*zip(fields.cotangents, problem.cotangents, strict=False)]
-        if program is not None:
-            self._describe_program(problem, program)
-        for term, (structure, group) in enumerate((*groups, (fields.layout, problem.layout))):
-            for name, tensor in named(group).items():
-                operand = self._describe(tensor, is_summed=False)
-                if (position := captured_position(name)) is None:
-                    setattr(structure, name, operand)
-                else:
-                    self._program.captured[term][position] = operand
-        targets = fields.gradients if problem.cotangents else fields.outputs
-        for name, result in results.items():
-            operand = self._describe(result, is_summed=name in schedule.copies)
-            if (position := captured_position(name)) is None:
-                setattr(targets, name, operand)
-            else:
-                self._program.gradients[position] = operand
-
-        self._units = array("q", schedule.unit_sizes), array("q", schedule.unit_is_summed)
-        fields.options = _options(problem)
-        fields.schedule = _Schedule(
-            unit_sizes=_address(self._units[0]),
-            unit_is_summed=_address(self._units[1]),
-            batch_axes=problem.q.dim() - 3,
-            inner_axis=schedule.inner_axis,
-            shares_weights=schedule.shares_weights,
-            unit_parts=schedule.unit_parts,
-            row_parts=schedule.row_parts,
-            key_parts=schedule.key_parts,
-            threads=schedule.threads,
-        )
-        fields.pool = _ThreadPool(*threads.entry_points())
-
-    def _describe_program(self, problem: Problem, program: Kernel) -> None:
+def describe(
+    problem: Problem, schedule: Schedule, results: Results
+) -> tuple[bytes, tuple[str, ...]]:
+    """All of a call but its values, and the order of its results. A summed gradient has a leading
+    axis for its copies."""
+    options = problem.options
+    if options.program is not None:
         _check_captured(problem)
-        options = problem.options
-        self._numbers = array("d", options.program_floats), array("q", options.program_integers)
-        self._program = _ProgramCall(
-            make=ctypes.cast(cast(Any, program), c_void_p),
-            floats=_address(self._numbers[0]),
-            integers=_address(self._numbers[1]),
-        )
-        self._fields.program = ctypes.addressof(self._program)
-
-    def _describe(self, tensor: Tensor, is_summed: bool) -> int:
-        """An Operand without its data. A summed gradient has a leading axis for its copies."""
-        sizes, strides, copy_stride = tensor.shape, tensor.stride(), 0
-        if is_summed:
-            copy_stride = strides[0] if sizes[0] > 1 else 0
-            sizes, strides = sizes[1:], strides[1:]
-        kind = _DTYPES[tensor.dtype], tensor.itemsize, len(sizes), is_summed, copy_stride
-        self._operands.append(array("q", (0, *kind, *sizes, *strides)))
-        return _address(self._operands[-1])
-
-    def launch(self, kernel: Kernel, problem: Problem, tensors: Sequence[Tensor]) -> None:
-        """`tensors` are the operands that are present, then the results."""
-        for operand, tensor in zip(self._operands, tensors, strict=True):
-            operand[0] = tensor.data_ptr()
-        status = kernel(ctypes.byref(self._fields))
-        if status != _DONE:
-            raise _error(status, problem)
+    words = [
+        *threads.entry_points(),
+        *(len(schedule.unit_sizes) - 2, schedule.inner_axis, schedule.shares_weights),
+        *(schedule.unit_parts, schedule.row_parts, schedule.key_parts, schedule.threads),
+        *schedule.unit_sizes,
+        *schedule.unit_is_summed,
+        len(_captured_names(problem)),
+    ]
+    for tensor in operands_of(problem):
+        words += _ABSENT if tensor is None else _operand(tensor, is_summed=False)
+    names = _INPUT_NAMES + _captured_names(problem) if problem.cotangents else _OUTPUT_NAMES
+    for name in names:
+        words += _operand(results[name], name in schedule.copies) if name in results else _ABSENT
+    words += options.program_integers
+    description = struct.pack(
+        f"7q3d{len(words)}q",
+        *schedule.longest,
+        *(options.q_offset is not None, options.q_offset or 0),
+        *(options.window_left, options.window_right, dropout_hash.threshold(options.dropout_p)),
+        *(problem.scale, options.softcap, options.dropout_p),
+        *words,
+    )
+    return description, tuple(filter(results.__contains__, names))
 
 
-def _address(numbers: array[Any]) -> int:
-    return numbers.buffer_info()[0]
+def _operand(tensor: Tensor, is_summed: bool) -> tuple[int, ...]:
+    sizes, strides, copy_stride = tensor.shape, tensor.stride(), 0
+    if is_summed:
+        copy_stride = strides[0] if sizes[0] > 1 else 0
+        sizes, strides = sizes[1:], strides[1:]
+    kind = _DTYPES[tensor.dtype], tensor.itemsize, is_summed, copy_stride
+    return _PRESENT, *kind, len(sizes), *sizes, *strides
+
+
+def launch(
+    kernel: Kernel,
+    program: Kernel | None,
+    problem: Problem,
+    description: bytes,
+    tensors: Sequence[Tensor],
+) -> None:
+    """`tensors` are the operands that are present, then the results."""
+    floats = problem.options.program_floats
+    maker = 0 if program is None else ctypes.cast(cast(Any, program), ctypes.c_void_p).value
+    addresses = map(Tensor.data_ptr, tensors)
+    values = struct.pack(f"{len(tensors) + 1}q{len(floats)}d", *addresses, maker, *floats)
+    status = kernel(description, values)
+    if status != _DONE:
+        raise _error(status, problem)
+
+
+def _captured_names(problem: Problem) -> tuple[str, ...]:
+    """Of every position up to the last that has a tensor."""
+    captured = problem.inputs[0].captured
+    if captured is None:
+        return ()
+    count = 1 + max(captured_position(name) or 0 for name in captured)
+    if count > MOST_TENSORS:
+        raise _error(_BAD_OPERANDS, problem)
+    return tuple(map(captured_name, range(count)))
 
 
 def _check_captured(problem: Problem) -> None:
@@ -199,23 +137,6 @@ def _check_captured(problem: Problem) -> None:
                 or any(own == 0 or full % own for own, full in zip(rows, batch, strict=True))
             ):
                 raise _error(_BAD_OPERANDS, problem)
-
-
-def _options(problem: Problem) -> _Options:
-    options = problem.options
-    longest_q, longest_k = longest(problem)
-    return _Options(
-        longest_q=longest_q,
-        longest_k=longest_k,
-        has_q_offset=options.q_offset is not None,
-        q_offset=options.q_offset or 0,
-        window_left=options.window_left,
-        window_right=options.window_right,
-        dropout_threshold=dropout_hash.threshold(options.dropout_p),
-        scale=problem.scale,
-        softcap=options.softcap,
-        dropout_p=options.dropout_p,
-    )
 
 
 def _error(status: int, problem: Problem) -> Exception:

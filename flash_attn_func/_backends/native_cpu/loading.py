@@ -15,9 +15,13 @@ from .toolchain import Unavailable, Variant
 
 SWITCH_VARIABLE = "FLASH_ATTN_FUNC_NATIVE_CPU"
 _MOST_PROGRAMS = 256  # that stay loaded; another is loaded again from the cache
-Kernel = Callable[[object], int]
+Kernel = Callable[[bytes, bytes], int]
 
 _log = logging.getLogger("flash_attn_func")
+
+
+def is_switched_off() -> bool:
+    return os.environ.get(SWITCH_VARIABLE, "").lower() in ("0", "false", "no", "off")
 
 
 class Kernels:
@@ -45,7 +49,7 @@ class Kernels:
     def obstacle(self, variant: Variant) -> str | None:
         """Why `get` would fail. One kernel that works vouches for the compiler, so asking about
         every variant builds one at most."""
-        if os.environ.get(SWITCH_VARIABLE, "").lower() in ("0", "false", "no", "off"):
+        if is_switched_off():
             return f"{SWITCH_VARIABLE}={os.environ[SWITCH_VARIABLE]} turns it off"
         if variant in self._loaded:
             return None
@@ -107,7 +111,7 @@ def _load(path: Path, variant: Variant) -> Kernel:
         kernel = library[name]  # releases the GIL while it runs
     except (OSError, AttributeError) as error:
         raise Unavailable(f"its kernel does not load: {error}") from None
-    kernel.argtypes, kernel.restype = [ctypes.c_void_p], ctypes.c_int32
+    kernel.argtypes, kernel.restype = [ctypes.c_char_p, ctypes.c_char_p], ctypes.c_int32
     if variant.program is not None:
         handle = ctypes.c_void_p(library._handle)
         weakref.finalize(library, ctypes.CDLL(None).dlclose, handle).atexit = False

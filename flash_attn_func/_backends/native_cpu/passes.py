@@ -2,43 +2,63 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Hashable
+from itertools import compress, repeat
+from operator import attrgetter, is_not
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._problem import Problem, Results, flatten, new_results_as_wanted
 from ..long_sums import sum_dtype
-from .binding import Call, operands_of
+from . import binding
 from .loading import Kernel
-from .schedule import Schedule, input_named, plan, useful_threads
+from .schedule import Schedule, input_named, plan
 
-# A pass too small for a second thread takes less time to run than to plan and describe, so its
-# Call is kept. One that is in use is not in here, which keeps threads apart.
-_small_calls: dict[Hashable, Call] = {}
-_MOST_SMALL_CALLS = 256
 _ROWS_PER_ADDITION = 64  # to the gradient of a key
+_shape_of, _dtype_of = attrgetter("shape"), attrgetter("dtype")
+
+
+class _Prepared(NamedTuple):
+    """What follows from a pass's shapes and options, which the layers of a model share."""
+
+    schedule: Schedule
+    description: bytes
+    result_names: tuple[str, ...]  # in the kernel's order
+
+
+_prepared: dict[Hashable, _Prepared] = {}  # a small pass takes less time to run than to prepare
+_MOST_PREPARED = 256
 
 
 def launch_pass(kernel: Kernel, program: Kernel | None, problem: Problem) -> Results:
-    operands = operands_of(problem)
-    tensors = [x for x in operands if x is not None]
+    operands = binding.operands_of(problem)
+    is_present = tuple(map(is_not, operands, repeat(None)))
+    tensors: list[Any] = list(compress(operands, is_present))
     if any(map(Tensor.is_neg, tensors)):  # a sign that is not in memory
         header, flat = flatten(problem)
         return launch_pass(kernel, program, header.problem([x.resolve_neg() for x in flat]))
 
-    layouts = [x if x is None else (x.shape, x.stride(), x.dtype) for x in operands]
-    key = problem.options, problem.needs, problem.result_layout, *layouts
-    call = _small_calls.pop(key, None)
-    is_kept = call is not None or (program is None and useful_threads(problem) <= 1)
-    schedule = plan(problem) if call is None else call.schedule
+    key = (
+        *(problem.options, problem.needs, problem.result_layout, is_present),
+        *(torch.get_num_threads(), os.getpid()),  # a fork has lost torch's threads
+        *map(_shape_of, tensors),
+        *map(Tensor.stride, tensors),
+        *map(_dtype_of, tensors),
+    )
+    prepared = _prepared.get(key)
+    schedule = plan(problem) if prepared is None else prepared.schedule
     results = _new_results(problem, schedule)
-    call = call or Call(problem, program, schedule, results)
-    call.launch(kernel, problem, [*tensors, *results.values()])
-    if is_kept:
-        if len(_small_calls) >= _MOST_SMALL_CALLS:
-            _small_calls.clear()
-        _small_calls[key] = call
+    if prepared is None:
+        if len(_prepared) >= _MOST_PREPARED:
+            _prepared.clear()
+        prepared = _prepared[key] = _Prepared(
+            schedule, *binding.describe(problem, schedule, results)
+        )
+    tensors += map(results.__getitem__, prepared.result_names)
+    binding.launch(kernel, program, problem, prepared.description, tensors)
 
     for name, copies in schedule.copies.items():
         total = results[name].sum(0) if copies > 1 else results[name][0]

@@ -30,8 +30,9 @@ _POINTWISE_SHARE = 0.2  # of the time for a pair, which parts of the keys do not
 
 
 class Schedule(NamedTuple):
+    longest: tuple[int, int]  # the most queries and keys in a sequence
     unit_sizes: tuple[int, ...]  # the batch axes, then sequences and kv heads
-    unit_is_summed: tuple[bool, ...]
+    unit_is_summed: list[bool]
     inner_axis: int  # a thread takes units in turn along this axis, and keeps what they share
     shares_weights: bool
     unit_parts: int
@@ -50,52 +51,30 @@ def input_named(problem: Problem, name: str) -> Tensor:
     return present(getattr(x, name) if name in x._fields else named(x)[name])
 
 
-def longest(problem: Problem) -> tuple[int, int]:
-    """The most queries and keys in a sequence."""
-    queries, keys, options = problem.q.shape[-3], problem.k.shape[-3], problem.options
-    if not problem.packed:
-        return queries, keys
-    if problem.layout.block_table is not None:
-        keys *= problem.layout.block_table.shape[-1]
-    return min(queries, options.max_seqlen_q), min(keys, options.max_seqlen_k)
-
-
-def useful_threads(problem: Problem) -> int:
-    *batch, tokens, heads, dim = problem.q.shape
-    kv_heads, (_, keys) = problem.k.shape[-2], longest(problem)
-    rows = tokens * heads + _ROWS_PER_COPY * kv_heads
-    work = math.prod(batch) * rows * keys * dim * len(problem.inputs)
-    return work // _MULTIPLICATIONS_PER_THREAD
-
-
 def plan(problem: Problem) -> Schedule:
-    *batch, tokens, heads, _ = problem.q.shape
-    kv_heads, (queries, keys) = problem.k.shape[-2], longest(problem)
     offsets = problem.layout.cu_seqlens_q
-    sizes = (*batch, 1 if offsets is None else offsets.shape[-1] - 1, kv_heads)
-    count = threads.claim(useful_threads(problem))
+    *batch, tokens, heads, dim = problem.q.shape
+    *_, keys, kv_heads, _ = problem.k.shape
+    queries, sequences = tokens, 1
+    if offsets is not None:
+        (queries, keys), sequences = _longest_sequences(problem), offsets.shape[-1] - 1
+    sizes, batch_rows = (*batch, sequences, kv_heads), math.prod(batch)
+    work = batch_rows * (tokens * heads + _ROWS_PER_COPY * kv_heads) * keys * dim
+    count = threads.claim(work * len(problem.inputs) // _MULTIPLICATIONS_PER_THREAD)
 
-    summed_axes = {name: _summed_axes(problem, name) for name in sorted(problem.needs)}
-    is_summed = tuple(
-        any(axis in axes for axes in summed_axes.values()) for axis in range(len(sizes))
-    )
-    summed_units = math.prod(size for size, flag in zip(sizes, is_summed, strict=True) if flag)
-    # Packed sequences count by their share of the longest.
-    tasks = math.prod(sizes) // summed_units
-    if not is_summed[-2]:
-        tasks = tasks // sizes[-2] * (tokens // queries)
-    rows = queries * (heads // kv_heads)
-    most_unit_parts, most_row_parts = summed_units, rows // _FEWEST_ROWS
-    most_copies, sums_rows = _limit_on_copies(problem)
-    if min(most_unit_parts, count) > most_copies and not sums_rows:
-        most_unit_parts = 1  # row parts alone need no copy of it
-    unit_parts = _parts(tasks, count, min(most_unit_parts, most_copies))
-    if most_copies < count and (unit_parts > 1 or sums_rows):
-        most_row_parts = min(most_row_parts, most_copies // unit_parts)
-    row_parts = _parts(tasks * unit_parts, count, most_row_parts)
-    key_parts = _key_parts(tasks * unit_parts * row_parts, count, rows, keys)
-    if key_parts > 1:
-        unit_parts = row_parts = 1
+    summed_axes, is_summed, summed_units = {}, [False] * len(sizes), 1
+    for name in sorted(problem.needs):
+        summed_axes[name] = _summed_axes(problem, name, batch)
+        for axis in summed_axes[name]:
+            summed_units *= 1 if is_summed[axis] else sizes[axis]
+            is_summed[axis] = True
+    tasks = batch_rows * sequences * kv_heads // summed_units
+    if not is_summed[-2]:  # packed sequences count by their share of the longest
+        tasks = tasks // sequences * (tokens // queries)
+    unit_parts = row_parts = key_parts = 1
+    if not _keeps_busy(tasks, count):
+        rows = queries * (heads // kv_heads)
+        unit_parts, row_parts, key_parts = _cut(problem, tasks, count, summed_units, rows, keys)
 
     copies = {}
     for name, axes in summed_axes.items():
@@ -103,8 +82,31 @@ def plan(problem: Problem) -> Schedule:
             copies[name] = unit_parts * row_parts
         elif axes or name not in ("q", "k", "v"):
             copies[name] = 1
-    parts = unit_parts, row_parts, key_parts
-    return Schedule(sizes, is_summed, *_inner_axis(problem), *parts, count, copies)
+    inner, parts = _inner_axis(problem, batch), (unit_parts, row_parts, key_parts)
+    return Schedule((queries, keys), sizes, is_summed, *inner, *parts, count, copies)
+
+
+def _longest_sequences(problem: Problem) -> tuple[int, int]:
+    queries, keys, options = problem.q.shape[-3], problem.k.shape[-3], problem.options
+    if problem.layout.block_table is not None:
+        keys *= problem.layout.block_table.shape[-1]
+    return min(queries, options.max_seqlen_q), min(keys, options.max_seqlen_k)
+
+
+def _cut(
+    problem: Problem, tasks: int, thread_count: int, summed_units: int, rows: int, keys: int
+) -> tuple[int, int, int]:
+    """The parts of the summed units, of each unit's rows and of its keys, for too few tasks."""
+    most_unit_parts, most_row_parts = summed_units, rows // _FEWEST_ROWS
+    most_copies, sums_rows = _limit_on_copies(problem)
+    if min(most_unit_parts, thread_count) > most_copies and not sums_rows:
+        most_unit_parts = 1  # row parts alone need no copy of it
+    unit_parts = _parts(tasks, thread_count, min(most_unit_parts, most_copies))
+    if most_copies < thread_count and (unit_parts > 1 or sums_rows):
+        most_row_parts = min(most_row_parts, most_copies // unit_parts)
+    row_parts = _parts(tasks * unit_parts, thread_count, most_row_parts)
+    key_parts = _key_parts(tasks * unit_parts * row_parts, thread_count, rows, keys)
+    return (1, 1, key_parts) if key_parts > 1 else (unit_parts, row_parts, 1)
 
 
 def _sums_rows(problem: Problem, name: str) -> bool:
@@ -127,9 +129,9 @@ def _limit_on_copies(problem: Problem) -> tuple[int, bool]:
     return max(2, _ELEMENTS_IN_COPIES // max(1, elements)), sums_rows
 
 
-def _summed_axes(problem: Problem, name: str) -> list[int]:
+def _summed_axes(problem: Problem, name: str, batch: list[int]) -> list[int]:
     """The axes along which several units add to one element of an input's gradient."""
-    shape, batch = input_named(problem, name).shape, problem.batch_shape
+    shape = input_named(problem, name).shape
     axes = [axis for axis, size in enumerate(batch) if shape[axis] != size]
     if name == "mask" and shape[-3] == 1 and problem.k.shape[-2] > 1:
         axes.append(len(batch) + 1)
@@ -138,9 +140,8 @@ def _summed_axes(problem: Problem, name: str) -> list[int]:
     return axes
 
 
-def _inner_axis(problem: Problem) -> tuple[int, bool]:
+def _inner_axis(problem: Problem, batch: list[int]) -> tuple[int, bool]:
     """The longest batch axis that shares its keys, else the kv heads; and if it shares weights."""
-    batch = problem.batch_shape
     sharing = [axis for axis, size in enumerate(batch) if size > 1 and _is_shared(problem.k, axis)]
     if not sharing:
         return len(batch) + 1, False
@@ -168,8 +169,10 @@ def _key_parts(tasks: int, thread_count: int, rows: int, keys: int) -> int:
 def _parts(tasks: int, thread_count: int, most: int) -> int:
     """The fewest parts of each task that keep the threads evenly busy."""
     parts = 1
-    while parts < most:
-        if tasks * parts >= _EVEN_ENOUGH * thread_count * math.ceil(tasks * parts / thread_count):
-            break
+    while parts < most and not _keeps_busy(tasks * parts, thread_count):
         parts += 1
     return parts
+
+
+def _keeps_busy(tasks: int, thread_count: int) -> bool:
+    return tasks >= _EVEN_ENOUGH * thread_count * math.ceil(tasks / thread_count)

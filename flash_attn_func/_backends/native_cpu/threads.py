@@ -16,17 +16,17 @@ _pool_owner: int | None = None
 
 
 @cache
-def entry_points() -> tuple[int | None, int | None]:
+def entry_points() -> tuple[int, int]:
     """The addresses of `torch_parallel_for`, which recent releases export, and of `GOMP_parallel`
-    in the OpenMP library that torch is linked to, under whatever name."""
+    in the OpenMP library that torch is linked to, under whatever name. 0 is for none."""
     name = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
     try:
         library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / name))
     except OSError:
         library = ctypes.CDLL(None)
 
-    def address(symbol: str) -> int | None:
-        return ctypes.cast(getattr(library, symbol, 0), ctypes.c_void_p).value
+    def address(symbol: str) -> int:
+        return ctypes.cast(getattr(library, symbol, 0), ctypes.c_void_p).value or 0
 
     return address("torch_parallel_for"), address("GOMP_parallel")
 

@@ -15,7 +15,7 @@ from ..._interface.scale import as_scale, underflows
 from ..._interface.tensors import as_integers
 from ..._problem import Outputs, Problem, Saved
 from ..._torch_internals import may_carry_derivative
-from ..._tracing.graphs import differentiable_forward
+from ..._tracing.graphs import run_or_record
 from ..._tracing.indices import checked_indices
 
 # Our rng_state is (seed, _OUR_HASH). flash-attn's is (seed, offset), and no offset is negative.
@@ -37,7 +37,7 @@ def forward_pass(
         problem = _with_seeds(problem, rng_state)
     else:
         rng_state = torch.zeros(2, dtype=torch.int64, device=device)
-    results = differentiable_forward(problem)
+    results = run_or_record(problem)
     out, lse = (_as_given(problem, results[name]) for name in ("out", "lse"))
     dmask = results["dmask"].flatten(0, 1) if problem.return_dmask else out.new_empty(0)
     return out, lse.masked_fill(lse == -torch.inf, torch.inf), dmask, rng_state
@@ -120,7 +120,7 @@ def _gradients(
     _check_like("softmax_lse", lse, (*q.shape[:-3], q.shape[-2], q.shape[-3]), q.device)
     if problem.options.dropout_p:
         problem = _with_seeds(problem, rng_state)
-    own = differentiable_forward(problem)
+    own = run_or_record(problem)
     own_out, own_lse, wide = own["out"], own["lse"], own["lse"].dtype
 
     # What is given for a row that sees none of these keys may be anything, NaN included.
@@ -134,7 +134,7 @@ def _gradients(
         cotangents=(Outputs(g, c.to(wide)),),
         needs=frozenset(_GRADIENTS),
     )
-    gradients = differentiable_forward(pullback)
+    gradients = run_or_record(pullback)
     return *(_as_given(problem, gradients[name]) for name in _GRADIENTS), delta
 
 

@@ -9,8 +9,6 @@ float mask    kept, unless autocast copies it    not kept
 
 from __future__ import annotations
 
-from operator import ge
-
 import torch
 from torch import Tensor
 
@@ -18,7 +16,7 @@ from ..._interface.tensors import attention_dtype
 from ..._problem import compact
 from ..._problem.keeping import is_recorded, unexpanded
 from ..._torch_internals import may_carry_derivative
-from ..._torch_internals.sizes import are_known_equal, is_known
+from ..._torch_internals.sizes import are_known_descending, are_known_equal, is_known
 from ..._torch_internals.tracers import is_compiling_only, is_jit_tracing, is_tracing
 from ..._tracing.copying import opaque_copy
 
@@ -31,14 +29,13 @@ def torch_would_fuse(
 ) -> bool:
     """torch's rule on the CPU. Elsewhere, the conditions that all of its kernels share."""
     q, k, v = query.shape, key.shape, value.shape
-    if not (
-        len(q) == len(k) == len(v) == 4 and are_known_equal((q[0], k[0], k[1]), (k[0], v[0], v[1]))
-    ):
+    if not len(q) == len(k) == len(v) == 4:
+        return False
+    last_strides = query.stride(3), key.stride(3), value.stride(3)
+    if not are_known_equal((q[0], k[0], k[1], *last_strides), (k[0], v[0], v[1], 1, 1, 1)):
         return False
     gqa = gqa or (_TORCH_FUSES_BROADCAST_HEADS and is_known(k[1] == 1))
-    if not is_known(q[1] == k[1]) and not (gqa and (_TORCH_FUSES_GQA_ON_CPU or not query.is_cpu)):
-        return False
-    if not are_known_equal((query.stride(3), key.stride(3), value.stride(3)), (1, 1, 1)):
+    if not (gqa and (_TORCH_FUSES_GQA_ON_CPU or not query.is_cpu)) and not is_known(q[1] == k[1]):
         return False
     if not query.is_cpu:
         return query.dtype is not torch.float64
@@ -78,15 +75,13 @@ def as_unfused_result(out: Tensor) -> Tensor:
 def as_fused_result(out: Tensor, query: Tensor) -> Tensor:
     """`out` is (batch, heads, length, dim), and dense with its two middle axes in either order."""
     batch, heads, length, _ = query.stride()
-    if _descend(batch, length, heads, 1) and _descend(out.stride(2), out.stride(1)):
+    if are_known_descending(batch, length, heads, 1) and are_known_descending(
+        out.stride(2), out.stride(1)
+    ):
         return out
-    if _descend(batch, heads, length, 1):
+    if are_known_descending(batch, heads, length, 1):
         return out.contiguous()
     return laid_out_like(query, out)
-
-
-def _descend(*strides: int) -> bool:
-    return all(map(is_known, map(ge, strides, strides[1:])))
 
 
 def laid_out_like(query: Tensor, out: Tensor) -> Tensor:

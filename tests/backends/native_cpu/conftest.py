@@ -7,7 +7,7 @@ import torch
 
 import flash_attn_func as fa
 from flash_attn_func._backends import native_cpu
-from flash_attn_func._backends.native_cpu import schedule
+from flash_attn_func._backends.native_cpu import passes, schedule
 from flash_attn_func._backends.native_cpu.loading import Kernels
 from flash_attn_func._backends.native_cpu.toolchain import FLAGS_VARIABLE
 
@@ -40,11 +40,17 @@ def at_each_width(request):
         yield
 
 
+class _Forgetful(dict):
+    def __setitem__(self, key, value):
+        """Every pass is planned anew, under whatever limits a test sets."""
+
+
 @pytest.fixture
 def set_threads(monkeypatch):
     """With threads set, even the smallest call is cut up for them."""
     monkeypatch.setattr(schedule, "_MULTIPLICATIONS_PER_THREAD", 1)
     monkeypatch.setattr(schedule, "_FEWEST_ROWS", 2)
+    monkeypatch.setattr(passes, "_prepared", _Forgetful())
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)

@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 import flash_attn_func as fa
 from flash_attn_func._backends import native_cpu
-from flash_attn_func._backends.native_cpu import cache, threads, toolchain
+from flash_attn_func._backends.native_cpu import cache, toolchain
 from flash_attn_func._backends.native_cpu.loading import Kernels
 
 _FLAGS = [
@@ -28,7 +30,7 @@ def calls_in(step):
     with (
         mock.patch.dict(os.environ, {toolchain.FLAGS_VARIABLE: shlex.join(_FLAGS)}),
         mock.patch.object(native_cpu, "kernels", _kernels),
-        mock.patch.object(threads, "claim", return_value=1),
+        mock.patch.object(torch, "get_num_threads", return_value=1),
         fa.use_backend("native_cpu"),
     ):
         counters = [_zeroed_counter(variant) for variant in _STEP]

@@ -159,7 +159,7 @@ def test_copies_of_a_large_bias_are_bounded(batch, kv_heads, set_threads, schedu
 def test_each_way_into_torchs_pool(kept, set_threads, monkeypatch, schedules):
     found = dict(zip(("torch_parallel_for", "GOMP_parallel"), threads.entry_points(), strict=True))
     assert any(found.values()) or sys.platform != "linux"
-    only = tuple(address if name == kept else None for name, address in found.items())
+    only = tuple(address if name == kept else 0 for name, address in found.items())
     monkeypatch.setattr(threads, "entry_points", lambda: only)
     set_threads(3)
     tensors = qkv(50)

@@ -85,7 +85,7 @@ class WithSinks(nn.Module):
 def test_a_program_from_torch_export():
     model, x = WithSinks().eval(), torch.randn(2, 9, 3, 4)
     program = torch.export.export(model, (x.cos(),), strict=False)
-    assert torch.ops.flash_attn_func.forward.default in [n.target for n in program.graph.nodes]
+    assert torch.ops.flash_attn_func.any_pass.default in [n.target for n in program.graph.nodes]
     run = session_of(torch.onnx.export(program, (), dynamo=True, verbose=False).model_proto)
     assert_close(run({"x": x}), model(x))
 
@@ -255,7 +255,7 @@ def test_bits_of_integers_need_the_dynamo_exporter():
 def test_other_tracers_still_get_the_operator_after_an_export():
     model, x = Attention().eval(), torch.randn(2, 5, 6)
     torch.onnx.export(model, (x,), io.BytesIO(), dynamo=False)
-    assert "flash_attn_func::forward" in str(torch.jit.trace(model, (x,)).graph)
+    assert "flash_attn_func::any_pass" in str(torch.jit.trace(model, (x,)).graph)
 
 
 @pytest.mark.torchscript
@@ -268,4 +268,4 @@ def test_another_thread_still_gets_the_operator_during_an_export():
         return tensors["x"] + 1
 
     exported("torchscript", trace_elsewhere, {"x": x})
-    assert "flash_attn_func::forward" in str(graphs[0])
+    assert "flash_attn_func::any_pass" in str(graphs[0])

@@ -1,4 +1,4 @@
-// The C interface: one pass of attention. binding.py mirrors these structures field by field.
+// One pass of attention, as message.h reads it from what binding.py writes.
 #pragma once
 
 #include <cstdint>
@@ -8,17 +8,18 @@ using Index = int64_t;
 // Only a captured tensor may have a narrow integer, and its program is compiled for that type.
 enum class Dtype : int64_t { BOOL, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, NARROW };
 
-// A tensor. Its sizes follow it in memory, then its strides, which count elements.
+// A tensor. Its strides count elements.
 struct Operand {
   char* data;
   Dtype dtype;
   Index item_size;
   Index rank;
-  Index is_summed;    // a gradient that starts as zeros, and that several tasks add to
+  const Index *sizes, *strides;
+  bool is_summed;     // a gradient that starts as zeros, and that several tasks add to
   Index copy_stride;  // between the copies of such a gradient, one for each part of the work
 
-  Index size(Index axis) const { return reinterpret_cast<const Index*>(this + 1)[axis]; }
-  Index stride(Index axis) const { return size(rank + axis); }
+  Index size(Index axis) const { return sizes[axis]; }
+  Index stride(Index axis) const { return strides[axis]; }
 };
 
 // Shapes are those of _problem/operands.py. A null operand is absent or zero.
@@ -96,4 +97,5 @@ struct Call {
 
 enum class Status : int32_t { DONE, OUT_OF_MEMORY, BAD_OPERANDS, POOL_FAILED, PROGRAM_FAULT };
 
-extern "C" __attribute__((visibility("default"))) Status attend(const Call* call);
+extern "C" __attribute__((visibility("default"))) Status attend(const Index* description,
+                                                                const Index* values);

@@ -1,5 +1,6 @@
 // The entry point: cuts a call into tasks, which torch's threads take as they come free. No two
 // tasks write the same memory, so the result does not depend on who takes which.
+#include "message.h"
 #include "pass.h"
 #include "pool.h"
 #include "shapes.h"
@@ -96,16 +97,18 @@ Status attempt(const Call& call, Lift& lift) {
 
 }  // namespace
 
-Status attend(const Call* call) {
-  if (!ShapeCheck(*call).passes()) return Status::BAD_OPERANDS;
+Status attend(const Index* description, const Index* values) {
+  const Message message{Cursor(description), Cursor(values)};
+  const Call& call = message.call();
+  if (!ShapeCheck(call).passes()) return Status::BAD_OPERANDS;
   // dq is lowered and scaled by one factor, which must be a normal number.
-  const Real factor = Real(call->options.scale) * INVERSE_LIFT;
+  const Real factor = Real(call.options.scale) * INVERSE_LIFT;
   try {
     for (bool lifts = __builtin_isnormal(factor);; lifts = false) {
       Lift lift(lifts);
-      const Status status = attempt(*call, lift);
+      const Status status = attempt(call, lift);
       if (status != Status::DONE || !lift.has_failed()) return status;
-      SummedGradients(*call).clear();
+      SummedGradients(call).clear();
     }
   } catch (const PoolFailure&) {
     return Status::POOL_FAILED;

@@ -18,7 +18,7 @@ from ...._problem.keeping import is_recorded, savable
 from ...._settings import this_thread
 from ...._torch_internals.onnx_export import lengths_of
 from ...._torch_internals.tracers import is_compiling_only, is_jit_tracing, is_tracing
-from ...._tracing.graphs import differentiable_forward
+from ...._tracing.graphs import run_or_record
 from ..repacking import at_most, cut_into_chunks, offsets_of
 from .arguments import Step
 
@@ -162,7 +162,7 @@ def attend_checked(
             max_seqlen_k=as_max_seqlen("max_seqlen_k", longest_k, k.shape[0] * k.shape[1]),
         )
         problem = with_pages_copied(problem) if is_recorded(*inputs) else problem
-    results = differentiable_forward(problem)
+    results = run_or_record(problem)
     return results["out"] if q.dtype is dtype else results["out"].to(dtype), results["lse"]
 
 
