@@ -92,7 +92,7 @@ def as_on_an_h100():
         mock.patch.dict(registry.AUTOMATIC, cpu=registry.AUTOMATIC["cuda"]),
         mock.patch.multiple(devices, capability=lambda device: (9, 0)),
         mock.patch.object(value_checks, "_ASSERTS_ARE_FINAL", ("cpu",)),
-        mock.patch.multiple(verdicts, DEVICES={"cpu"}, outcomes={}, proved_families=set()),
+        mock.patch.multiple(verdicts, DEVICES={"cpu"}, outcomes={}, by_family={}),
         mock.patch.multiple(probe, run_trial=lambda *arguments: None),
         dry_run("sm90") as launched,
     ):
@@ -101,7 +101,7 @@ def as_on_an_h100():
 
 def as_large_calls():
     """Calls of any size then go to the vendors' kernels, with Triton's check after them."""
-    return mock.patch.object(selection, "FEW_KEYS", 0)
+    return mock.patch.object(selection, "FEW_TOKENS", 0)
 
 
 def _step(attend, like):

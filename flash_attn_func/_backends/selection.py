@@ -17,7 +17,7 @@ from .registry import MODULES, USE_OUR_DROPOUT, preferred
 
 WARN_WHEN_TILED = {"cuda"}
 # Estimates for an H100, from its bandwidth and the vendors' published rates.
-FEW_KEYS = 2048  # the copies that a mask needs then take half as long as the kernel, or more
+FEW_TOKENS = 2048  # on either side; the copies that a mask needs then take half the kernel's time
 FEW_PRODUCTS = 2**31  # in q k'; a step then computes for less time than the host takes to launch it
 _TILE_OF_QUERIES = 64  # fewer take as long
 _warned: set[str] = set()
@@ -53,15 +53,16 @@ def _suits_triton(problem: Problem) -> bool:
     """Whether the launches and copies around a vendor's kernel would cost more than it could gain.
     Triton's kernels read masks and offsets as they are, and need no check after them."""
     q, options, offsets = problem.q, problem.options, problem.layout.cu_seqlens_q
-    # Who draws a dropout mask must not depend on sizes.
-    if options.dropout_p or problem.layout.block_table is not None:
+    if options.dropout_p:  # who draws its mask must not depend on sizes
+        return False
+    if options.cache_step or problem.layout.block_table is not None:  # vendors may split the keys
         return False
     queries, keys = q.shape[-3], problem.k.shape[-3]
     if problem.mask is not None:
-        return keys <= FEW_KEYS or queries == 1
+        return min(queries, keys) <= FEW_TOKENS
     if offsets is not None:
         queries, keys = min(queries, options.max_seqlen_q), min(keys, options.max_seqlen_k)
-    if q.dtype.itemsize != 2 or queries <= 1 or keys > FEW_KEYS:
+    if q.dtype.itemsize != 2 or queries <= 1 or keys > FEW_TOKENS:
         return False
     return q.numel() * keys * max(1, _TILE_OF_QUERIES // queries) <= FEW_PRODUCTS
 

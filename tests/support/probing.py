@@ -20,7 +20,7 @@ def probing():
     with (
         mock.patch.dict(os.environ, {verdicts.VARIABLE: "1"}),
         mock.patch.multiple(verdicts, DEVICES={"cpu", "cuda"}, outcomes={}, failures={}),
-        mock.patch.multiple(verdicts, proved_families=set(), warned=set()),
+        mock.patch.multiple(verdicts, by_family={}, warned=set()),
         mock.patch.multiple(selection, WARN_WHEN_TILED={"cpu", "cuda"}, _warned=set()),
         warnings.catch_warnings(record=True) as caught,
     ):

@@ -38,13 +38,14 @@ def why_unproved(name: str, problem: Problem, contestants: Contestants) -> str |
     # A vendor's dropout is chosen while tracing too, when sizes may be symbols.
     if not problem.options.kernel_dropout or has_values(q):
         family = name, q.device, verdicts.switches(q.dtype), family_of(problem)
-        if family in verdicts.proved_families:
-            return None
-    small = recipes(problem)
+        if family in verdicts.by_family:
+            return verdicts.by_family[family]
+    subject, small = _subject(name, problem), recipes(problem)
     trial = partial(run_trial, name, small, problem, contestants)
-    reason = verdicts.why_unproved(_subject(name, problem), small, trial)
-    if reason is None and family is not None:
-        verdicts.proved_families.add(family)
+    reason = verdicts.why_unproved(subject, small, trial)
+    # A score function fails only with its own numbers, which a family leaves out.
+    if family is not None and verdicts.key_for_any_numbers(subject, small) in verdicts.outcomes:
+        verdicts.by_family[family] = reason
     return reason
 
 

@@ -41,7 +41,7 @@ class Subject(NamedTuple):
 
 
 outcomes: dict[tuple[Subject, Hashable], str | None] = {}  # by recipe; None is a proof
-proved_families: set[Hashable] = set()  # which spares a call the working out of its recipes
+by_family: dict[Hashable, str | None] = {}  # the same, to be found without working out a recipe
 failures: dict[Subject, str] = {}
 warned: set[tuple[str, torch.device]] = set()
 _one_at_a_time = threading.Lock()
@@ -62,13 +62,13 @@ def switches(dtype: torch.dtype) -> Hashable:
     )
 
 
-def _proof_key(subject: Subject, recipe: Hashable) -> tuple[Subject, Hashable]:
+def key_for_any_numbers(subject: Subject, recipe: Hashable) -> tuple[Subject, Hashable]:
     return subject._replace(functions=None), recipe
 
 
 def key_of(subject: Subject, recipe: Hashable) -> tuple[Subject, Hashable]:
     """In `outcomes`. A proof serves a function whatever its numbers; a failure only with these."""
-    proof = _proof_key(subject, recipe)
+    proof = key_for_any_numbers(subject, recipe)
     return proof if proof in outcomes else (subject, recipe)
 
 
@@ -85,7 +85,7 @@ def why_unproved(subject: Subject, recipe: Hashable, trial: Callable[[], None]) 
     with _one_at_a_time:
         if (key := key_of(subject, recipe)) not in outcomes:
             reason = failures.get(subject) or _outcome(subject, trial)
-            key = key if reason else _proof_key(subject, recipe)
+            key = key if reason else key_for_any_numbers(subject, recipe)
             outcomes[key] = reason
         if subject in failures:
             _warn_once(subject)

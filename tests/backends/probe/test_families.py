@@ -12,9 +12,9 @@ from flash_attn_func._backends.probe.recipe import family_of, recipes
 from flash_attn_func._interface.arguments import dense_request, packed_request
 from flash_attn_func._problem import Options
 
-from ...simulators import simulated_gpu
+from ...simulators import aten_flash_kernels, simulated_gpu
 from ...support.cases import offsets_of
-from ...support.probing import halves
+from ...support.probing import halves, planted
 
 WINDOWS = (-1, -1), (-1, 0), (2, 0), (40, 0), (1, 2), (-1, 40)
 LENGTHS = (1, 1), (1, 9), (6, 6), (7, 7), (5, 9), (4, 11), (9, 5)
@@ -65,8 +65,14 @@ def test_every_option_that_a_recipe_keeps_parts_families():
 
 
 @pytest.mark.usefixtures("caught")
-def test_a_new_length_finds_its_proof_without_a_recipe():
-    with simulated_gpu("aten_flash"), mock.patch.object(probe, "recipes", wraps=recipes) as found:
+@pytest.mark.parametrize("error", [0.0, 1.0])
+def test_a_new_length_finds_its_verdict_without_a_recipe(error):
+    with (
+        planted(aten_flash_kernels, "forward", lambda out, *rest: (out + error, *rest)),
+        simulated_gpu("aten_flash") as launches,
+        mock.patch.object(probe, "recipes", wraps=recipes) as found,
+    ):
         for keys in range(5, 12):
             fa.flash_attn_func(*halves(1, keys), causal=True, softmax_scale=1 / keys)
     assert found.call_count == 1
+    assert len(launches) == (1 if error else 8)
