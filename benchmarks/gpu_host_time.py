@@ -24,6 +24,7 @@ from flash_attn_func._backends import probe, registry, selection
 from flash_attn_func._backends.probe import verdicts
 from flash_attn_func._backends.vendor import devices
 from flash_attn_func._core import value_checks
+from flash_attn_func._torch_internals.cuda_attention import OLD_FLASH
 
 from . import timing
 
@@ -39,8 +40,10 @@ def _cudnn_forward(q, *options, **keywords):
     return *_heads_first_forward(q), None, None, 0, 0, None, None, None
 
 
-def _flash_forward(q, *options, **keywords):
+def _flash_forward(q, k, v, offsets, key_offsets, longest, *options, **keywords):
     *batch, tokens, heads, _ = q.shape
+    if OLD_FLASH and offsets is not None:
+        batch, tokens = [len(offsets) - 1], longest
     lse = q.new_empty((*batch, heads, tokens), dtype=torch.float32)
     return torch.empty_like(q), lse, None, None, None
 

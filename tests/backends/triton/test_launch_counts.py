@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import gpu_host_time
+from flash_attn_func._torch_internals.cuda_attention import OLD_FLASH  # whose lse is padded
 
 _ON_THE_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
@@ -56,7 +57,9 @@ def test_a_small_step(name, most):
 
 
 @pytest.mark.usefixtures("compiler")
-@pytest.mark.parametrize(("name", "most"), [("dense, flash_attn_func", 4), ("varlen", 12)])
+@pytest.mark.parametrize(
+    ("name", "most"), [("dense, flash_attn_func", 4), ("varlen", 25 if OLD_FLASH else 12)]
+)
 def test_a_large_step_with_its_check_for_large_scores(name, most):
     operators, kernels = launches(name, gpu_host_time.as_large_calls)
     attention = [operator for operator in operators if "attention" in operator]
