@@ -16,7 +16,6 @@ from ..._interface.scalars import LONGEST
 from ..._interface.tensors import as_broadcast, as_integers, check_rank
 from ..._torch_internals.onnx_export import count_reached, lengths_of
 from ..._torch_internals.sizes import is_known
-from ..._torch_internals.tracers import is_tracing
 from ..._tracing.indices import checked_indices
 
 
@@ -45,7 +44,7 @@ def as_per_sequence(name: str, value: object, batch: int, device: torch.device) 
     """(batch,) integers, in their own dtype and not yet checked."""
     if not (type(value) is Tensor and value.dtype is torch.int32 and value.device == device):
         value = as_integers(name, value, device)
-    if value.dim() == 1 and not is_tracing() and len(value) == batch:
+    if type(batch) is int and not torch.compiler.is_compiling() and value.shape == (batch,):
         return value
     return as_broadcast(name, value, {"batch": batch}, exact_last=False)
 

@@ -16,7 +16,7 @@ from ...._tracing.indices import checked_indices
 from ..repacking import offsets_of, token_positions
 from ..rotation import rotate
 from .arguments import Packing, Step
-from .attention import attend_to_cache, slots_of
+from .attention import attend_to_cache
 
 Attend = Callable[[Tensor, Step], tuple[Tensor, Tensor]]
 Index = tuple[Tensor, Tensor]  # along a cache's first two axes
@@ -28,7 +28,7 @@ def append_and_attend(step: Step, attend: Attend = attend_to_cache) -> tuple[Ten
     if step.k is None or step.v is None:
         return attend(step.q, step)
     q, k = _rotated_queries_and_keys(step, step.k)
-    if is_tracing():  # a graph holds no handler
+    if step.is_traced:  # a graph holds no handler
         sequences, slots = _new_slots(step)
         if step.packed_q is not None:  # adds 0, so that a compiler checks the lengths first
             slots = slots + step.packed_q.lengths.clamp(max=0).sum()
@@ -49,7 +49,7 @@ def append_and_attend(step: Step, attend: Attend = attend_to_cache) -> tuple[Ten
             if cache.is_inference() and not torch.is_inference_mode_enabled():
                 # torch would refuse too, but only after writing.
                 raise RuntimeError(f"{name} is an inference tensor: call under inference_mode()")
-            target = cache if index else slots_of(cache, step.batch, first, step.new_tokens)
+            target = cache if index else step.slots_of(cache, first, step.new_tokens)
             old = _copy_of(target, index)
             _write(target, index, new)
             overwritten.append((target, old))
@@ -107,7 +107,7 @@ def _rotated_queries_and_keys(step: Step, k: Tensor) -> tuple[Tensor, Tensor]:
 def _can_rotate_together(step: Step, k: Tensor) -> bool:
     """They must have the same positions, and q must pass no derivative or vmap's axis on to k."""
     q = step.q
-    if is_tracing() or transforms_active() or may_carry_derivative(q) or may_carry_derivative(k):
+    if step.is_traced or transforms_active() or may_carry_derivative(q) or may_carry_derivative(k):
         return False
     are_aligned = q.shape[1] == k.shape[1] and (step.queries_advance or q.shape[1] == 1)
     return are_aligned and step.rotates_by_slots and q.dtype is not FP8

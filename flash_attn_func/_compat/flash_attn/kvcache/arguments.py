@@ -18,7 +18,7 @@ from ...._problem import UNBOUNDED, accumulation_dtype, is_autocasting
 from ...._torch_internals import has_values, transforms_active
 from ...._torch_internals.onnx_export import with_live_sizes
 from ...._torch_internals.sizes import is_known
-from ...._torch_internals.tracers import is_jit_tracing, is_tracing
+from ...._torch_internals.tracers import is_tracing
 from ...._tracing.indices import checked_indices
 from ..repacking import as_offsets, as_per_sequence, checked_lengths, per_sequence
 from ..rotation import check_tables
@@ -60,6 +60,9 @@ class Step:
     softcap: float
     interleaved: bool
     splits: int  # how many ways a kernel should split the keys; 0 lets it choose
+    batch: int  # the sequences
+    new_tokens: int  # in each batch row of k
+    is_traced: bool
     capacity: int = 0  # slots for each sequence
     longest: int = 0  # a bound on the slots in use after the call, found without waiting
     lengths: int | Tensor = 0  # slots in use before the call
@@ -70,15 +73,6 @@ class Step:
     packed_new: Packing | None = None  # of k and v
     rotary_starts: Tensor | None = None  # the first rotary positions, where they are not `lengths`
     chunk: int = 0  # a query sees only the keys in its own chunk of this many positions
-
-    @property
-    def batch(self) -> int:
-        return self.q.shape[0] if self.packed_q is None else self.packed_q.lengths.shape[0]
-
-    @property
-    def new_tokens(self) -> int:
-        """In each batch row of k."""
-        return 0 if self.k is None else self.k.shape[1]
 
     @property
     def added(self) -> int | Tensor:
@@ -98,6 +92,12 @@ class Step:
     def changed(self, **changes: Any) -> Step:
         """`dataclasses.replace`, which Dynamo 2.6 cannot trace."""
         return Step(**{**{name: getattr(self, name) for name in _FIELDS}, **changes})
+
+    def slots_of(self, cache: Tensor, first: int, count: int) -> Tensor:
+        """A view of the same slots of each sequence, where sequence b is in row b."""
+        if self.is_traced or cache.shape[0] != self.batch:
+            return cache[: self.batch, first : first + count]
+        return cache.narrow(1, first, count)  # which takes half the time
 
     def cache_index(self, sequences: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Where these slots of these sequences lie along a cache's first two axes."""
@@ -139,7 +139,8 @@ def checked_step(
     num_splits: int = 0,
     hopper: HopperArguments | None = None,
 ) -> Step:
-    if is_jit_tracing():
+    is_traced = is_tracing()
+    if is_traced:
         q, k_cache, v_cache = map(with_live_sizes, (q, k_cache, v_cache))
     packed_q = packed_new = None
     if hopper is not None and hopper.cu_seqlens_q is not None:
@@ -159,7 +160,7 @@ def checked_step(
     if slopes is not None:
         slopes = as_floats("alibi_slopes", slopes, q.device, accumulation_dtype(q.dtype))
         slopes = as_broadcast("alibi_slopes", slopes, {"batch": batch, "heads": heads})
-    if softmax_scale is not None and not (isinstance(softmax_scale, Tensor) and is_tracing()):
+    if softmax_scale is not None and not (isinstance(softmax_scale, Tensor) and is_traced):
         softmax_scale = as_scale("softmax_scale", softmax_scale, q.dtype)
     step = Step(
         q, k_cache, v_cache, k, v, cos, sin, slopes,
@@ -167,6 +168,8 @@ def checked_step(
         window=without_idle_sides(as_window(window_size, causal)),
         softcap=as_softcap(softcap, q.dtype),
         interleaved=as_bool("rotary_interleaved", interleaved), splits=num_splits,
+        batch=batch if packed_q is None else packed_q.lengths.shape[0],
+        new_tokens=0 if k is None else k.shape[1], is_traced=is_traced,
         packed_q=packed_q, packed_new=packed_new, chunk=0 if hopper is None else hopper.chunk,
     )  # fmt: skip
     if k is not None:
@@ -250,8 +253,7 @@ def _per_sequence(name: str, value: object, step: Step, stop: int) -> Tensor:
 def _with_indices(
     step: Step, lengths: Any, cache_rows: Any, leftpad: Any, table: Any, table_name: str
 ) -> Step:
-    q, (rows, capacity) = step.q, step.k_cache.shape[:2]
-    batch = step.batch
+    q, batch, (rows, capacity, _, _) = step.q, step.batch, step.k_cache.shape
     if table is not None:
         table = as_integers(table_name, table, q.device)
         if table.dim() != 2 or (cache_rows is None and table.shape[0] != batch):
@@ -291,7 +293,7 @@ def _checked_lengths(step: Step, lengths: Any) -> tuple[int | Tensor, int]:
     if step.packed_new is not None:
         ends = _per_sequence("cache_seqlens", lengths, step, capacity + 1) + step.added
         ends = checked_indices(ends, capacity + 1, "cache_seqlens plus the new tokens")
-        return ends - step.added, max(_values_at_hand(ends), default=capacity)
+        return ends - step.added, max(_values_at_hand(step, ends), default=capacity)
     room, limit = capacity - new, "the cache"
     if step.cos is not None and step.rotates_by_slots:
         positions = max(new, step.q.shape[1] if step.queries_advance else 1)
@@ -304,7 +306,7 @@ def _checked_lengths(step: Step, lengths: Any) -> tuple[int | Tensor, int]:
             raise ValueError(f"{name} must be at least 0 and below {room + 1}, got {lengths}")
         return lengths, lengths + new
     lengths = as_per_sequence("cache_seqlens", lengths, step.batch, step.q.device)
-    values = _values_at_hand(lengths)
+    values = _values_at_hand(step, lengths)
     if not values:
         return checked_indices(lengths, room + 1, name), capacity
     if 0 <= min(values) == max(values) <= room:  # slices then serve, which cost less than indices
@@ -312,8 +314,8 @@ def _checked_lengths(step: Step, lengths: Any) -> tuple[int | Tensor, int]:
     return checked_indices(lengths, room + 1, name), max(values) + new
 
 
-def _values_at_hand(lengths: Tensor) -> list[int]:
+def _values_at_hand(step: Step, lengths: Tensor) -> list[int]:
     """Empty if reading them would wait for a device, or hide them from a tracer or a transform."""
-    if is_tracing() or not lengths.is_cpu or transforms_active() or not has_values(lengths):
+    if step.is_traced or not lengths.is_cpu or transforms_active() or not has_values(lengths):
         return []
     return lengths.tolist()

@@ -13,12 +13,12 @@ from ...._interface.arguments import as_max_seqlen
 from ...._interface.paging import with_pages_copied
 from ...._interface.scale import with_scale
 from ...._interface.tensors import FP8, as_int32, attention_dtype
-from ...._problem import Inputs, Layout, Options, Problem
+from ...._problem import Inputs, Layout, Options, Problem, device_type, is_autocasting
 from ...._problem.keeping import is_recorded, savable
 from ...._settings import this_thread
 from ...._torch_internals.onnx_export import lengths_of
-from ...._torch_internals.tracers import is_compiling_only, is_jit_tracing, is_tracing
-from ...._tracing.graphs import run_or_record
+from ...._torch_internals.tracers import is_compiling_only, is_jit_tracing
+from ...._tracing.graphs import differentiable_forward
 from ..repacking import at_most, cut_into_chunks, offsets_of
 from .arguments import Step
 
@@ -28,13 +28,6 @@ def attend_to_cache(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     if step.block_table is step.cache_rows is None and step.packed_q is None and not step.chunk:
         return _attend_to_rows(q, step)
     return _attend_to_pages(q, step)
-
-
-def slots_of(cache: Tensor, rows: int, first: int, count: int) -> Tensor:
-    """A view of the same slots in each of the cache's first rows."""
-    if is_tracing() or len(cache) != rows:
-        return cache[:rows, first : first + count]
-    return cache.narrow(1, first, count)  # which takes half the time
 
 
 def with_fewest_slots(step: Step) -> Step:
@@ -48,7 +41,7 @@ def with_fewest_slots(step: Step) -> Step:
         rows = step.batch if own is None else k.shape[0]
         k, v = k[:rows, :longest], v[:rows, :longest]
     step = step.changed(k_cache=k, v_cache=v, block_table=table, capacity=longest)
-    if own is None or (is_tracing() and not is_compiling_only()):  # a saved graph serves any size
+    if own is None or (step.is_traced and not is_compiling_only()):  # a saved graph serves any size
         return step
     # torch cannot add up the gradients of an index in fp8.
     if (k.dtype is FP8 and (k.requires_grad or v.requires_grad)) or own.numel() >= k.shape[0]:
@@ -62,7 +55,8 @@ def with_fewest_slots(step: Step) -> Step:
 def _attend_to_rows(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     """Sequence b is in row b. A causal edge or segment ids hide the slots that it does not use."""
     batch, length_q, _, _ = q.shape
-    k, v = (slots_of(cache, batch, 0, step.longest) for cache in (step.k_cache, step.v_cache))
+    k = step.slots_of(step.k_cache, 0, step.longest)
+    v = step.slots_of(step.v_cache, 0, step.longest)
     left, right = step.window
     layout: dict[str, Any] = {}
     if isinstance(step.lengths, Tensor) or step.leftpad is not None:
@@ -121,7 +115,7 @@ def _attend_to_pages(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
 def _promise(step: Step, is_padded: bool) -> tuple[int, ...]:
     """The fields of a CacheStep. A graph serves other sizes too, so it compares none."""
     has_own_keys = (
-        not is_tracing() and step.packed_new is None and step.new_tokens >= step.q.shape[1]
+        not step.is_traced and step.packed_new is None and step.new_tokens >= step.q.shape[1]
     )
     return step.splits, int(has_own_keys), int(is_padded)
 
@@ -141,8 +135,8 @@ def attend_checked(
     **layout: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The tensors are those of a Problem, and need no second check."""
-    if q.dtype is torch.float32 and (cast := attention_dtype(q)) is not q.dtype:
-        q, k, v = (x.to(cast) for x in (q, k, v))
+    if q.dtype is torch.float32 and is_autocasting(device_type(q)):  # half types stay in place
+        q, k, v = (x.to(attention_dtype(x)) for x in (q, k, v))
     dtype, number = q.dtype, None
     if scale is not None:
         q, k, v, number = with_scale(q, k, v, scale, has_dropout=False)
@@ -162,7 +156,7 @@ def attend_checked(
             max_seqlen_k=as_max_seqlen("max_seqlen_k", longest_k, k.shape[0] * k.shape[1]),
         )
         problem = with_pages_copied(problem) if is_recorded(*inputs) else problem
-    results = run_or_record(problem)
+    results = differentiable_forward(problem)
     return results["out"] if q.dtype is dtype else results["out"].to(dtype), results["lse"]
 
 
@@ -172,7 +166,7 @@ def _pages_from(
     """k, v and a table for keys that begin at these slots. A sequence starts with a page, so the
     pages are cut into smaller ones, of one slot if need be."""
     size, page_size = 1, step.k_cache.shape[1]
-    if step.leftpad is None and not is_tracing():
+    if step.leftpad is None and not step.is_traced:
         size = math.gcd(page_size, step.chunk)
     caches = step.k_cache, step.v_cache
     if size != page_size and any(x.stride(0) != page_size * x.stride(1) for x in caches):
