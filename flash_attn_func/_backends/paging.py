@@ -1,4 +1,4 @@
-"""Runs paged keys and values on a back end that takes only packed ones, by gathering them."""
+"""Gathers paged keys and values into packed ones, and runs a pass on those."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .._problem import Problem, Results, compact, present, unchanged
-from .._torch_internals.onnx_export import count_reached
 from .scatter import add_rows, flat_index
 
 Run = Callable[[Problem], Results]
@@ -27,11 +26,10 @@ def token_places(
     ends = offsets[..., 1:].contiguous()
     token = torch.arange(tokens, device=table.device).minimum(offsets[..., -1:] - 1)
     used = token >= 0  # unless every sequence is empty
-    sequence = count_reached(ends, token) * used
+    sequence = torch.searchsorted(ends, token, right=True) * used
     position = (token - offsets.gather(-1, sequence)).clamp(min=0) * used
-    page = position // page_size
-    slot = position - page * page_size  # ONNX's exporter has no remainder by a dynamic size
-    return table.flatten(-2).gather(-1, sequence * table.shape[-1] + page).long() * used, slot
+    pages = sequence * table.shape[-1] + position // page_size
+    return table.flatten(-2).gather(-1, pages).long() * used, position % page_size
 
 
 def most_tokens(problem: Problem) -> int:
@@ -55,6 +53,29 @@ def gathered_stand_in(problem: Problem) -> Problem:
     return _with_packed_keys(problem, packed)
 
 
+def with_keys_from(problem: Problem, block: Tensor, slot: Tensor) -> Problem:
+    """The packed problem whose keys lie at these `token_places`. It is differentiable."""
+    axes = len(problem.batch_shape) - 1  # vmap's
+
+    def packed(pool: Tensor) -> Tensor:
+        if not axes:
+            return pool[block, slot]
+        own = pool[tuple(map(slice, compact(pool).shape[:axes]))]
+        samples = map(max, pool.shape[:axes], block.shape[:axes])
+        return own[_index(own.shape[:axes], block, slot)].expand(*samples, -1, -1, -1, -1)
+
+    return _with_packed_keys(problem, packed)
+
+
+def _index(samples: torch.Size, block: Tensor, slot: Tensor) -> tuple[Tensor, ...]:
+    """Into a pool that has these sizes along vmap's axes."""
+    along = [
+        torch.arange(size, device=block.device).view(-1, *[1] * (len(samples) - axis + 1))
+        for axis, size in enumerate(samples)
+    ]
+    return *along, block, slot
+
+
 def run_gathered(problem: Problem, run_packed: Run) -> Results:
     table, offsets = present(problem.layout.block_table), present(problem.layout.cu_seqlens_k)
     axes = len(problem.batch_shape) - 1  # vmap's
@@ -64,24 +85,11 @@ def run_gathered(problem: Problem, run_packed: Run) -> Results:
     table, offsets = table[distinct], offsets[distinct]
     tokens = int(offsets[..., -1].max()) if offsets.is_cpu else most_tokens(problem)
     block, slot = token_places(table, offsets, problem.k.shape[-3], tokens)
-
-    def index(samples: torch.Size) -> tuple[Tensor, ...]:
-        along = [
-            torch.arange(size, device=block.device).view(-1, *[1] * (axes - axis + 1))
-            for axis, size in enumerate(samples)
-        ]
-        return *along, block, slot
-
-    def packed(pool: Tensor) -> Tensor:
-        own = pool[tuple(map(slice, compact(pool).shape[:axes]))]
-        samples = map(max, pool.shape[:axes], block.shape[:axes])
-        return own[index(own.shape[:axes])].expand(*samples, 1, tokens, -1, -1)
-
-    gathered = _with_packed_keys(problem, packed)
+    gathered = with_keys_from(problem, block, slot)
     results = run_packed(gathered) if tokens else gathered.blank_results()
     for name in problem.needs & {"k", "v"}:
         shape = getattr(problem, name).shape
-        results[name] = _summed_into_pool(results[name], index(shape[:axes]), shape)
+        results[name] = _summed_into_pool(results[name], _index(shape[:axes], block, slot), shape)
     return results
 
 

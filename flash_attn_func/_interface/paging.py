@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._backends.paging import token_places
+from .._backends.paging import token_places, with_keys_from
 from .._core.value_checks import LENGTHS_IN_TABLE
 from .._problem import Problem, present
 from .._torch_internals.onnx_export import is_exporting_to_onnx
@@ -47,7 +47,5 @@ def with_pages_copied(problem: Problem) -> Problem:
     else:
         tokens = sequences * torch.sym_min(longest, capacity)
     checked_offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    block, slot = token_places(table, checked_offsets, page_size, tokens)
-    block = checked_indices(block, blocks, "block_table")
-    packed = problem.with_inputs(k=problem.k[block, slot][None], v=problem.v[block, slot][None])
-    return packed._replace(layout=problem.layout._replace(block_table=None))
+    block, slot = token_places(table[None], checked_offsets[None], page_size, tokens)
+    return with_keys_from(problem, checked_indices(block, blocks, "block_table"), slot)

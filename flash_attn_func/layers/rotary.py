@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.flash_attn.fused_qkv import split_qkv
-from .._compat.flash_attn.repacking import as_offsets, token_positions
+from .._compat.flash_attn.repacking import as_offsets, as_per_sequence, positions_from
 from .._compat.flash_attn.rotation import (
     check_tables,
     is_mapped_or_differentiated,
@@ -19,7 +19,7 @@ from .._compat.flash_attn.rotation import (
 )
 from .._interface.arguments import DENSE_AXES, PACKED_AXES
 from .._interface.scalars import LONGEST, as_bool, as_float, as_int, as_size, describe
-from .._interface.tensors import as_broadcast, as_integers, check_rank, unpack
+from .._interface.tensors import check_rank, unpack
 from .._problem import accumulation_dtype, present
 from .._torch_internals import outside_transforms, transforms_active
 from .._torch_internals.onnx_export import is_exporting_to_onnx, with_live_sizes
@@ -345,9 +345,12 @@ def _rotated(
     if will_overwrite and torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
         x = x.clone()  # their gradients need it
     if cu_seqlens is not None:
-        rows, in_sequence = _packed_positions(x, cu_seqlens, offsets)
+        bounds = as_offsets("cu_seqlens", cu_seqlens, x.device)
+        starts = _per_sequence(offsets, bounds.shape[0] - 1, x)
+        rows, in_sequence = positions_from(starts, bounds, x.shape[0])
         rows = checked_indices(rows, cos.shape[0], _POSITIONS)
-        return torch.where(in_sequence, rotate(x, cos[rows], sin[rows], interleaved), x)
+        rotated = rotate(x, cos[rows], sin[rows], interleaved)
+        return torch.where(in_sequence[:, None, None], rotated, x)
     batch, length = x.shape[:2]
     if isinstance(offsets, int):
         if not 0 <= offsets <= cos.shape[0] - length:
@@ -369,20 +372,7 @@ def _per_sequence(offsets: int | Tensor, batch: int, x: Tensor) -> Tensor:
         if abs(offsets) > LONGEST:
             raise ValueError(f"seqlen_offsets must be a row of cos and sin, got {offsets}")
         return torch.full((batch,), offsets, device=x.device)
-    offsets = as_integers("seqlen_offsets", offsets, x.device)
-    return as_broadcast("seqlen_offsets", offsets, {"batch": batch}, exact_last=False)
-
-
-def _packed_positions(
-    x: Tensor, cu_seqlens: Tensor, offsets: int | Tensor
-) -> tuple[Tensor, Tensor]:
-    """Each token's position, and whether it is in a sequence at all."""
-    bounds = as_offsets("cu_seqlens", cu_seqlens, x.device)
-    batch = bounds.shape[0] - 1
-    sequence, position = token_positions("cu_seqlens", bounds, x.shape[0])
-    in_sequence = sequence < batch
-    starts = torch.cat([_per_sequence(offsets, batch, x), bounds[:1]])
-    return (position + starts[sequence]) * in_sequence, in_sequence[:, None, None]
+    return as_per_sequence("seqlen_offsets", offsets, batch, x.device).long()
 
 
 def _overwritten(x: Tensor, values: Tensor) -> Tensor:

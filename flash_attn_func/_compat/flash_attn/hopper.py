@@ -18,6 +18,7 @@ from .kvcache.appending import append_and_attend
 from .kvcache.arguments import Step
 from .kvcache.attention import attend_to_cache, with_fewest_slots
 from .repacking import (
+    as_batch,
     as_offsets,
     at_most,
     checked_lengths,
@@ -88,13 +89,11 @@ def attend_varlen(
     tokens, cu_q, longest_q = _end_to_end("q", q)
     if extras.qv is not None:
         extras.qv = _checked_qv(extras.qv, q, v).flatten(0, 1)
-    result = _attend_packed(tokens, k, v, cu_q, cu_k, longest_q, longest_k, extras, **options)
-    # Not `unflatten`, whose sizes the TorchScript exporter to ONNX takes for constants.
-    shape = *q.shape[:3], v.shape[-1]
-    if isinstance(result, Tensor):
-        return result.reshape(shape)
-    out, lse = result
-    return out.reshape(shape), lse.reshape(shape[2], *shape[:2]).transpose(0, 1).contiguous()
+    results = _attend_packed(tokens, k, v, cu_q, cu_k, longest_q, longest_k, extras, **options)
+    if isinstance(results, Tensor):
+        return results.reshape(*q.shape[:3], v.shape[-1])
+    out, lse = as_batch(*results, *q.shape[:2])
+    return out, lse.contiguous()
 
 
 def _end_to_end(name: str, padded: Tensor) -> tuple[Tensor, Tensor, int]:

@@ -59,6 +59,13 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return F.pad(lengths.cumsum(0), (1, 0))
 
 
+def as_batch(out: Tensor, lse: Tensor, batch: int, length: int) -> tuple[Tensor, Tensor]:
+    """Packed results of sequences of one length, as dense ones. Not by `unflatten`, whose sizes
+    the TorchScript exporter to ONNX takes for constants."""
+    lse = lse.reshape(lse.shape[0], batch, length).transpose(0, 1)
+    return out.reshape(batch, length, *out.shape[1:]), lse
+
+
 def at_most(size: Any, bound: int) -> Any:
     """Under torch.jit.trace a size is a tensor, and `min` would keep the example's choice."""
     if isinstance(size, Tensor):
@@ -75,6 +82,17 @@ def token_positions(name: str, offsets: Tensor, tokens: int) -> tuple[Tensor, Te
     token = torch.arange(tokens, device=offsets.device) + first
     sequence = count_reached(ends, token)
     return sequence, token - (ends - lengths)[sequence]
+
+
+def positions_from(
+    starts: Tensor, offsets: Tensor, tokens: int, advances: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Each token's position, counted from its sequence's start, and whether it has a sequence.
+    One without has position 0."""
+    sequence, within = token_positions("cu_seqlens", offsets, tokens)
+    in_sequence = sequence < starts.shape[0]
+    positions = torch.cat([starts, offsets[:1]])[sequence]
+    return positions + within * in_sequence if advances else positions, in_sequence
 
 
 def used_first(

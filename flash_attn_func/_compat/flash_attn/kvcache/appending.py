@@ -13,7 +13,7 @@ from ...._torch_internals import may_carry_derivative, transforms_active
 from ...._torch_internals.tracers import is_compiling_only, is_tracing
 from ...._tracing.cache_writes import written_slots
 from ...._tracing.indices import checked_indices
-from ..repacking import offsets_of, token_positions
+from ..repacking import offsets_of, positions_from, token_positions
 from ..rotation import rotate
 from .arguments import Packing, Step
 from .attention import attend_to_cache
@@ -75,8 +75,9 @@ def _new_slots(step: Step) -> tuple[Tensor, Tensor]:
     """The sequence and the slot of each new token."""
     starts, count = step.lengths_as_tensor(), step.new_tokens
     if step.packed_new is not None:
-        sequences, within = _locate(step.packed_new, count)
-        return sequences, starts[sequences] + within
+        offsets = offsets_of(step.packed_new.lengths)
+        sequences, within = token_positions("cu_seqlens", offsets, count)
+        return sequences[None], (starts[sequences] + within)[None]
     return torch.arange(step.batch, device=starts.device)[:, None], _runs(starts, count)
 
 
@@ -85,11 +86,6 @@ def _runs(starts: Tensor, count: int) -> Tensor:
     if not is_tracing() and count == 1:
         return starts.unsqueeze(1)
     return starts.unsqueeze(1) + torch.arange(count, device=starts.device)
-
-
-def _locate(packing: Packing, tokens: int) -> tuple[Tensor, Tensor]:
-    sequences, within = token_positions("cu_seqlens", offsets_of(packing.lengths), tokens)
-    return sequences[None], within[None]
 
 
 def _rotated_queries_and_keys(step: Step, k: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,9 +115,7 @@ def _rotated(step: Step, x: Tensor, packing: Packing | None, advances: bool) -> 
     if packing is None:
         rows = _runs(starts, x.shape[1] if advances else 1)
     else:
-        sequences, within = _locate(packing, x.shape[1])
-        rows = torch.cat([starts, starts.new_zeros(1)])[sequences]
-        rows = rows + within * (sequences < step.batch) if advances else rows
+        rows = positions_from(starts, offsets_of(packing.lengths), x.shape[1], advances)[0][None]
     if not step.rotates_by_slots:
         source = "cache_seqlens" if step.rotary_starts is None else "rotary_seqlens"
         rule = f"each position from {source} on, as a row of rotary_cos,"

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ...._api.leaf import leaf
-from ...._interface.arguments import as_max_seqlen
+from ...._interface.arguments import Request, as_max_seqlen
+from ...._interface.attend import attend
 from ...._interface.paging import with_pages_copied
 from ...._interface.scale import with_scale
 from ...._interface.tensors import FP8, as_int32, attention_dtype
@@ -18,8 +19,7 @@ from ...._problem.keeping import is_recorded, savable
 from ...._settings import this_thread
 from ...._torch_internals.onnx_export import lengths_of
 from ...._torch_internals.tracers import is_compiling_only, is_jit_tracing
-from ...._tracing.graphs import differentiable_forward
-from ..repacking import at_most, cut_into_chunks, offsets_of
+from ..repacking import as_batch, at_most, cut_into_chunks, offsets_of
 from .arguments import Step
 
 
@@ -108,8 +108,7 @@ def _attend_to_pages(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         cu_seqlens_q=as_int32(cu_q)[None], cu_seqlens_k=as_int32(offsets_of(lengths_k))[None],
         block_table=as_int32(table)[None],
     )  # fmt: skip
-    lse = lse.reshape(lse.shape[1], rows, length_q).transpose(0, 1)
-    return out.reshape(rows, length_q, *out.shape[2:]), lse
+    return as_batch(out, lse, rows, length_q)
 
 
 def _promise(step: Step, is_padded: bool) -> tuple[int, ...]:
@@ -133,8 +132,8 @@ def attend_checked(
     longest_q: int | None = None,
     longest_k: int | None = None,
     **layout: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """The tensors are those of a Problem, and need no second check."""
+) -> Any:
+    """(out, lse) for the operands of a Problem, which need no second check."""
     if q.dtype is torch.float32 and is_autocasting(device_type(q)):  # half types stay in place
         q, k, v = (x.to(attention_dtype(x)) for x in (q, k, v))
     dtype, number = q.dtype, None
@@ -156,8 +155,7 @@ def attend_checked(
             max_seqlen_k=as_max_seqlen("max_seqlen_k", longest_k, k.shape[0] * k.shape[1]),
         )
         problem = with_pages_copied(problem) if is_recorded(*inputs) else problem
-    results = differentiable_forward(problem)
-    return results["out"] if q.dtype is dtype else results["out"].to(dtype), results["lse"]
+    return attend(Request(problem, dtype, sinks=None, return_lse=True, return_attn_probs=False))
 
 
 def _pages_from(
