@@ -1,6 +1,7 @@
 """`flash_attn_with_kvcache` against a loop, on our core and on flash-attn's kernel."""
 
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from flash_attn_func._backends import selection
 from flash_attn_func._torch_internals import cuda_attention
 from flash_attn_func.flash_attn_interface import flash_attn_with_kvcache
 
-from ..simulators import simulated_gpu
+from ..simulators import flash_kernels, simulated_gpu
 from ..support.compare import assert_accurate
 from ..support.rotation import rotated, tables
 from ..support.tools import randn
@@ -178,6 +179,28 @@ def test_the_cache_is_read_where_it_lies(layout, leftpad, backend, monkeypatch):
     else:
         assert problem.k.data_ptr() == k_cache.data_ptr()
         assert problem.v.data_ptr() == v_cache.data_ptr()
+
+
+@pytest.mark.parametrize("heads_first", [(), ("k_cache",), ("k_cache", "v_cache")], ids=len)
+def test_torchs_kernel_reads_rows_that_lie_alike_in_both_caches(heads_first):
+    call = simple_call(torch.float16)
+    for name in heads_first:
+        call[name] = call[name].transpose(1, 2).contiguous().transpose(1, 2)
+    expected, rounded = plain(call, torch.float64), plain(call, torch.float16)
+    with simulated_gpu("aten_flash") as launches:
+        assert_accurate(flash_attn_with_kvcache(**call), expected[0], rounded[0], factor=2)
+    assert launches == ([] if len(heads_first) == 1 else ["varlen_fwd"])
+
+
+@pytest.mark.parametrize("lengths", [4, [6, 3]])
+def test_num_splits_reaches_flash_attns_kernel_even_where_cudnn_is_preferred(lengths):
+    call = simple_call(torch.float16, cache_seqlens=lengths, causal=False, num_splits=3)
+    with (
+        mock.patch.object(flash_kernels, "fwd_kvcache", wraps=flash_kernels.fwd_kvcache) as kernel,
+        simulated_gpu("aten_cudnn", "flash_attn_2"),
+    ):
+        flash_attn_with_kvcache(**call)
+    assert kernel.call_args.args[-1] == 3
 
 
 def simple_call(dtype=torch.float32, **changes):

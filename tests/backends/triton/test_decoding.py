@@ -21,6 +21,17 @@ INSTALLED = "aten_cudnn", "flash_attn_2", "aten_flash", "aten_efficient", "trito
 ABSENT = "aten_cudnn", "aten_flash", "aten_efficient", "triton"
 
 
+class WorkWithCopies(Work):
+    """Beneath autograd, `to` and `contiguous` arrive as views even where they copy."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
+        is_one_view = operator.is_view and isinstance(result, torch.Tensor)
+        if is_one_view and result.untyped_storage() is not args[0].untyped_storage():
+            self.names.append(operator.name())
+        return result
+
+
 @contextmanager
 def as_on_an_h100(backends):
     """The host reads no length, and sees nothing of what happens inside a simulated kernel."""
@@ -62,7 +73,7 @@ def launches_of_a_later_layer(backends, variant):
     with as_on_an_h100(backends) as (attention, triton):
         first()
         attention.clear(), triton.clear()
-        with Work() as work:
+        with WorkWithCopies() as work:
             later()
     others = [name for name in work.names if "attention" not in name]
     return list(attention), others + [kernel.name for kernel in triton]
