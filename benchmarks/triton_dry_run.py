@@ -1,7 +1,7 @@
 """Compiles what the Triton back end would launch on a GPU, without one.
 
 A stand-in for Triton's driver names the architecture and its shared memory, and launches nothing.
-The rest is real: the public call, Triton's specialisation of the arguments, and its compiler.
+The rest is real: the public call, the choice of a binary, and Triton's compiler.
 """
 
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 import triton
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
@@ -44,6 +45,12 @@ class Launch(NamedTuple):
     programs: int
     arguments: tuple  # as Triton's launcher gets them
 
+    def run_time_arguments(self):
+        """Those that the binary takes, out of their groups."""
+        kinds = tree_leaves(list(self.kernel.src.signature.values()))
+        pairs = zip(kinds, tree_leaves(self.arguments), strict=True)
+        return [value for kind, value in pairs if kind != "constexpr"]
+
 
 class _Driver:
     def __init__(self, gpu, on_launch):
@@ -65,8 +72,8 @@ class _Driver:
         return {"max_shared_mem": self.gpu.shared_memory}
 
     def load_binary(self, *arguments):
-        """Module, function, registers, spills and, in later versions, the most threads."""
-        return (object(), object(), 0, 0, 1024)[: 5 if target.triton_version() >= (3, 4) else 4]
+        """Module, function, registers, spills and the most threads."""
+        return object(), object(), 0, 0, 1024
 
     def unload_module(self, module):
         pass
@@ -129,9 +136,9 @@ def compile_sweep(sweep, config, architecture, dtype, dim, **options):
     """The kernels of one sweep in one configuration, whether or not they fit the GPU."""
     run = Sweeps.run
 
-    def only_this_sweep(self, name, kernel, arguments, *others):
+    def only_this_sweep(self, name, kernel, arguments, *others, **named):
         if name == sweep and not arguments["only_suspects"]:  # which repeats a binary
-            run(self, name, kernel, arguments, *others)
+            run(self, name, kernel, arguments, *others, **named)
 
     tensors = (torch.zeros(1, 64, 2, dim, dtype=dtype) for _ in range(3))
     with (

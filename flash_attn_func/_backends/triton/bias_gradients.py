@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ..._problem import Problem, present
 from . import kernels
-from .operands import Arguments, padded, without_padding
+from .arguments import Arguments, MaskRound
+from .operands import padded, without_padding
 from .sweeps import Sweeps
 
 MaskForm = Literal["queries", "keys", "matrix"]
@@ -26,7 +27,7 @@ _SUMMED_TOKENS = 512
 class Round(NamedTuple):
     """One launch of the sweep by query. See `kernels.bias_gradients.place_in_round`."""
 
-    arguments: Arguments
+    turn: MaskRound
     matrices: int  # of (batch, head)
 
 
@@ -66,10 +67,10 @@ class MatrixGradient:
 
     def rounds(self) -> list[Round]:
         run, size, rows = self._run, self._round_size, self._mask.shape[0]
-        shared = {"d_mask": self._copies, "ADD_TO_MASK": self._is_shared, "run": run}
         return [
             Round(
-                shared | {"round_first": first, "round_size": size}, rows * min(size, run - first)
+                MaskRound(self._copies, run, first, size, ADDS=self._is_shared),
+                matrices=rows * min(size, run - first),
             )
             for first in range(0, run, size)
         ]
@@ -85,7 +86,7 @@ def summed_to_slopes(sweeps: Sweeps, terms: Tensor) -> Tensor:
         return terms.sum(2)[:, None]
     sequences = offsets.shape[1] - 1
     sums = sweeps.empty(sweeps.batch, sequences, sweeps.heads)
-    arguments: Arguments = {"terms": terms, "own_offsets": offsets.contiguous(), "sums": sums}
+    arguments: Arguments = {"terms": terms, "offsets": offsets.contiguous(), "sums": sums}
     arguments.update(sequences=sequences, heads=sweeps.heads, tokens=sweeps.queries)
     sweeps.run_small(kernels.sum_sequences, sums.numel(), arguments | {"TOKENS": _SUMMED_TOKENS})
     return sums

@@ -3,70 +3,61 @@
 from __future__ import annotations
 
 from ctypes import c_double, c_float, c_int32, c_int64
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..._mods.program import Kind, Stage, needed
-from ..._problem import Problem, Results, captured_name, captured_position, named
-from .operands import Arguments, contiguous
+from ..._problem import Problem, Results, captured_name, named, present
+from .arguments import Captured
 
 Role = Literal["value", "tangent", "gradient"]
 TERMS: tuple[Role, ...] = "value", "tangent"
-PREFIX = "captured_"
-SEQUENCE_IDS = f"{PREFIX}sequence_ids"
 
 
-def tensor_name(tensor: int, role: Role) -> str:
-    return f"{PREFIX}{tensor}_{role}"
+class Source(NamedTuple):
+    """One tensor or integer that a hook reads."""
+
+    part: Literal["sequence_ids", "tensor", "sharing", "size", "stride"] | Kind
+    position: int = 0  # among the captured tensors, or the numbers of that kind
+    axis: int = 0  # 0 is the batch
+    role: Role = "value"
 
 
-def stride_name(tensor: int, role: Role, axis: int) -> str:
-    """Axis 0 is the batch."""
-    return f"{tensor_name(tensor, role)}_stride_{axis}"
+class Sources(NamedTuple):
+    tensors: tuple[Source, ...]
+    integers: tuple[Source, ...]
 
 
-def size_name(tensor: int, axis: int) -> str:
-    """Axis 0 follows the batch."""
-    return f"{PREFIX}{tensor}_size_{axis}"
-
-
-def sharing_name(tensor: int) -> str:
-    return f"{PREFIX}{tensor}_sharing"
-
-
-def number_name(kind: Kind, position: int) -> str:
-    return f"{PREFIX}{kind}_{position}"
-
-
-def program_arguments(problem: Problem) -> Arguments:
+def read(sources: Sources, problem: Problem, gradients: Results) -> Captured:
+    by_role = dict(zip(TERMS, map(named, problem.inputs), strict=False), gradient=gradients)
     options = problem.options
-    arguments: Arguments = {SEQUENCE_IDS: contiguous(problem.layout.sequence_ids)}
-    for position, integer in enumerate(options.program_integers):
-        arguments[number_name("int", position)] = integer
-    # As bits, since the interpreter would leave a float a Python number.
-    for position, number in enumerate(options.program_floats):
-        arguments[number_name("float", position)] = c_int32.from_buffer(c_float(number)).value
-        arguments[number_name("double", position)] = c_int64.from_buffer(c_double(number)).value
-    for role, term in zip(TERMS, problem.inputs, strict=False):
-        arguments |= tensor_arguments(named(term), role, len(problem.q))
-    return arguments
 
+    def tensor(source: Source) -> Tensor:
+        if source.part == "sequence_ids":
+            return present(problem.layout.sequence_ids).contiguous()
+        return by_role[source.role][captured_name(source.position)]
 
-def tensor_arguments(tensors: Results, role: Role, batch: int) -> Arguments:
-    """Of the captured ones among these tensors."""
-    arguments: Arguments = {}
-    for name, given in tensors.items():
-        if (position := captured_position(name)) is None:
-            continue
-        tensor = given.view(torch.uint8) if given.dtype is torch.bool else given
-        arguments[tensor_name(position, role)] = tensor
-        arguments[sharing_name(position)] = batch // len(tensor)
-        for axis, stride in enumerate(tensor.stride()):
-            arguments[stride_name(position, role, axis)] = stride
-        for axis, size in enumerate(tensor.shape[1:]):
-            arguments[size_name(position, axis)] = size
-    return arguments
+    def integer(source: Source) -> int:
+        """A float goes as its bits, since the interpreter would leave it a Python number."""
+        match source.part:
+            case "sharing":
+                return len(problem.q) // len(tensor(source))
+            case "size":
+                return tensor(source).shape[source.axis]
+            case "stride":
+                return tensor(source).stride(source.axis)
+            case "float":
+                return c_int32.from_buffer(c_float(options.program_floats[source.position])).value
+            case "double":
+                return c_int64.from_buffer(c_double(options.program_floats[source.position])).value
+        return options.program_integers[source.position]
+
+    tensors = (
+        x.view(torch.uint8) if x.dtype is torch.bool else x for x in map(tensor, sources.tensors)
+    )
+    return Captured(tuple(tensors) or None, tuple(map(integer, sources.integers)) or None)
 
 
 def with_gradients(stage: Stage) -> set[str]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from functools import cache
 from typing import NamedTuple
 
-from .target import INTERPRETER, triton_version
+from .target import INTERPRETER
 
 SWEEPS = "forward", "tangent", "backward dq", "backward dk dv", "curvature dq", "curvature dk dv"
 WIDTHS = 64, 128, 256  # a head dim takes the row of the next width up
@@ -123,8 +123,6 @@ def candidates(
         Config(*table[row][SWEEPS.index(sweep)])  # type: ignore[arg-type]
         for table in (_table(architecture), _GFX942 if architecture.startswith("gfx") else _SM86)
     )
-    if (architecture, row, sweep) == ("sm90", (2, 128), SWEEPS[-1]) and triton_version() < (3, 3):
-        best = best._replace(split=True)  # that compiler spills 66 times in the joint loop
     if has_score_mod and best.own * best.other > _MOST_MODIFIED_PAIRS * best.warps:
         best = best._replace(other=best.other // 2)
     shallower = best._replace(stages=max(1, best.stages - 1))

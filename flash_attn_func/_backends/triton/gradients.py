@@ -7,29 +7,23 @@ from torch import Tensor
 
 from ..._problem import Inputs, Outputs, Problem, Results, all_zero, named, present
 from . import bias_gradients, captured, kernels
+from .arguments import Arguments, BiasGradients, Deltas, Operand, Softmax
 from .bias_gradients import MatrixGradient
-from .operands import (
-    ABSENT,
-    Arguments,
-    Operand,
-    as_operand,
-    in_float32,
-    new_operand,
-    tile_width,
-    with_strides,
-    without_padding,
+from .operands import ABSENT, as_operand, in_float32, new_operand, without_padding
+from .outputs import (
+    STILL,
+    Mending,
+    Primal,
+    find_primal,
+    find_suspects,
+    find_tangent,
+    read_direction,
+    saved_tangent,
 )
-from .outputs import Mending, Softmax, find_softmax, find_tangent, read_direction, saved_tangent
 from .sweeps import Sweeps
 
 _DELTA_TILE = 4096  # elements
 _FEWEST_VISITS = 8  # tiles that a program must be left with for a kv head to be shared out
-_NO_RESULTS: Arguments = {
-    **dict.fromkeys(("d_slopes", "d_key_bias", "d_mask", "dlse", "t_dlse")),
-    **dict.fromkeys(("run", "round_first", "round_size", "members"), 1),
-    "ADD_TO_MASK": False,
-    "TO_CAPTURED": False,
-}
 
 
 def pull_back(problem: Problem, mending: Mending | None = None) -> Results:
@@ -76,7 +70,7 @@ class _Pullback:
         self._sweeps, self._wanted, self._mending = sweeps, wanted, mending
         self._name = "curvature" if is_moving else "backward"
         self._mask_form = bias_gradients.wanted_mask_form(sweeps.problem)
-        self._u = read_direction(sweeps, u)
+        self._u = read_direction(sweeps, u) if is_moving else STILL
         self._g, self._tg = as_operand(g.out, sweeps.dtype), as_operand(tg.out, sweeps.dtype)
         self._dlse, self._t_dlse = in_float32(g.lse), in_float32(tg.lse)
         if mending is None:
@@ -87,81 +81,75 @@ class _Pullback:
                 n: present(as_operand(given[n], sweeps.dtype).tensor) for n in wanted
             }
         inputs = named(sweeps.problem.inputs[0])
-        self._captured = {
-            name: sweeps.zeros(*inputs[name].shape, dtype=torch.float64)
-            for name in (captured.with_gradients(sweeps.stage) if sweeps.stage else ())
-        }
-        self._shared = _NO_RESULTS | self._u.bias | self._statistics()
-        self._shared |= captured.tensor_arguments(self._captured, "gradient", sweeps.batch)
+        for name in captured.with_gradients(sweeps.stage) if sweeps.stage else ():
+            sweeps.captured_gradients[name] = sweeps.zeros(*inputs[name].shape, dtype=torch.float64)
+        self._softmax, self._deltas = self._statistics()
 
     def run(self) -> Results:
         results, problem = self._by_query() | self._by_key(), self._sweeps.problem
         given = problem.inputs[0].captured or {}
-        results |= {name: total.to(given[name].dtype) for name, total in self._captured.items()}
+        for name, total in self._sweeps.captured_gradients.items():
+            results[name] = total.to(given[name].dtype)
         for name, gradient in self._gradients.items():
             results[name] = without_padding(gradient, getattr(problem, name).shape[3])
         return results
 
-    def _statistics(self) -> Arguments:
+    def _statistics(self) -> tuple[Softmax, Deltas]:
+        """The sweep by query replaces a suspect's."""
         sweeps, u = self._sweeps, self._u
         through_scores = self._wanted != {"v"}
+        if self._mending is not None:
+            softmax = find_suspects(sweeps, self._mending.witness, with_parts=False)
+            return softmax, Deltas(None, None, sweeps.new_statistic() if through_scores else None)
         needs_tangent = u.moves_scores or (u.v is not ABSENT and through_scores)
         at_hand = saved_tangent(sweeps) if needs_tangent else None
-        softmax = find_softmax(sweeps, needs_tangent and at_hand is None, self._mending)
+        primal = find_primal(sweeps, for_tangent=needs_tangent and at_hand is None)
         t_out, t_lse, delta, t_delta = ABSENT, None, None, None
         if needs_tangent:
-            t_out, t_lse = at_hand or find_tangent(sweeps, u, softmax)
+            t_out, t_lse = at_hand or find_tangent(sweeps, u, primal)
         if through_scores:
-            t_delta = self._delta(self._t_dlse, self._tg, softmax, self._g, t_out)
-            delta = self._delta(self._dlse, self._g, softmax) if u.moves_scores else None
-        return {
-            **softmax.parts,
-            **softmax.suspects,
-            "t_lse": t_lse if u.moves_scores else None,
-            "delta": delta,
-            "t_delta": t_delta,
-        }
+            t_delta = self._delta(self._t_dlse, self._tg, primal, self._g, t_out)
+            delta = self._delta(self._dlse, self._g, primal) if u.moves_scores else None
+        return primal.softmax, Deltas(t_lse if u.moves_scores else None, delta, t_delta)
 
     def _delta(
         self,
         dlse: Tensor | None,
         tg: Operand,
-        softmax: Softmax,
+        primal: Primal,
         g: Operand = ABSENT,
         t_out: Operand = ABSENT,
     ) -> Tensor:
-        """r(tg out + g t_out) - dlse. The sweep by query replaces a suspect's."""
-        if self._mending is not None:
-            return self._sweeps.new_statistic()
-        sweeps, width = self._sweeps, tile_width(self._sweeps.v_dim)
-        rows = _DELTA_TILE // max(32, width)
+        """r(tg out + g t_out) - dlse."""
+        sweeps = self._sweeps
+        rows = _DELTA_TILE // max(32, sweeps.v_dim.WIDTH)
         delta, tiles = sweeps.new_statistic(), -(-sweeps.queries // rows)
-        arguments = with_strides(g=g, tg=tg, t_out=t_out, out=softmax.out)
+        arguments: Arguments = {"g": g, "tg": tg, "t_out": t_out, "out": primal.out}
         arguments.update(dlse=dlse, delta=delta, heads=sweeps.heads, tokens=sweeps.queries)
-        arguments.update(tiles=tiles, ROWS=rows, V_DIM=sweeps.v_dim, V_WIDTH=width)
+        arguments.update(tiles=tiles, v_dim=sweeps.v_dim, ROWS=rows)
         sweeps.run_small(kernels.row_deltas, sweeps.batch * sweeps.heads * tiles, arguments)
         return delta
 
     def _by_query(self) -> Results:
         """Writes dq and the suspects' statistics, and returns the other gradients it finds."""
         sweeps, u, sweep = self._sweeps, self._u, f"{self._name} dq"
-        dq = self._gradients.get("q")
+        dq, to_captured = self._gradients.get("q"), bool(sweeps.captured_gradients)
         slope_terms = sweeps.new_statistic() if "slopes" in self._wanted else None
         mask_gradient = MatrixGradient(sweeps, sweep) if self._mask_form == "matrix" else None
-        arguments = self._shared | with_strides(
-            x=sweeps.q, y=self._g, tx=u.q, ty=self._tg, dx=new_operand(dq), dy=ABSENT,
-            a=sweeps.k, b=sweeps.v, ta=u.k, tb=u.v,
-        )  # fmt: skip
-        arguments.update(d_slopes=slope_terms, dlse=self._dlse, t_dlse=self._t_dlse, BY_KEY=False)
-        if dq is None and slope_terms is None and mask_gradient is None and not self._captured:
-            arguments.update(only_suspects=1)
-        arguments.update(TO_CAPTURED=bool(self._captured))
+        has_no_result = dq is None and slope_terms is None and not (mask_gradient or to_captured)
+        arguments: Arguments = {"x": sweeps.q, "y": self._g, "tx": u.q, "ty": self._tg}
+        arguments.update(a=sweeps.k, b=sweeps.v, ta=u.k, tb=u.v, dx=new_operand(dq), dy=ABSENT)
+        arguments.update(t_bias=u.bias, d_bias=BiasGradients(slopes=slope_terms))
+        deltas = self._deltas._replace(dlse=self._dlse, t_dlse=self._t_dlse)
+        arguments.update(softmax=self._softmax, deltas=deltas, members=1, TO_CAPTURED=to_captured)
+        arguments.update(only_suspects=int(has_no_result or self._mending is not None))
         results = {}
         if mask_gradient is None:
             sweeps.run(sweep, kernels.pullback, arguments)
         else:
-            for turn in mask_gradient.rounds():
-                sweeps.run(sweep, kernels.pullback, arguments | turn.arguments, turn.matrices)
+            for turn, matrices in mask_gradient.rounds():
+                arguments["d_bias"] = BiasGradients(turn, slope_terms)
+                sweeps.run(sweep, kernels.pullback, arguments, matrices=matrices)
             results["mask"] = mask_gradient.result()
         if slope_terms is not None:
             results["slopes"] = bias_gradients.summed_to_slopes(sweeps, slope_terms)
@@ -184,14 +172,14 @@ class _Pullback:
                 name: sweeps.empty(*total.shape[:2], own_heads, total.shape[3], dtype=total.dtype)
                 for name, total in totals.items()
             }
-        arguments = self._shared | with_strides(
-            x=sweeps.k, y=sweeps.v, tx=u.k, ty=u.v,
-            dx=new_operand(parts.get("k")), dy=new_operand(parts.get("v")),
-            a=sweeps.q, b=self._g, ta=u.q, tb=self._tg,
-        )  # fmt: skip
-        members = sweeps.heads // own_heads
-        arguments.update(d_key_bias=key_sums, own_heads=own_heads, members=members, BY_KEY=True)
-        sweeps.run(sweep, kernels.pullback, arguments)
+        arguments: Arguments = {"x": sweeps.k, "y": sweeps.v, "tx": u.k, "ty": u.v}
+        arguments.update(a=sweeps.q, b=self._g, ta=u.q, tb=self._tg)
+        arguments.update(dx=new_operand(parts.get("k")), dy=new_operand(parts.get("v")))
+        arguments.update(t_bias=u.bias, d_bias=BiasGradients(key_sums=key_sums))
+        arguments.update(softmax=self._softmax, deltas=self._deltas, TO_CAPTURED=False)
+        arguments.update(members=sweeps.heads // own_heads)
+        arguments.update(only_suspects=int(self._mending is not None))
+        sweeps.run(sweep, kernels.pullback, arguments, own_heads)
         if shares > 1:
             for name, total in totals.items():
                 torch.sum(parts[name].unflatten(2, (-1, shares)), 3, out=total)

@@ -5,10 +5,19 @@ Every value is 2-D, and has size 1 along an axis of the tile on which it does no
 
 from __future__ import annotations
 
+import hashlib
+import linecache
 from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import triton
+import triton.language as tl
 
 from ..._mods.program import OPERATIONS, Jet, Node, Stage, needed
-from . import captured
+from .arguments import Program
+from .captured import TERMS, Role, Source, Sources
+from .kernels import mods, pointwise
 from .spellings import spelling
 
 _DTYPES = {"int": "tl.int64", "float": "tl.float32", "double": "tl.float64"}
@@ -20,16 +29,29 @@ _FROM_BITS = {
 _SCORE_TERMS = "z", "t_z"
 
 
-class Body:
-    """The statements of one hook. `tile` names a parameter that has the tile's shape."""
+class Numbering:
+    """Places in `Captured`. A kernel's hooks share them, so the compiler can merge their loads."""
 
-    def __init__(self, stage: Stage, tile: str) -> None:
-        self.stage, self._names = stage, dict[int, str]()
-        self.arguments: dict[str, str] = {}  # the kernel's that it reads, and their annotations
-        self.lines = [
-            "zero = tl.full((1, 1), 0, tl.int64)",
-            f"query, key = mods.positions({tile}, first, token, BY_KEY)",
-        ]
+    def __init__(self) -> None:
+        self._tensors: dict[Source, int] = {}
+        self._integers: dict[Source, int] = {}
+
+    def tensor(self, source: Source) -> str:
+        return f"captured.tensors[{self._tensors.setdefault(source, len(self._tensors))}]"
+
+    def integer(self, source: Source) -> str:
+        return f"captured.integers[{self._integers.setdefault(source, len(self._integers))}]"
+
+    def sources(self) -> Sources:
+        return Sources(tuple(self._tensors), tuple(self._integers))
+
+
+class Body:
+    """The statements of one hook."""
+
+    def __init__(self, stage: Stage, numbering: Numbering) -> None:
+        self.stage, self._numbering, self._names = stage, numbering, dict[int, str]()
+        self.lines = ["zero = tl.full((1, 1), 0, tl.int64)"]
 
     def value(self, place: int) -> str:
         """The name of this node, after whatever statements it still needs."""
@@ -47,18 +69,18 @@ class Body:
         terms = [f"{name} * {self.value(place)}" for name, place in pairs if place is not None]
         return " + ".join(terms) or "0.0"
 
-    def element(self, load: Node, role: captured.Role) -> tuple[str, str]:
+    def element(self, load: Node, role: Role) -> tuple[str, str]:
         """The tensor and the offsets in it."""
-        tensor = int(load.constants[0])
-        indices = [f"batch // {self._integer(captured.sharing_name(tensor))}"]
-        for axis, place in enumerate(load.operands):
-            size = self._integer(captured.size_name(tensor, axis))
+        tensor, integer = int(load.constants[0]), self._numbering.integer
+        indices = [f"at.batch // {integer(Source('sharing', tensor))}"]
+        for axis, place in enumerate(load.operands, start=1):
+            size = integer(Source("size", tensor, axis))
             indices.append(f"mods.within({self.value(place)}, zero + {size})")
         steps = (
-            f"{index} * {self._integer(captured.stride_name(tensor, role, axis))}"
+            f"{index} * {integer(Source('stride', tensor, axis, role))}"
             for axis, index in enumerate(indices)
         )
-        pointer = self._argument(captured.tensor_name(tensor, role), "tl.tensor")
+        pointer = self._numbering.tensor(Source("tensor", tensor, role=role))
         return pointer, " + ".join(["zero", *steps])
 
     def _expression(self, node: Node) -> str:
@@ -66,38 +88,29 @@ class Body:
         if op in OPERATIONS:
             text = spelling(op, self.stage.nodes[operands[0]].kind)
             return text.format(*map(self.value, operands))
-        if op == "literal" and kind == "bool":  # Triton 3.2's interpreter cannot fill with False
+        if op == "literal" and kind == "bool":
             return "zero == 0" if constants[0] else "zero != 0"
         if op == "literal":
             return f"tl.full((1, 1), {constants[0]!r}, {_DTYPES[kind]})"
         numbers = [int(constant) for constant in constants]
         if op == "load":
-            pointer, offsets = self.element(node, captured.TERMS[numbers[1]])
+            pointer, offsets = self.element(node, TERMS[numbers[1]])
             stored = f"tl.load({pointer} + ({offsets}))"
             return f"{stored} != 0" if kind == "bool" else f"{stored}.to({_DTYPES[kind]})"
         if op == "score":
             return _SCORE_TERMS[numbers[0]]
         if op == "size":
-            return f"zero + {self._integer(captured.size_name(*numbers))}"
+            return f"zero + {self._numbering.integer(Source('size', numbers[0], numbers[1] + 1))}"
         if op == "argument":
-            name = self._integer(captured.number_name(kind, numbers[0]))
-            return _FROM_BITS[kind].format(f"zero + {name}")
+            bits = self._numbering.integer(Source(kind, numbers[0]))
+            return _FROM_BITS[kind].format(f"zero + {bits}")
         if op == "batch":
-            ids = self._argument(captured.SEQUENCE_IDS, "tl.tensor")
-            return f"zero + tl.load({ids} + sequence)"
-        return {"head": "zero + head", "query": "query", "key": "key"}[op]
-
-    def _integer(self, name: str) -> str:
-        return self._argument(name, "tl.int64")
-
-    def _argument(self, name: str, annotation: str) -> str:
-        self.arguments[name] = annotation
-        return name
+            return f"zero + tl.load({self._numbering.tensor(Source('sequence_ids'))} + at.sequence)"
+        return {"head": "zero + at.head", "query": "at.query", "key": "at.key"}[op]
 
 
 def _mask_mod(body: Body) -> str | None:
-    place = body.stage.visible
-    return None if place is None else f"visible & {body.value(place)}"
+    return None if body.stage.visible is None else body.value(body.stage.visible)
 
 
 def _score_mod(body: Body) -> str | None:
@@ -108,11 +121,10 @@ def _score_mod(body: Body) -> str | None:
 
 
 def _faulty_pairs(body: Body) -> str | None:
-    place = body.stage.fault
-    return None if place is None else f"visible & {body.value(place)}"
+    return None if body.stage.fault is None else body.value(body.stage.fault)
 
 
-def _mod_tangent(body: Body) -> str | None:
+def _tangent(body: Body) -> str | None:
     if len(body.stage.scores) < 2:
         return None
     place = body.stage.scores[1]
@@ -130,16 +142,53 @@ def _pulled_back(body: Body, cotangents: Sequence[str]) -> str | None:
         terms = body.last_term(cotangents, factor)
         additions.append(f"    mods.scatter_add({pointer}, {offsets}, {terms}, visible)")
     if additions:
-        body.lines += ["if TO_CAPTURED:", *additions]
+        body.lines += ["if ADDS:", *additions]
     return result
 
 
-# Each completes a body and gives its result, or None if the stage has no use for the hook.
-WRITERS: dict[str, Callable[[Body], str | None]] = {
-    "mask_mod": _mask_mod,
-    "score_mod": _score_mod,
-    "faulty_pairs": _faulty_pairs,
-    "mod_tangent": _mod_tangent,
-    "mod_pullback": lambda body: _pulled_back(body, ["d_y"]),
-    "mod_curvature": lambda body: _pulled_back(body, ["d_y", "td_y"]),
+# Each hook's first parameters, and what completes its body and gives its result, or else None if
+# the stage has no use for it.
+_WRITERS: dict[str, tuple[list[str], Callable[[Body], str | None]]] = {
+    "mask_mod": ([], _mask_mod),
+    "score_mod": (["z"], _score_mod),
+    "faulty_pairs": (["z"], _faulty_pairs),
+    "tangent": (["visible", "z", "t_z"], _tangent),
+    "pullback": (
+        ["visible", "z", "d_y", "ADDS: tl.constexpr"],
+        lambda body: _pulled_back(body, ["d_y"]),
+    ),
+    "curvature": (
+        ["visible", "z", "t_z", "d_y", "td_y", "ADDS: tl.constexpr"],
+        lambda body: _pulled_back(body, ["d_y", "td_y"]),
+    ),
 }
+# The hooks that each kernel calls. Passes that need the same of a kernel share its binaries.
+_CALLED_BY = {
+    "survey": ("mask_mod",),
+    "forward": ("mask_mod", "score_mod", "faulty_pairs"),
+    "tangent": ("mask_mod", "score_mod", "tangent"),
+    "pullback": ("mask_mod", "score_mod", "tangent", "pullback", "curvature"),
+}
+
+
+@lru_cache(maxsize=1024)
+def written(stage: Stage, kernel: str) -> tuple[Program, Sources]:
+    """The hooks that this kernel calls, and what they expect to find captured."""
+    numbering, functions = Numbering(), {}
+    for name in _CALLED_BY[kernel]:
+        parameters, write = _WRITERS[name]
+        body = Body(stage, numbering)
+        if result := write(body):
+            lines = (*body.lines, f"return {result}")
+            functions[name] = device_function(name, (*parameters, "at", "captured"), lines)
+    return Program(**functions), numbering.sources()
+
+
+@cache
+def device_function(name: str, parameters: tuple[str, ...], lines: tuple[str, ...]) -> Any:
+    source = "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines]) + "\n"
+    file = f"<flash_attn_func {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # for Triton
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "mods": mods, "pointwise": pointwise}
+    exec(compile(source, file, "exec"), scope)
+    return triton.jit(scope[name])

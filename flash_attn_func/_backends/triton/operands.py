@@ -8,41 +8,25 @@ consist of whole vectors, its strides are passed in vectors, and the kernel mult
 from __future__ import annotations
 
 from functools import cache
-from itertools import chain
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._problem import compact, round_up
+from .arguments import VECTOR, Dim, Mask, Operand
 
-Arguments = dict[str, Any]
-
-VECTOR = 8  # elements
-FAR = 2**60  # offsets are clamped to this, so that adding a window cannot overflow
-PLAN_HEADER = 2  # the counts of interior and of edge tiles
 _LARGEST_TOKEN_STRIDE = 2**31 - 1  # vectors; it is passed in 32 bits
-
-
-class Operand(NamedTuple):
-    """A 4-D tensor whose rows are whole, aligned vectors, and its outer strides in vectors."""
-
-    tensor: Tensor | None = None
-    first_stride: int = 0
-    second_stride: int = 0
-    third_stride: int = 0
-
-
-ABSENT = Operand()
+ABSENT, NO_MASK = Operand(), Mask()
 
 
 def padded(dim: int) -> int:
     return round_up(dim, VECTOR)
 
 
-def tile_width(dim: int) -> int:
+@cache
+def dim_of(size: int) -> Dim:
     """Tiles are powers of two wide, and tensor cores need 16."""
-    return max(16, 1 << (dim - 1).bit_length())
+    return Dim(padded(size), max(16, 1 << (size - 1).bit_length()))
 
 
 def _in_place(tensor: Tensor) -> Operand | None:
@@ -74,7 +58,7 @@ def as_operand(tensor: Tensor | None, dtype: torch.dtype) -> Operand:
     if tensor.dtype is not dtype:
         tensor = tensor.to(dtype)
     operand = _in_place(tensor)
-    if operand is None or operand.second_stride > _LARGEST_TOKEN_STRIDE:
+    if operand is None or operand.token_stride > _LARGEST_TOKEN_STRIDE:
         return _copied(tensor)
     return operand
 
@@ -86,33 +70,14 @@ def new_operand(tensor: Tensor | None) -> Operand:
     return operand
 
 
-@cache
-def _with_stride_names(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name + suffix for name in names for suffix in ("", "_b", "_s", "_h"))
-
-
-def with_strides(**operands: Operand) -> Arguments:
-    """Each operand, and its batch, token and head strides as name_b, name_s and name_h."""
-    values = chain.from_iterable(operands.values())
-    return dict(zip(_with_stride_names(tuple(operands)), values, strict=True))
-
-
-def mask_arguments(name: str, mask: Tensor | None, batch: int, keys: int) -> Arguments:
+def as_mask(mask: Tensor | None, batch: int, keys: int) -> Mask:
     """The mask or its tangent, as `load_mask` reads it."""
-    operand, sharing, has_keys = ABSENT, 1, False
-    if mask is not None:
-        mask = compact(mask)
-        sharing, has_keys = batch // mask.shape[0], mask.shape[3] == keys
-        mask = mask.view(torch.uint8) if mask.dtype is torch.bool else mask
-        operand = _in_place(mask) or _copied(mask)
-    return {
-        name: operand.tensor,
-        f"{name}_sharing": sharing,
-        f"{name}_batch": operand.first_stride,
-        f"{name}_head": operand.second_stride,
-        f"{name}_row": operand.third_stride,
-        f"{name.upper()}_HAS_KEYS": has_keys,
-    }
+    if mask is None:
+        return NO_MASK
+    mask = compact(mask)
+    mask = mask.view(torch.uint8) if mask.dtype is torch.bool else mask
+    rows = _in_place(mask) or _copied(mask)
+    return Mask(*rows, sharing=batch // mask.shape[0], HAS_KEYS=mask.shape[3] == keys)
 
 
 def in_float32(tensor: Tensor | None) -> Tensor | None:

@@ -12,19 +12,11 @@ from ..._problem import Inputs, Results, all_zero, present
 from ..._torch_internals import assert_on_device
 from ..lse_limits import LARGEST_LSE, may_have_approximate_lse
 from . import kernels
-from .operands import (
-    ABSENT,
-    Arguments,
-    Operand,
-    as_operand,
-    in_float32,
-    mask_arguments,
-    new_operand,
-    with_strides,
-)
+from .arguments import Arguments, BiasTangent, Check, Operand, Softmax
+from .operands import ABSENT, as_mask, as_operand, in_float32, new_operand
 from .sweeps import Sweeps
 
-NO_PARTS: Arguments = {"peak": None, "log2_total": None}
+_NO_SOFTMAX, _NO_CHECK = Softmax(), Check()
 _CHECKED_TOKENS = 2048
 
 
@@ -35,13 +27,12 @@ class Mending(NamedTuple):
     witness: Tensor | None  # one number; unless it is finite, every head is a suspect
 
 
-class Softmax(NamedTuple):
+class Primal(NamedTuple):
     """The forward pass's results, as the derivative kernels read them."""
 
     out: Operand
     redone: Operand  # the suspects' out, which only a tangent sweep reads
-    parts: Arguments  # of the lse
-    suspects: Arguments
+    softmax: Softmax
 
 
 class Direction(NamedTuple):
@@ -50,44 +41,59 @@ class Direction(NamedTuple):
     q: Operand
     k: Operand
     v: Operand
-    bias: Arguments  # of the mask and the slopes
+    bias: BiasTangent
     moves_scores: bool
 
 
+STILL = Direction(ABSENT, ABSENT, ABSENT, BiasTangent(), moves_scores=False)
+
+
 def read_direction(sweeps: Sweeps, u: Inputs) -> Direction:
-    bias = mask_arguments("t_mask", u.mask, sweeps.batch, sweeps.keys)
-    bias["t_slopes"] = in_float32(u.slopes)
+    bias = BiasTangent(as_mask(u.mask, sweeps.batch, sweeps.keys), in_float32(u.slopes))
     moves_scores = not all_zero(u._replace(v=None))
     q, k, v = (as_operand(tangent, sweeps.dtype) for tangent in (u.q, u.k, u.v))
     return Direction(q, k, v, bias, moves_scores)
 
 
-def witness_arguments(witness: Tensor | None, lse: Tensor) -> Arguments:
-    """With the lse in its place, one binary serves with and without a witness."""
-    return {"witness": lse if witness is None else witness, "has_witness": int(witness is not None)}
+def check_of(lse: Tensor, limit: float = 0.0, witness: Tensor | None = None) -> Check:
+    return Check(limit, lse, 0) if witness is None else Check(limit, witness, 1)
 
 
-def _find_suspects(sweeps: Sweeps, mending: Mending | None, parts: Arguments) -> Arguments:
-    """The heads whose saved lse is of no use, as `is_suspect` reads them."""
+def find_suspects(
+    sweeps: Sweeps, witness: Tensor | None = None, with_parts: bool = True
+) -> Softmax:
+    """The heads whose saved lse is of no use and, `with_parts`, the parts of the others'."""
     lse = present(in_float32(sweeps.problem.saved.lse))
     suspects = sweeps.empty(sweeps.batch, sweeps.heads)
+    softmax = Softmax(sweeps.new_statistic(), sweeps.new_statistic(), suspects)
     is_finer_than_tf32 = sweeps.dtype is torch.float32 and sweeps.precision != "tf32"
-    arguments = witness_arguments(mending and mending.witness, lse) | parts
-    arguments.update(lse=lse, suspects=suspects, limit=LARGEST_LSE[sweeps.dtype])
-    arguments.update(tokens=sweeps.queries, TOKENS=_CHECKED_TOKENS)
-    arguments.update(heeds_mark=int(is_finer_than_tf32))
+    arguments = {
+        "lse": lse,
+        "softmax": softmax if with_parts else Softmax(suspects=suspects),
+        "check": check_of(lse, LARGEST_LSE[sweeps.dtype], witness),
+        "tokens": sweeps.queries,
+        "heeds_mark": int(is_finer_than_tf32),
+        "TOKENS": _CHECKED_TOKENS,
+    }
     sweeps.run_small(kernels.find_suspects, sweeps.batch * sweeps.heads, arguments)
-    return {"suspects": suspects, "only_suspects": int(mending is not None)}
+    return softmax
 
 
-def forward(sweeps: Sweeps, out: Operand, others: Arguments) -> None:
-    """`others` has the lse and a witness, or the parts of the lse and the suspects."""
-    arguments = with_strides(q=sweeps.q, k=sweeps.k, v=sweeps.v, out=out)
+def forward(
+    sweeps: Sweeps,
+    out: Operand,
+    lse: Tensor | None = None,
+    *,
+    softmax: Softmax = _NO_SOFTMAX,
+    check: Check = _NO_CHECK,
+    only_suspects: bool = False,
+) -> None:
+    """Writes `out`, and `lse` or else the parts of `softmax`."""
     may_fault = sweeps.stage is not None and sweeps.stage.fault is not None
     fault = sweeps.zeros(1, dtype=torch.int32) if may_fault else None
-    arguments.update(NO_PARTS, lse=None, fault=fault, suspects=None)
-    arguments.update(witness=None, has_witness=0, limit=0.0)
-    sweeps.run("forward", kernels.forward, arguments | others)
+    arguments: Arguments = {"q": sweeps.q, "k": sweeps.k, "v": sweeps.v, "out": out, "lse": lse}
+    arguments.update(fault=fault, softmax=softmax, check=check, only_suspects=int(only_suspects))
+    sweeps.run("forward", kernels.forward, arguments)
     if fault is None:
         return
     if not fault.is_cpu:
@@ -96,13 +102,12 @@ def forward(sweeps: Sweeps, out: Operand, others: Arguments) -> None:
         raise IndexError(FAULT)
 
 
-def tangent(sweeps: Sweeps, u: Direction, softmax: Softmax, t_out: Tensor, t_lse: Tensor) -> None:
-    arguments = with_strides(q=sweeps.q, k=sweeps.k, v=sweeps.v, tq=u.q, tk=u.k, tv=u.v)
-    out, redone = (softmax.out, softmax.redone) if u.moves_scores else (ABSENT, ABSENT)
-    arguments |= with_strides(out=out, redone=redone)
-    arguments |= softmax.parts | softmax.suspects | u.bias
-    arguments.update(with_strides(t_out=new_operand(t_out)), t_lse=t_lse)
-    sweeps.run("tangent", kernels.tangent, arguments)
+def tangent(sweeps: Sweeps, u: Direction, primal: Primal, t_out: Tensor, t_lse: Tensor) -> None:
+    out, redone = (primal.out, primal.redone) if u.moves_scores else (ABSENT, ABSENT)
+    arguments: Arguments = {"q": sweeps.q, "k": sweeps.k, "v": sweeps.v}
+    arguments.update(tq=u.q, tk=u.k, tv=u.v, t_bias=u.bias, t_out=new_operand(t_out), t_lse=t_lse)
+    arguments.update(out=out, redone=redone, softmax=primal.softmax)
+    sweeps.run("tangent", kernels.tangent, arguments | {"only_suspects": 0})
     if u.moves_scores:
         sweeps.run("tangent", kernels.tangent, arguments | {"only_suspects": 1})
 
@@ -120,21 +125,18 @@ def _saved_is_too_coarse(sweeps: Sweeps) -> bool:
 def _new_working_out(sweeps: Sweeps) -> Tensor:
     """An out, or its tangent, that is computed only for a later kernel."""
     dtype = torch.float32 if sweeps.problem.options.dropout_p else sweeps.dtype
-    return sweeps.empty(sweeps.batch, sweeps.queries, sweeps.heads, sweeps.v_dim, dtype=dtype)
+    return sweeps.empty(sweeps.batch, sweeps.queries, sweeps.heads, sweeps.v_dim.SIZE, dtype=dtype)
 
 
-def find_softmax(sweeps: Sweeps, for_tangent: bool, mending: Mending | None = None) -> Softmax:
+def find_primal(sweeps: Sweeps, for_tangent: bool) -> Primal:
     """Unless it is `for_tangent`, the suspects' parts are left to the pullback's sweep by query."""
-    parts = {name: sweeps.new_statistic() for name in NO_PARTS}
-    if mending is not None:
-        return Softmax(ABSENT, ABSENT, parts, _find_suspects(sweeps, mending, NO_PARTS))
-    suspects, redone = _find_suspects(sweeps, None, parts), ABSENT
+    softmax, redone = find_suspects(sweeps), ABSENT
     redoes_all = _saved_is_too_coarse(sweeps)
     if redoes_all or for_tangent:
         redone = new_operand(_new_working_out(sweeps))
-        forward(sweeps, redone, parts | suspects | {"only_suspects": int(not redoes_all)})
+        forward(sweeps, redone, softmax=softmax, only_suspects=not redoes_all)
     out = redone if redoes_all else as_operand(sweeps.problem.saved.out, sweeps.dtype)
-    return Softmax(out, redone, parts, suspects)
+    return Primal(out, redone, softmax)
 
 
 def saved_tangent(sweeps: Sweeps) -> tuple[Operand, Tensor] | None:
@@ -146,7 +148,7 @@ def saved_tangent(sweeps: Sweeps) -> tuple[Operand, Tensor] | None:
     return as_operand(t_out, sweeps.dtype), present(in_float32(t_lse))
 
 
-def find_tangent(sweeps: Sweeps, u: Direction, softmax: Softmax) -> tuple[Operand, Tensor]:
+def find_tangent(sweeps: Sweeps, u: Direction, primal: Primal) -> tuple[Operand, Tensor]:
     t_out, t_lse = _new_working_out(sweeps), sweeps.new_statistic()
-    tangent(sweeps, u, softmax, t_out, t_lse)
+    tangent(sweeps, u, primal, t_out, t_lse)
     return new_operand(t_out), t_lse

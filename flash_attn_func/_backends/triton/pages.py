@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..._mods.program import stage_of
 from ..._problem import Problem
-from .operands import VECTOR
+from .arguments import VECTOR
 
 
 def declines(problem: Problem) -> str | None:

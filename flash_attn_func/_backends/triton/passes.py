@@ -16,7 +16,7 @@ from __future__ import annotations
 from ..._problem import Problem, Results, all_zero, present
 from .gradients import pull_back
 from .operands import as_operand, new_operand, without_padding
-from .outputs import Mending, find_softmax, forward, read_direction, tangent, witness_arguments
+from .outputs import Mending, check_of, find_primal, forward, read_direction, tangent
 from .sweeps import Sweeps
 
 
@@ -28,14 +28,14 @@ def launch_pass(problem: Problem) -> Results:
     sweeps = Sweeps(problem)
     results = sweeps.new_results()
     out, lse = results["out"], results["lse"]
-    if problem.kind == "forward":
-        others = {"lse": lse, "only_suspects": 0}
-        if sweeps.dtype.itemsize == 2:  # so that a probe proves the binary that mends these
-            others |= witness_arguments(None, lse)
-        forward(sweeps, new_operand(out), others)
+    if problem.kind == "forward" and sweeps.dtype.itemsize == 2:
+        # A probe then proves the binary that mends half precision.
+        forward(sweeps, new_operand(out), lse, check=check_of(lse))
+    elif problem.kind == "forward":
+        forward(sweeps, new_operand(out), lse)
     else:
         direction = read_direction(sweeps, problem.inputs[1])
-        tangent(sweeps, direction, find_softmax(sweeps, for_tangent=True), out, lse)
+        tangent(sweeps, direction, find_primal(sweeps, for_tangent=True), out, lse)
     return {"out": without_padding(out, problem.v.shape[3]), "lse": lse}
 
 
@@ -45,6 +45,6 @@ def mend_pass(problem: Problem, mending: Mending, largest_forward_lse: float) ->
         return pull_back(problem, mending)
     sweeps = Sweeps(problem, may_round=False)
     out, lse = as_operand(mending.results["out"], sweeps.dtype), mending.results["lse"].contiguous()
-    others = {"lse": lse, "only_suspects": 1, "limit": largest_forward_lse}
-    forward(sweeps, out, others | witness_arguments(mending.witness, lse))
+    check = check_of(lse, largest_forward_lse, mending.witness)
+    forward(sweeps, out, lse, check=check, only_suspects=True)
     return {"out": without_padding(present(out.tensor), problem.v.shape[3]), "lse": lse}

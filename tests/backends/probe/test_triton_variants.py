@@ -1,5 +1,6 @@
 """A probe makes Triton compile only what the call needs anyway. No kernel is built or run here."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -7,13 +8,15 @@ import torch
 
 import flash_attn_func as fa
 from flash_attn_func._backends.probe import isolation, trial
-from flash_attn_func._backends.triton import launch, target
+from flash_attn_func._backends.triton import target
 
 from ...support.cases import offsets_of
 from ...support.compare import curvatures
 from ...support.probing import assert_all_passed, halves
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.4")
+
+from flash_attn_func._backends.triton import launch
 
 PACKING = {
     "cu_seqlens_q": offsets_of([10, 20]),
@@ -38,9 +41,8 @@ def test_the_probe_and_the_call_use_the_same_binaries(sizes, options):
     variants = {True: set(), False: set()}
 
     def record(kernel, programs, arguments, device, settings):
-        values = launch._parameters(kernel.fn).specialised(arguments)
-        kinds = (getattr(x, "dtype", float if type(x) is float else x) for x in values)
-        variants[isolation.is_isolated()].add((kernel.fn.__name__, settings, *kinds))
+        variant = launch.parameters_of(kernel.fn).variant(SimpleNamespace(**arguments), False)
+        variants[isolation.is_isolated()].add((kernel.fn.__name__, settings, variant))
 
     def attend(*tensors):
         function = fa.flash_attn_varlen_func if "cu_seqlens_q" in options else fa.flash_attn_func

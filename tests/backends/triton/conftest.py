@@ -19,7 +19,7 @@ from .guards import guard_zones
 @pytest.fixture(scope="session")
 def _workers(tmp_path_factory):
     """Each starts when it is first given a test."""
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.4")
     # A warm process has imported Triton, so it cannot interpret.
     fresh, warm = multiprocessing.get_context("spawn"), warm_context()
     cache = str(tmp_path_factory.mktemp("triton"))
@@ -47,7 +47,7 @@ def compiler(_workers):
 def executor(_workers):
     """As `compiler`, for tests that use `execution.executed`."""
     pytest.importorskip("ttsem")
-    pytest.importorskip("triton", minversion="3.8")  # 3.2 cannot print the IR as ttsem reads it
+    pytest.importorskip("triton", minversion="3.8")  # the oldest whose IR ttsem reads
 
 
 def pytest_pyfunc_call(pyfuncitem):

@@ -65,7 +65,7 @@ def _parsed(ir):
 def execute(launch):
     kernel = launch.kernel
     module = _parsed(kernel.asm["ttgir"])
-    arguments, parameters = _run_time_arguments(launch), module.funcs[kernel.name]
+    arguments, parameters = launch.run_time_arguments(), module.funcs[kernel.name]
     types = [kind for _, kind in parameters.regions[0].blocks[0].args]
     scalars = [
         np.array(value.data_ptr()) if torch.is_tensor(value) else values.cast_to(np.array(value), t)
@@ -80,12 +80,6 @@ def execute(launch):
     ttsem.Interp(module, memory, (launch.programs, 1, 1)).run_grid(kernel.name, scalars)
     race = pidraces.find_race(_without_inputs(memory.access_log, spans))
     assert race is None, f"{kernel.name}: {race}"
-
-
-def _run_time_arguments(launch):
-    kinds = launch.kernel.src.signature.values()
-    pairs = zip(kinds, launch.arguments, strict=True)
-    return [value for kind, value in pairs if kind != "constexpr" and value is not None]
 
 
 def _spans(tensors):

@@ -5,11 +5,13 @@ outside a tensor, or into a gap between its elements, fails an assertion.
 """
 
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from flash_attn_func._problem import compact
 
@@ -63,13 +65,23 @@ def guard_zones():
 
     @wraps(run)
     def guarded(kernel, programs, arguments, *others):
+        aligned = launch.parameters_of(kernel.fn).aligned(SimpleNamespace(**arguments))
+        assert not any(x.data_ptr() % 16 for x in aligned if x is not None)
+        moats = {}
+
+        def surrounded(name, tensor):
+            moats[moat := _Moat(tensor)] = name
+            return moat.tensor
+
         with _disable_current_modes():
-            used = arguments.keys() & kernel.fn.__annotations__.keys()
-            moats = {n: _Moat(arguments[n]) for n in used if torch.is_tensor(arguments[n])}
-            run(kernel, programs, arguments | {n: m.tensor for n, m in moats.items()}, *others)
-            for moat in [moat for moat in moats.values() if moat.is_written()]:
+            copies = {
+                name: tree_map_only(torch.Tensor, partial(surrounded, name), arguments[name])
+                for name in kernel.arg_names
+            }
+            run(kernel, programs, copies, *others)
+            for moat in [moat for moat in moats if moat.is_written()]:
                 moat.hand_back()
-            for name, moat in moats.items():
+            for moat, name in moats.items():
                 assert moat.is_intact(), f"{kernel.__name__} wrote outside {name}"
 
     def poisoning(function):

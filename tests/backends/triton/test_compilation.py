@@ -10,15 +10,16 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import flash_attn_func as fa
 from flash_attn_func._backends import registry, selection
-from flash_attn_func._backends.triton import configs, target
+from flash_attn_func._backends.triton import configs
 
 from ...support.compare import curvatures
 from ...support.tools import qkv
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.4")
 
 import triton
 
@@ -30,12 +31,6 @@ pytestmark = pytest.mark.usefixtures("compiler")
 
 def _tensors(length=40, dim=64, dtype=torch.bfloat16, **sizes):
     return qkv(length, dim=dim, dtype=dtype, **sizes)
-
-
-def _needs(architecture, *values):
-    reason = target.why_not_for(architecture)
-    marks = pytest.mark.skipif(bool(reason), reason=str(reason))
-    return pytest.param(architecture, *values, marks=marks)
 
 
 def _assert_sound(kernel, architecture):
@@ -67,10 +62,10 @@ def test_every_kernel_fits_and_uses_tensor_cores(architecture, dtype, dim):
 @pytest.mark.parametrize(
     ("architecture", "kind", "dtype"),
     [
-        _needs("gfx942", "curvature", torch.bfloat16),
-        _needs("gfx950", "backward", torch.float16),
-        _needs("gfx942", "forward", torch.float32),
-        _needs("gfx950", "forward", torch.float32),
+        ("gfx942", "curvature", torch.bfloat16),
+        ("gfx950", "backward", torch.float16),
+        ("gfx942", "forward", torch.float32),
+        ("gfx950", "forward", torch.float32),
     ],
 )
 def test_kernels_compile_for_amd(architecture, kind, dtype):
@@ -86,7 +81,7 @@ def _with_small_tiles():
     return mock.patch.object(configs, "candidates", return_value=[configs.Config(64, 16, 4, 2)])
 
 
-@pytest.mark.parametrize("architecture", ["sm90", _needs("gfx942")])
+@pytest.mark.parametrize("architecture", ["sm90", "gfx942"])
 def test_every_option_compiles(architecture):
     options = {"q_segment_ids": torch.zeros(2, 40, dtype=torch.int64), "q_offset": [0, 1]}
     options |= {"softcap": 5.0, "dropout_p": 0.1}
@@ -135,16 +130,16 @@ def test_softcap_and_dropout_less_than_double_a_loop():
     assert with_both.instructions < 2 * plain.instructions
 
 
-def test_a_remembered_binary_is_launched_as_triton_launches_it():
+def test_a_remembered_binary_is_launched_as_it_was_at_first():
     def summary(launch):
-        kinds = [(x.shape, x.dtype) if torch.is_tensor(x) else x for x in launch.arguments]
+        kinds = tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype), launch.arguments)
         return launch.kernel, launch.programs, kinds
 
     launches, tensors = [], _tensors(dim=128)
     with dry_run("sm90", lambda launch: launches.append(summary(launch))):
         differentiate("curvature", *tensors)
         first = len(launches)
-        with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError):
+        with mock.patch.object(triton, "compile", side_effect=AssertionError):
             differentiate("curvature", *tensors)
     assert launches[first:] == launches[:first]
 

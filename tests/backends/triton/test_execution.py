@@ -140,7 +140,9 @@ def test_a_planted_fault_is_reported(fault, report):
 
     def faulty(kernel, programs, arguments, *others):
         if "out" in arguments:
-            arguments |= {"out": arguments["out"][:, :-1]} if fault == "overrun" else {"out_h": 0}
+            out = arguments["out"]
+            changes = {"tensor": out.tensor[:, :-1]} if fault == "overrun" else {"head_stride": 0}
+            arguments |= {"out": out._replace(**changes)}
         run(kernel, programs, arguments, *others)
 
     with (

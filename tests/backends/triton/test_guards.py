@@ -4,6 +4,8 @@ from contextlib import contextmanager
 from unittest import mock
 
 import pytest
+import torch
+from torch.utils._pytree import tree_map_only
 
 from ...support.compare import curvatures, gradients, outputs, tangents
 from .guards import guard_zones
@@ -32,8 +34,9 @@ def _misdirected(kernel_name, result, elsewhere):
     run = launch.run.__wrapped__
 
     def faulty(kernel, programs, arguments, *others):
-        if kernel.__name__ == kernel_name and arguments[result] is not None:
-            arguments = arguments | {result: elsewhere(arguments[result])}
+        if kernel.__name__ == kernel_name:
+            moved = tree_map_only(torch.Tensor, elsewhere, arguments[result])
+            arguments = arguments | {result: moved}
         run(kernel, programs, arguments, *others)
 
     with mock.patch.object(launch, "run", faulty), guard_zones():

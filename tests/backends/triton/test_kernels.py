@@ -58,6 +58,12 @@ def launches():
         yield log
 
 
+def planned(tiling):
+    """How many pairs its interior tiles have, and how many edge tiles it has."""
+    interior, edges = tiling.plan.entries[:, :2].sum(0).tolist()
+    return interior * tiling.OWN * tiling.OTHER, edges
+
+
 def with_processors(device, processors):
     found = target.of(torch.device(device))._replace(processors=processors)
     return mock.patch.object(target, "of", return_value=found)
@@ -137,7 +143,7 @@ def test_double_backward_in_one_input(device, wanted):
     with launches() as log:
         assert_like_tiled(second, small(device), causal=True)
     last = log[-1][1]
-    results = last["BY_KEY"], last["dx"] is not None, last["dy"] is not None
+    results = last["pairs"].BY_KEY, last["dx"].tensor is not None, last["dy"].tensor is not None
     assert results == (wanted > 0, wanted < 2, wanted == 2)
 
 
@@ -155,7 +161,7 @@ def test_absent_terms_launch_nothing(device):
         func.grad(lambda v: attend(q, k, v)[0].sum())(v)  # its cotangent has stride 0
         func.jvp(lambda v: attend(q, k, v), (v,), (v,))
     assert [name for name, _ in log] == ["forward", "pullback", "forward", "tangent"]
-    assert [log[3][1][name] for name in ("tq", "tk", "out")] == [None] * 3
+    assert [log[3][1][name].tensor for name in ("tq", "tk", "out")] == [None] * 3
 
 
 def test_curvature_reuses_the_tangent(device):
@@ -172,9 +178,7 @@ def test_hidden_tiles_are_skipped_and_whole_ones_unmasked(device, hiding):
         options = {"attn_mask": ids[:, None] == ids}
     with launches() as log:
         assert_like_tiled(outputs, small(device, len(ids), heads=1), **options)
-    arguments = log[-1][1]
-    interior, edges = arguments["plan"][:, :2].sum(0).tolist()
-    assert (interior * arguments["OWN"] * arguments["OTHER"], edges) == (5 * len(ids) ** 2 // 9, 0)
+    assert planned(log[-1][1]["tiling"]) == (5 * len(ids) ** 2 // 9, 0)
 
 
 @pytest.mark.parametrize("layout", ["packed", "shared mask", "row mask"])
@@ -227,7 +231,7 @@ def test_few_kv_heads_are_shared_out_among_programs(device, processors, shares):
         launches() as log,
     ):
         assert_like_tiled(gradients, tensors, dropout_p=0.2, alibi_slopes=torch.rand(4).to(device))
-    assert log[-1][1]["own_heads"] == shares
+    assert log[-1][1]["tiling"].heads == shares
 
 
 @pytest.mark.parametrize("layout", ["heads first", "qkv"])
@@ -243,7 +247,7 @@ def test_gradients_are_written_as_their_caller_stores_them(device, layout):
 
     with launches() as log:
         assert_all_accurate(derivative("triton"), derivative("tiled"))
-    assert log[-1][1]["dx"].stride()[1:3] == ((48, 8) if layout == "qkv" else (8, 72))
+    assert log[-1][1]["dx"].tensor.stride()[1:3] == ((48, 8) if layout == "qkv" else (8, 72))
 
 
 def test_a_pass_surveys_once_and_hashes_once(device):
@@ -266,7 +270,7 @@ def test_split_launches_agree(device):
     config = configs.Config(16, 32, 4, 1, split=True)
     with mock.patch.object(configs, "candidates", return_value=[config]), launches() as log:
         assert_like_tiled(curvatures, small(device, 35, heads=1), causal=True)
-    assert [(a["dx"] is None, a["dy"] is None) for _, a in log[-2:]] == [
+    assert [(a["dx"].tensor is None, a["dy"].tensor is None) for _, a in log[-2:]] == [
         (False, True),
         (True, False),
     ]

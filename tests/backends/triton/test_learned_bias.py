@@ -58,7 +58,8 @@ def test_programs_that_share_a_mask_take_turns(device, shape, processors, rounds
     tensors = *small(device, 5, 9, batch=2, heads=3), _mask(device, *shape)
     with with_processors(device, processors), launches() as log:
         assert_like_tiled(gradients, tensors, function=_with_mask, deterministic=True)
-    assert sum(arguments.get("d_mask") is not None for _, arguments in log) == rounds
+    turns = [arguments["d_bias"].mask for name, arguments in log if name == "pullback"]
+    assert sum(turn.gradient is not None for turn in turns) == rounds
 
 
 @pytest.mark.parametrize("mapped", ["queries", "mask"])

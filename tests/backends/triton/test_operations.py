@@ -6,6 +6,7 @@ import torch
 from flash_attn_func._backends.triton.spellings import is_spelled
 from flash_attn_func._mods.program import OPERATIONS, Graph, Node, Stage
 from flash_attn_func._mods.program.graph import result_kind
+from flash_attn_func._problem import Inputs, Layout, Options, Problem
 
 _SIZES = [0, 1e-20, 1e-4, 0.1, 0.3, 0.45, 0.5, 1, 1.5, 2, 2.5, 3, 1000, 1e10, torch.inf]
 _COUNTS = [0, 1, 2, 3, 7, 8, 31, 32, 63, 64, 65, 1000, 2**31, 2**40 + 1, 2**63 - 1]
@@ -22,20 +23,13 @@ _USES = [
     for kinds in operation.signatures
     if is_spelled(op, kinds[0])
 ]
-_SOURCE = """from __future__ import annotations
-
-@kernel
-def forward(floats: tl.tensor, doubles: tl.tensor, others: tl.tensor, {parameters}):
-    batch, first, token = tl.program_id(0), 0, 0
-    BY_KEY: tl.constexpr = False
-    tile = tl.zeros((32, 32), tl.int32)
-    {statements}
-"""
 
 
 def _evaluated(device):
     """A 32 by 32 table for each use, whose operands vary by row and by column in turn."""
-    from flash_attn_func._backends.triton import captured, hooks, inlining, kernels
+    from flash_attn_func._backends.triton import captured, hooks, launch
+
+    from .tables import tabulate
 
     graph = Graph([Node("query", "int"), Node("key", "int")])
 
@@ -47,22 +41,23 @@ def _evaluated(device):
         return graph.add(Node(op, result_kind(op, kinds), operands)).place
 
     places = [place_of(*use) for use in _USES]
-    body = hooks.Body(Stage(tuple(graph.nodes), None, None, (), (), ()), "tile")
+    numbering = hooks.Numbering()
+    body = hooks.Body(Stage(tuple(graph.nodes), None, None, (), (), ()), numbering)
     floats = torch.zeros(len(_USES), 32, 32, device=device)
     tables, results = [], {"floats": floats, "doubles": floats.double(), "others": floats.long()}
     for n, place in enumerate(places):
         name = {"float": "floats", "double": "doubles"}.get(graph.nodes[place].kind, "others")
         tables.append(results[name][n])
-        pointers = f"{name} + {n * 1024} + query * 32 + key"
+        pointers = f"{name} + {n * 1024} + at.query * 32 + at.key"
         body.lines.append(f"tl.store({pointers}, {body.value(place)})")
-    source = _SOURCE.format(
-        parameters=", ".join(f"{name}: {kind}" for name, kind in body.arguments.items()),
-        statements="\n    ".join(body.lines),
-    )
+    hook = hooks.device_function("tables", (*results, "at", "captured"), tuple(body.lines))
     tensors = {f"captured_{n}": x[None].to(device) for n, x in enumerate(_SAMPLES.values())}
-    arguments = captured.tensor_arguments(tensors, "value", 1)
-    kernel = inlining._defined(kernels.forward.fn, source)
-    kernel[1,](*results.values(), *map(arguments.get, body.arguments), enable_fp_fusion=False)
+    problem = Problem((Inputs(floats[:1], captured=tensors),), Layout(), Options())
+    arguments = results | {
+        "hook": hook,
+        "captured": captured.read(numbering.sources(), problem, {}),
+    }
+    launch.run(tabulate, 1, arguments, floats.device, launch.Options(enable_fp_fusion=False))
     return [table.cpu() for table in tables]
 
 

@@ -30,7 +30,7 @@ def with_holes(b, h, i, j):
 
 def in_place(log):
     """The kernels that were given a table."""
-    return [name for name, arguments in log if arguments.get("block_table") is not None]
+    return [name for name, given in log if "pages" in given and given["pages"].table is not None]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""score_mod and mask_mod, inlined in the kernels."""
+"""score_mod and mask_mod, as the kernels' hooks."""
 
 import dataclasses
 from contextlib import nullcontext
@@ -15,7 +15,7 @@ from ...support import dtypes, hidden_pairs
 from ...support.cases import Case, offsets_of
 from ...support.compare import check, curvatures, gradients, tangents
 from ...support.programs import ProgramCase, program_cases, stacks, transformed
-from .test_kernels import assert_like_tiled, attention, launches, small
+from .test_kernels import assert_like_tiled, attention, launches, planned, small
 
 
 def _with_large_tiles(device, size):
@@ -151,9 +151,7 @@ def test_tiles_that_mask_mod_hides_are_skipped(device, is_packed):
     sweeps = [arguments for name, arguments in log if name in ("forward", "pullback")]
     assert len(sweeps) == 3
     for arguments in sweeps:
-        interior, edges = arguments["plan"][:, :2].sum(0).tolist()
-        assert interior * arguments["OWN"] * arguments["OTHER"] == 3 * side * side
-        assert edges == is_packed
+        assert planned(arguments["tiling"]) == (3 * side * side, is_packed)
 
 
 def test_a_captured_gradient_is_declined_when_it_must_be_deterministic(device):

@@ -3,8 +3,9 @@
 A program owns one tile of queries, or of keys, and loops over the tiles of the other side. Score
 tiles are always (own, other), so one body of score and mask logic serves both directions.
 
-Triton 3.2 cannot pass a tuple to a kernel or a helper, nor return None from one. So arguments are
-flat, an absent tensor is a None argument, and helpers return zeros for it, which compile away.
+An absent tensor is None, and helpers return zeros for it, which compile away. The groups of
+../arguments.py hold constants, so they may be passed on but never assigned or returned. The groups
+that device functions return hold only tensors.
 """
 
 from .bias_gradients import sum_sequences

@@ -5,39 +5,36 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .entry import kernel
-from .memory import VECTOR, load_rows, row_index
+from ..arguments import MaskRound
+from .geometry import Tile
+from .memory import VECTOR, load_rows
 
 
 @triton.jit
-def place_in_round(
-    tiles: tl.tensor, run: tl.tensor, round_first: tl.tensor, round_size: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    """This program's number in the whole sweep, and its matrix of `d_mask`.
+def place_in_round(tiles: tl.tensor, turn: MaskRound) -> tuple[tl.tensor, ...]:
+    """This program's number in the whole sweep, and its matrix of the gradient.
 
     The sweep's (batch, head) matrices form runs, one for each batch row of the mask. A launch takes
-    `round_size` matrices from `round_first` on in every run, or as many as are left.
+    `size` matrices from `first` on in every run, or as many as are left.
     """
     launched, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    taken = tl.minimum(round_size, run - round_first)
+    taken = tl.minimum(turn.size, turn.run - turn.first)
     mask_row, within = launched // taken, launched % taken
-    return (mask_row * run + round_first + within) * tiles + tile, mask_row * round_size + within
+    number = (mask_row * turn.run + turn.first + within) * tiles + tile
+    return number, mask_row * turn.size + within
 
 
 @triton.jit
-def write_mask_gradient(
-    d_mask: tl.tensor, matrix: tl.tensor, d_s: tl.tensor, first: tl.tensor, token: tl.tensor,
-    queries: tl.tensor, keys: tl.tensor, ADD: tl.constexpr,
-) -> None:  # fmt: skip
-    """`d_mask` holds (queries, keys) matrices whose rows are padded to whole vectors."""
-    width = tl.cdiv(keys, VECTOR) * VECTOR
-    i = (first + tl.arange(0, d_s.shape[0]))[:, None]
-    j = (token + tl.arange(0, d_s.shape[1]))[None, :]
-    pointers = d_mask + (matrix.to(tl.int64) * queries + i) * width + j
+def write_mask_gradient(d_s: tl.tensor, tile: Tile, matrix: tl.tensor, turn: MaskRound) -> None:
+    """The gradient has (queries, keys) matrices whose rows are padded to whole vectors."""
+    queries, width = tile.own.length, tl.cdiv(tile.own.other_length, VECTOR) * VECTOR
+    i = (tile.own.first + tl.arange(0, d_s.shape[0]))[:, None]
+    j = (tile.token + tl.arange(0, d_s.shape[1]))[None, :]
+    pointers = turn.gradient + (matrix.to(tl.int64) * queries + i) * width + j
     inside = (i < queries) & (j < width)
-    if ADD:
+    if turn.ADDS:
         d_s += tl.load(pointers, inside, 0.0)
-    tl.store(pointers, d_s.to(d_mask.dtype.element_ty), inside)
+    tl.store(pointers, d_s.to(turn.gradient.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -52,19 +49,24 @@ def slope_terms(
     return (total - dlse) * mean_distance - moment
 
 
-@kernel
+@triton.jit
 def sum_sequences(
-    terms: tl.tensor, own_offsets: tl.tensor, sums: tl.tensor,
-    sequences: tl.int32, heads: tl.int32, tokens: tl.int32, TOKENS: tl.constexpr,
-) -> None:  # fmt: skip
+    terms: tl.tensor,
+    offsets: tl.tensor,
+    sums: tl.tensor,
+    sequences: tl.int32,
+    heads: tl.int32,
+    tokens: tl.int32,
+    TOKENS: tl.constexpr,
+) -> None:
     """From (B, H, tokens) to (B, sequences, H), for packed input."""
     program = tl.program_id(0)
     head, sequence = program % heads, program // heads % sequences
     batch = (program // heads // sequences).to(tl.int64)
-    bounds = own_offsets + batch * (sequences + 1) + sequence
+    bounds = offsets + batch * (sequences + 1) + sequence
     end = tl.load(bounds + 1)
     total = tl.zeros((TOKENS,), tl.float32)
     for first in range(tl.load(bounds), end, TOKENS):
-        index = row_index(tokens, heads, batch, first, head)
+        index = (batch * heads + head) * tokens + first
         total += load_rows(terms, index, first + tl.arange(0, TOKENS) < end)
     tl.store(sums + program, tl.sum(total, 0))

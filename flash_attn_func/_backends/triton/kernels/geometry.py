@@ -6,14 +6,65 @@ low <= j - i <= high: the band. An interior tile has no hidden pair; an edge til
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from .. import operands
-from .memory import load_rows
+from .. import arguments
+from ..arguments import Pairs, Plan, Tiling, Tokens
+from .memory import Rows, load_rows
 
-FAR = tl.constexpr(operands.FAR)
-PLAN_HEADER = tl.constexpr(operands.PLAN_HEADER)
+FAR = tl.constexpr(arguments.FAR)
+PLAN_HEADER = tl.constexpr(arguments.PLAN_HEADER)
+
+
+class Own(NamedTuple):
+    """A program's tile, and the start and length of its sequence on both sides."""
+
+    batch: tl.tensor
+    sequence: tl.tensor  # counted over all batch rows
+    head: tl.tensor
+    number: tl.tensor  # among the tiles of all sequences in the batch row
+    first: tl.tensor  # token
+    start: tl.tensor
+    length: tl.tensor
+    other_start: tl.tensor
+    other_length: tl.tensor
+
+
+class Band(NamedTuple):
+    diagonal: tl.tensor  # j - i there
+    low: tl.tensor
+    high: tl.tensor
+    begin: tl.tensor  # the other side's tokens that it joins to some own token
+    end: tl.tensor
+    inner_begin: tl.tensor  # the tiles that it joins wholly to every one
+    inner_end: tl.tensor
+
+
+class Route(NamedTuple):
+    """One query head's way through the other side."""
+
+    own: Own
+    band: Band
+    head: tl.tensor
+    all_edges: tl.tensor  # whether interior tiles count as edge tiles
+    entry: tl.tensor  # the first and last index of its entry in the plan
+    entry_last: tl.tensor
+    edges: tl.tensor  # in that entry
+    own_flags: tl.tensor  # where its sequence's flags start in `seen`
+    other_flags: tl.tensor
+
+
+class Tile(NamedTuple):
+    """The pairs of the own tile with one of the other side, for one query head."""
+
+    own: Own
+    band: Band
+    head: tl.tensor
+    token: tl.tensor  # the other side's first
+    valid: tl.tensor  # which of its tokens to read
 
 
 @triton.jit
@@ -41,175 +92,160 @@ def _extent(
 
 
 @triton.jit
-def own_tile(program: tl.tensor, tiles: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
-    """Its number among the tiles of all sequences in the batch row."""
-    tile = program % tiles
-    if not BY_KEY:  # under a causal mask the longest loops then start first
-        tile = tiles - 1 - tile
-    return tile
-
-
-@triton.jit
 def locate(
-    program: tl.tensor, tiles: tl.tensor, own_heads: tl.tensor, sequences: tl.tensor,
-    own_tokens: tl.tensor, other_tokens: tl.tensor,
-    own_offsets: tl.tensor, other_offsets: tl.tensor, size: tl.tensor, BY_KEY: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The program's batch row, sequence (counted over all rows), head and first token, then the
-    start and length of that sequence on both sides. The grid has one axis, so no 65,535 limit."""
-    tile = own_tile(program, tiles, BY_KEY)
-    head = program // tiles % own_heads
-    batch = (program // tiles // own_heads).to(tl.int64)
-    if own_offsets is None:
-        sequence = batch
-        own_start, own_length = tl.full((), 0, tl.int32), own_tokens
-        other_start, other_length = own_start, other_tokens
+    program: tl.tensor,
+    tiles: tl.tensor,
+    heads: tl.tensor,
+    size: tl.tensor,
+    tokens: Tokens,
+    IN_ORDER: tl.constexpr,
+) -> Own:
+    """The grid has one axis, so no 65,535 limit. Queries are not taken IN_ORDER, so that under a
+    causal mask the longest loops start first."""
+    number = program % tiles
+    if not IN_ORDER:
+        number = tiles - 1 - number
+    head = program // tiles % heads
+    batch = (program // tiles // heads).to(tl.int64)
+    if tokens.own_offsets is None:
+        sequence, first = batch, number * size
+        start, length = tl.full((), 0, tl.int32), tokens.own
+        other_start, other_length = start, tokens.other
     else:
         # The tokens past the last offset are one more sequence, with nothing on the other side.
+        sequences = tokens.sequences
         row = batch * (sequences + 1)
-        n = _sequence_of(tile, own_offsets + row, sequences, size)
-        own_start, own_length = _extent(own_offsets + row, n, sequences, own_tokens)
-        other_start, other_length = _extent(other_offsets + row, n, sequences, other_tokens)
+        n = _sequence_of(number, tokens.own_offsets + row, sequences, size)
+        start, length = _extent(tokens.own_offsets + row, n, sequences, tokens.own)
+        other_start, other_length = _extent(tokens.other_offsets + row, n, sequences, tokens.other)
         other_length = tl.where(n < sequences, other_length, 0)
-        tile -= own_start // size + n
+        first = (number - (start // size + n)) * size
         sequence = batch * sequences + tl.minimum(n, sequences - 1)
-    return batch, sequence, head, tile * size, own_start, own_length, other_start, other_length
+    return Own(batch, sequence, head, number, first, start, length, other_start, other_length)
 
 
 @triton.jit
-def band(
-    sequence: tl.tensor, own_length: tl.tensor, other_length: tl.tensor,
-    q_offsets: tl.tensor, q_offset: tl.tensor, ends_aligned: tl.tensor,
-    before: tl.tensor, after: tl.tensor, BY_KEY: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """j - i on the diagonal, and the band's low and high, which lie `before` and `after` it."""
-    if q_offsets is None:
-        diagonal = q_offset.to(tl.int64)
+def own_rows(own: Own, head: tl.tensor, OWN: tl.constexpr) -> Rows:
+    return Rows(own.batch, own.start + own.first, head, own.first + tl.arange(0, OWN) < own.length)
+
+
+@triton.jit
+def other_rows(tile: Tile, head: tl.tensor) -> Rows:
+    return Rows(tile.own.batch, tile.own.other_start + tile.token, head, tile.valid)
+
+
+@triton.jit
+def band_of(own: Own, pairs: Pairs, OWN: tl.constexpr, OTHER: tl.constexpr) -> Band:
+    if pairs.q_offsets is None:
+        diagonal = pairs.q_offset.to(tl.int64)
     else:
-        diagonal = tl.minimum(tl.maximum(tl.load(q_offsets + sequence), -FAR), FAR)
-    if BY_KEY:
+        diagonal = tl.minimum(tl.maximum(tl.load(pairs.q_offsets + own.sequence), -FAR), FAR)
+    if pairs.BY_KEY:
         diagonal = -diagonal
-    diagonal += ends_aligned * (other_length - own_length)
-    low = tl.minimum(tl.maximum(diagonal - before, -own_length), other_length)
-    high = tl.minimum(tl.maximum(diagonal + after, -own_length), other_length)
-    return diagonal, low.to(tl.int32), high.to(tl.int32)
+    diagonal += pairs.ends_aligned * (own.other_length - own.length)
+    low = tl.minimum(tl.maximum(diagonal - pairs.before, -own.length), own.other_length)
+    high = tl.minimum(tl.maximum(diagonal + pairs.after, -own.length), own.other_length)
+    low, high = low.to(tl.int32), high.to(tl.int32)
 
-
-@triton.jit
-def reach(
-    first: tl.tensor, own_length: tl.tensor, other_length: tl.tensor,
-    low: tl.tensor, high: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The other side's tokens that the band joins to some own token, then the tiles that it joins
-    wholly to every one, as two half-open ranges."""
-    last = tl.minimum(first + OWN, own_length) - 1
-    begin = tl.maximum(first + low, 0)
-    end = tl.minimum(last + high + 1, other_length)
-    any_pair = (first <= last) & (begin < end)
+    last = tl.minimum(own.first + OWN, own.length) - 1
+    begin = tl.maximum(own.first + low, 0)
+    end = tl.minimum(last + high + 1, own.other_length)
+    any_pair = (own.first <= last) & (begin < end)
     begin, end = tl.where(any_pair, begin, 0), tl.where(any_pair, end, 0)
     inner_begin = tl.cdiv(tl.minimum(tl.maximum(last + low, begin), end), OTHER)
-    inner_end = tl.minimum(tl.maximum(first + high + 1, 0), end) // OTHER
-    return begin, end, inner_begin, tl.maximum(inner_begin, inner_end)
-
-
-@triton.jit
-def plan_row(
-    batch: tl.tensor, head: tl.tensor, plan_sharing: tl.tensor, plan_heads: tl.tensor
-) -> tl.tensor:
-    """Which of the survey's (batch, head) rows serves this batch row and query head."""
-    return (batch.to(tl.int32) // plan_sharing).to(tl.int64) * plan_heads + head % plan_heads
+    inner_end = tl.minimum(tl.maximum(own.first + high + 1, 0), end) // OTHER
+    return Band(diagonal, low, high, begin, end, inner_begin, tl.maximum(inner_begin, inner_end))
 
 
 @triton.jit
 def plan_entry(
-    row: tl.tensor, tile: tl.tensor, tiles: tl.tensor,
-    other_tokens: tl.tensor, other_size: tl.tensor,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The first and last index of an own tile's entry in `plan`. An entry holds the two counts,
+    row: tl.tensor, own: Own, tiles: tl.tensor, tokens: Tokens, other_size: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The first and last index of an own tile's entry in a plan. An entry holds the two counts,
     the interior tiles after them, and the edge tiles from its end backwards."""
-    width = tl.cdiv(other_tokens, other_size) + PLAN_HEADER
-    entry = (row * tiles + tile) * width
+    width = tl.cdiv(tokens.other, other_size) + PLAN_HEADER
+    entry = (row * tiles + own.number) * width
     return entry, entry + width - 1
 
 
 @triton.jit
-def seen_rows(
-    row: tl.tensor, own_tokens: tl.tensor, other_tokens: tl.tensor,
-    own_start: tl.tensor, other_start: tl.tensor, BY_KEY: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+def seen_rows(row: tl.tensor, own: Own, pairs: Pairs) -> tuple[tl.tensor, ...]:
     """Where the flags of a sequence's own and other tokens start. A row of `seen` flags the queries
     that take part, then the keys."""
-    start = row * (own_tokens + other_tokens)
-    if BY_KEY:
-        own, other = start + other_tokens, start
+    start = row * (pairs.tokens.own + pairs.tokens.other)
+    if pairs.BY_KEY:
+        own_flags, other_flags = start + pairs.tokens.other, start
     else:
-        own, other = start, start + own_tokens
-    return own + own_start, other + other_start
+        own_flags, other_flags = start, start + pairs.tokens.own
+    return own_flags + own.start, other_flags + own.other_start
 
 
 @triton.jit
-def takes_part(
-    seen: tl.tensor, flags: tl.tensor, first: tl.tensor, owned: tl.tensor,
-    other_length: tl.tensor, low: tl.tensor, high: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """Which own tokens meet any of the other side."""
-    if seen is None:
-        own = first + tl.arange(0, owned.shape[0])
-        meets = tl.maximum(own + low, 0) <= tl.minimum(own + high, other_length - 1)
+def route_of(
+    own: Own, band: Band, head: tl.tensor, all_edges: tl.tensor, pairs: Pairs, tiling: Tiling
+) -> Route:
+    if tiling.plan.entries is None:
+        edges = tl.full((), 0, tl.int32)
+        entry, entry_last, own_flags, other_flags = edges, edges, edges, edges
     else:
-        meets = load_rows(seen, flags + first, owned) != 0
+        batch_row = (own.batch.to(tl.int32) // tiling.plan.sharing).to(tl.int64)
+        row = batch_row * tiling.plan.heads + head % tiling.plan.heads
+        entry, entry_last = plan_entry(row, own, tiling.tiles, pairs.tokens, tiling.OTHER)
+        edges = tl.load(tiling.plan.entries + entry + 1)
+        own_flags, other_flags = seen_rows(row, own, pairs)
+    return Route(own, band, head, all_edges, entry, entry_last, edges, own_flags, other_flags)
+
+
+@triton.jit
+def takes_part(route: Route, owned: tl.tensor, plan: Plan) -> tl.tensor:
+    """Which own tokens meet any of the other side."""
+    own, band = route.own, route.band
+    if plan.seen is None:
+        i = own.first + tl.arange(0, owned.shape[0])
+        meets = tl.maximum(i + band.low, 0) <= tl.minimum(i + band.high, own.other_length - 1)
+    else:
+        meets = load_rows(plan.seen, route.own_flags + own.first, owned) != 0
     return meets
 
 
 @triton.jit
-def planned_edges(plan: tl.tensor, entry: tl.tensor) -> tl.tensor:
-    return tl.full((), 0, tl.int32) if plan is None else tl.load(plan + entry + 1)
-
-
-@triton.jit
-def tile_count(
-    plan: tl.tensor, entry: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    inner_begin: tl.tensor, inner_end: tl.tensor, all_edges: tl.tensor,
-    OTHER: tl.constexpr, EDGE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Of the interior or the edge tiles. With `all_edges`, the former count among the latter."""
-    if plan is not None:
-        interior = tl.load(plan + entry)
-        every = interior + planned_edges(plan, entry)
+def tile_count(route: Route, tiling: Tiling, EDGE: tl.constexpr) -> tl.tensor:
+    """Of the interior or the edge tiles."""
+    band = route.band
+    if tiling.plan.entries is not None:
+        interior = tl.load(tiling.plan.entries + route.entry)
+        every = interior + route.edges
     else:
-        interior = inner_end - inner_begin
-        every = tl.cdiv(end, OTHER) - begin // OTHER
-    interior = tl.where(all_edges, 0, interior)
+        interior = band.inner_end - band.inner_begin
+        every = tl.cdiv(band.end, tiling.OTHER) - band.begin // tiling.OTHER
+    interior = tl.where(route.all_edges, 0, interior)
     return every - interior if EDGE else interior
 
 
 @triton.jit
-def nth_tile(
-    n: tl.tensor, plan: tl.tensor, entry: tl.tensor, entry_last: tl.tensor, edges: tl.tensor,
-    seen: tl.tensor, flags: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    inner_begin: tl.tensor, inner_end: tl.tensor, all_edges: tl.tensor,
-    OTHER: tl.constexpr, EDGE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The first token of the n-th interior or edge tile, and which of its tokens to read.
+def nth_tile(n: tl.tensor, route: Route, tiling: Tiling, EDGE: tl.constexpr) -> Tile:
+    """Of the interior or the edge tiles.
 
     A token that takes no part is never read: it may hold NaN, which a zero weight would spread.
     """
-    if plan is not None:
-        place = entry + PLAN_HEADER + n
+    band = route.band
+    if tiling.plan.entries is not None:
+        place = route.entry + PLAN_HEADER + n
         if EDGE:
-            place = tl.where(n < edges, entry_last - n, place - edges)
-        tile = tl.load(plan + place)
+            place = tl.where(n < route.edges, route.entry_last - n, place - route.edges)
+        number = tl.load(tiling.plan.entries + place)
     elif EDGE:
-        tile = begin // OTHER + n
-        tile += tl.where((tile < inner_begin) | all_edges, 0, inner_end - inner_begin)
+        number = band.begin // tiling.OTHER + n
+        is_before = (number < band.inner_begin) | route.all_edges
+        number += tl.where(is_before, 0, band.inner_end - band.inner_begin)
     else:
-        tile = inner_begin + n
-    token = tile * OTHER
+        number = band.inner_begin + n
+    token = number * tiling.OTHER
     if EDGE:
-        tokens = token + tl.arange(0, OTHER)
-        valid = (tokens >= begin) & (tokens < end)
-        if plan is not None:
-            valid = load_rows(seen, flags + token, valid) != 0
+        j = token + tl.arange(0, tiling.OTHER)
+        valid = (j >= band.begin) & (j < band.end)
+        if tiling.plan.seen is not None:
+            valid = load_rows(tiling.plan.seen, route.other_flags + token, valid) != 0
     else:
-        valid = tl.full((OTHER,), True, tl.int1)
-    return token, valid
+        valid = tl.full((tiling.OTHER,), True, tl.int1)
+    return Tile(route.own, band, route.head, token, valid)

@@ -1,30 +1,46 @@
 """Where score_mod and mask_mod enter the kernels.
 
-The hooks here are those of a call with neither, and state what each must do. ../inlining.py copies
-a kernel with the hooks of a program in their place, and its arguments in place of `captured`.
+../hooks.py writes a program as the device functions below, and the kernels take those in a
+`Program`. Z is the scaled and capped score, and Y = score_mod(Z). Each hook's last arguments are
+the tile's `Coordinates` and the program's `Captured`.
 
-Z is the scaled and capped score, and Y = score_mod(Z). A hook's derivatives are 0 where `visible`
-is false, whatever the program gives there.
+    mask_mod()                                 the pairs that it leaves visible
+    score_mod(z)                               Y
+    faulty_pairs(z)                            the pairs that rest on a bad index or divisor
+    tangent(visible, z, t_z)                   tY, which the captured tensors' tangents move too
+    pullback(visible, z, d_y, ADDS)            dZ; if it ADDS, also the captured tensors' gradients
+    curvature(visible, z, t_z, d_y, td_y, ADDS)   the tangent of all that `pullback` gives
+
+A derivative is 0 where `visible` is false, whatever the program gives there.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from .geometry import Tile
+
+
+class Coordinates(NamedTuple):
+    batch: tl.tensor
+    sequence: tl.tensor
+    head: tl.tensor
+    query: tl.tensor  # q_idx and kv_idx, each along its own axis of the tile
+    key: tl.tensor
+
 
 @triton.jit
-def positions(
-    tile: tl.tensor, first: tl.tensor, token: tl.tensor, BY_KEY: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """q_idx and kv_idx, each along its own axis of the tile."""
-    own = (first + tl.arange(0, tile.shape[0])).to(tl.int64)[:, None]
-    other = (token + tl.arange(0, tile.shape[1])).to(tl.int64)[None, :]
+def coordinates(tile: Tile, OWN: tl.constexpr, BY_KEY: tl.constexpr) -> Coordinates:
+    own = (tile.own.first + tl.arange(0, OWN)).to(tl.int64)[:, None]
+    other = (tile.token + tl.arange(0, tile.valid.shape[0])).to(tl.int64)[None, :]
     if BY_KEY:
         query, key = other, own
     else:
         query, key = own, other
-    return query, key
+    return Coordinates(tile.own.batch, tile.own.sequence, tile.head, query, key)
 
 
 @triton.jit
@@ -45,62 +61,3 @@ def scatter_add(
     if offsets.shape[0] == 1:
         terms = tl.sum(terms, 0)[None, :]
     tl.atomic_add(tensor + offsets, terms.to(tl.float64), terms != 0, sem="relaxed")
-
-
-@triton.jit
-def mask_mod(
-    visible: tl.tensor, batch: tl.tensor, sequence: tl.tensor, head: tl.tensor,
-    first: tl.tensor, token: tl.tensor, captured: tl.tensor, BY_KEY: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The pairs that stay visible."""
-    return visible
-
-
-@triton.jit
-def score_mod(
-    z: tl.tensor, batch: tl.tensor, sequence: tl.tensor, head: tl.tensor,
-    first: tl.tensor, token: tl.tensor, captured: tl.tensor, BY_KEY: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Y."""
-    return z
-
-
-@triton.jit
-def faulty_pairs(
-    visible: tl.tensor, z: tl.tensor, batch: tl.tensor, sequence: tl.tensor, head: tl.tensor,
-    first: tl.tensor, token: tl.tensor, captured: tl.tensor, BY_KEY: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The visible pairs whose result rests on a bad index or divisor."""
-    return visible != visible
-
-
-@triton.jit
-def mod_tangent(
-    visible: tl.tensor, z: tl.tensor, t_z: tl.tensor,
-    batch: tl.tensor, sequence: tl.tensor, head: tl.tensor,
-    first: tl.tensor, token: tl.tensor, captured: tl.tensor, BY_KEY: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """tY, which the captured tensors' tangents move too."""
-    return tl.where(visible, t_z, 0.0)
-
-
-@triton.jit
-def mod_pullback(
-    visible: tl.tensor, z: tl.tensor, d_y: tl.tensor,
-    batch: tl.tensor, sequence: tl.tensor, head: tl.tensor,
-    first: tl.tensor, token: tl.tensor, captured: tl.tensor,
-    BY_KEY: tl.constexpr, TO_CAPTURED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """dZ. If TO_CAPTURED, it also adds to the captured tensors' gradients."""
-    return tl.where(visible, d_y, 0.0)
-
-
-@triton.jit
-def mod_curvature(
-    visible: tl.tensor, z: tl.tensor, t_z: tl.tensor, d_y: tl.tensor, td_y: tl.tensor,
-    batch: tl.tensor, sequence: tl.tensor, head: tl.tensor,
-    first: tl.tensor, token: tl.tensor, captured: tl.tensor,
-    BY_KEY: tl.constexpr, TO_CAPTURED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The tangent of `mod_pullback`, in its result and in what it adds."""
-    return tl.where(visible, td_y, 0.0)

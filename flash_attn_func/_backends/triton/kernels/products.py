@@ -11,19 +11,6 @@ _INTERPRETED = tl.constexpr(interpreting())
 
 
 @triton.jit
-def products(own: tl.tensor, other: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    return tl.dot(own, tl.trans(other), input_precision=PRECISION)
-
-
-@triton.jit
-def add_products(
-    total: tl.tensor, own: tl.tensor, other: tl.tensor, PRECISION: tl.constexpr
-) -> tl.tensor:
-    """total + own other'."""
-    return tl.dot(own, tl.trans(other), total, input_precision=PRECISION)
-
-
-@triton.jit
 def _split(x: tl.tensor) -> tuple[tl.tensor, ...]:
     """The nearest TF32 number, and the rest."""
     big = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
@@ -32,11 +19,15 @@ def _split(x: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def add_score_products(
-    total: tl.tensor, own: tl.tensor, other: tl.tensor,
-    PRECISION: tl.constexpr, BY_KEY: tl.constexpr, EDGE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`add_products`, whose edge tiles have the same bits by query and by key. Triton's own tf32x3
-    starts with the rest of `own`, whichever side that is."""
+    total: tl.tensor,
+    own: tl.tensor,
+    other: tl.tensor,
+    PRECISION: tl.constexpr,
+    BY_KEY: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tensor:
+    """total + own other', whose edge tiles have the same bits by query and by key. Triton's own
+    tf32x3 starts with the rest of `own`, whichever side that is."""
     if EDGE and PRECISION == "tf32x3":
         own_big, own_rest = _split(own)
         other_big, other_rest = _split(tl.trans(other))
@@ -52,7 +43,7 @@ def add_score_products(
         terms = own.to(tl.float64)[:, None, :] * other.to(tl.float64)[None, :, :]
         total += tl.sum(terms, 2).to(tl.float32)
     else:
-        total = add_products(total, own, other, PRECISION)
+        total = tl.dot(own, tl.trans(other), total, input_precision=PRECISION)
     return total
 
 

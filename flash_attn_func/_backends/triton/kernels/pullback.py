@@ -20,45 +20,62 @@ as they must: a huge query would magnify what is left.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from ..arguments import (
+    BiasGradients,
+    BiasTangent,
+    Deltas,
+    Dim,
+    Dropout,
+    Operand,
+    Pairs,
+    Program,
+    Scoring,
+    Softmax,
+    Tiling,
+)
 from .bias_gradients import place_in_round, slope_terms, write_mask_gradient
-from .dropout import kept
-from .entry import kernel
+from .dropout import kept, own_hashes
 from .geometry import (
-    band,
+    band_of,
     locate,
     nth_tile,
-    own_tile,
-    plan_entry,
-    plan_row,
-    planned_edges,
-    reach,
-    seen_rows,
+    other_rows,
+    own_rows,
+    route_of,
     takes_part,
     tile_count,
 )
-from .masks import load_mask, visibility
+from .masks import visibility
 from .memory import load_rows, load_tile, row_index, store_rows, store_tile
-from .mods import mask_mod, mod_curvature, mod_pullback, mod_tangent, score_mod
+from .mods import coordinates
 from .products import accumulate, add_score_products, score_products
 from .scores import (
-    biased,
-    biased_tangent,
-    capped,
     capped_curvature,
-    capped_pullback,
-    capped_tangent,
-    distances,
-    exponential,
+    online_weights,
+    score_tangents,
+    scores_of,
+    through_tanh,
     weights,
 )
 from .suspects import is_suspect
 
 # A sweep's loops. The first finds a suspect's statistics, while no result takes up registers yet.
 _MEASURE, _INTERIOR, _EDGES = map(tl.constexpr, range(3))
-_AS_LAUNCHED = tl.constexpr(None)  # stages; Triton 3.2 takes a literal None for a number
+
+
+class _Statistics(NamedTuple):
+    """Each lies along the queries' axis of a tile."""
+
+    peak: tl.tensor
+    log2_total: tl.tensor
+    t_lse: tl.tensor
+    delta: tl.tensor
+    t_delta: tl.tensor
 
 
 @triton.jit
@@ -68,16 +85,23 @@ def _along_queries(values: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _statistics(
-    peak: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor, delta: tl.tensor, t_delta: tl.tensor,
-    index: tl.tensor, valid: tl.tensor, BY_KEY: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    return (
-        _along_queries(load_rows(peak, index, valid), BY_KEY),
-        _along_queries(load_rows(log2_total, index, valid), BY_KEY),
-        _along_queries(load_rows(t_lse, index, valid), BY_KEY),
-        _along_queries(load_rows(delta, index, valid), BY_KEY),
-        _along_queries(load_rows(t_delta, index, valid), BY_KEY),
+    softmax: Softmax, deltas: Deltas, index: tl.tensor, valid: tl.tensor, BY_KEY: tl.constexpr
+) -> _Statistics:
+    return _Statistics(
+        _along_queries(load_rows(softmax.peak, index, valid), BY_KEY),
+        _along_queries(load_rows(softmax.log2_total, index, valid), BY_KEY),
+        _along_queries(load_rows(deltas.t_lse, index, valid), BY_KEY),
+        _along_queries(load_rows(deltas.delta, index, valid), BY_KEY),
+        _along_queries(load_rows(deltas.t_delta, index, valid), BY_KEY),
     )
+
+
+@triton.jit
+def _dropped(e: tl.tensor, keep: tl.tensor, dropout: Dropout) -> tl.tensor:
+    """M e."""
+    if dropout.key_hashes is not None:
+        e = tl.where(keep, e * dropout.keep_scale, 0.0)
+    return e
 
 
 @triton.jit
@@ -97,82 +121,49 @@ def _paired_products(
     return total
 
 
-@kernel
+@triton.jit
 def pullback(
-    x: tl.tensor, x_b: tl.int64, x_s: tl.int32, x_h: tl.int64,
-    y: tl.tensor, y_b: tl.int64, y_s: tl.int32, y_h: tl.int64,
-    tx: tl.tensor, tx_b: tl.int64, tx_s: tl.int32, tx_h: tl.int64,
-    ty: tl.tensor, ty_b: tl.int64, ty_s: tl.int32, ty_h: tl.int64,
-    a: tl.tensor, a_b: tl.int64, a_s: tl.int32, a_h: tl.int64,
-    b: tl.tensor, b_b: tl.int64, b_s: tl.int32, b_h: tl.int64,
-    ta: tl.tensor, ta_b: tl.int64, ta_s: tl.int32, ta_h: tl.int64,
-    tb: tl.tensor, tb_b: tl.int64, tb_s: tl.int32, tb_h: tl.int64,
-    t_slopes: tl.tensor, t_mask: tl.tensor, t_mask_sharing: tl.int32, T_MASK_HAS_KEYS: tl.constexpr,
-    t_mask_batch: tl.int64, t_mask_head: tl.int64, t_mask_row: tl.int64,
-    peak: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor, delta: tl.tensor, t_delta: tl.tensor,
-    suspects: tl.tensor, only_suspects: tl.int32,
-    dx: tl.tensor, dx_b: tl.int64, dx_s: tl.int32, dx_h: tl.int64,
-    dy: tl.tensor, dy_b: tl.int64, dy_s: tl.int32, dy_h: tl.int64,
-    dlse: tl.tensor, t_dlse: tl.tensor, d_slopes: tl.tensor, d_key_bias: tl.tensor,
-    d_mask: tl.tensor, run: tl.int32, round_first: tl.int32, round_size: tl.int32,
-    members: tl.int32, ADD_TO_MASK: tl.constexpr, TO_CAPTURED: tl.constexpr, BY_KEY: tl.constexpr,
-    group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
-    query_hashes: tl.tensor, key_hashes: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor,
-    COARSE_TANH: tl.constexpr, PRECISION: tl.constexpr,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
-    tiles: tl.int32, own_heads: tl.int32, sequences: tl.int32,
-    own_tokens: tl.int32, other_tokens: tl.int32, own_offsets: tl.tensor, other_offsets: tl.tensor,
-    q_offsets: tl.tensor, q_offset: tl.int64, ends_aligned: tl.int32,
-    before: tl.int64, after: tl.int64, own_segments: tl.tensor, other_segments: tl.tensor,
-    mask: tl.tensor, mask_sharing: tl.int32,
-    mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
-    plan: tl.tensor, seen: tl.tensor, plan_sharing: tl.int32, plan_heads: tl.int32,
-    captured: tl.tensor, MASK_MOD: tl.constexpr, SCORE_MOD: tl.constexpr, ANY_SIZE: tl.constexpr,
-    MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
+    x: Operand, y: Operand, tx: Operand, ty: Operand, dx: Operand, dy: Operand,
+    a: Operand, b: Operand, ta: Operand, tb: Operand, t_bias: BiasTangent, d_bias: BiasGradients,
+    softmax: Softmax, deltas: Deltas, only_suspects: tl.int32,
+    pairs: Pairs, tiling: Tiling, scoring: Scoring, dropout: Dropout, program: Program,
+    group: tl.int32, dim: Dim, v_dim: Dim, members: tl.int32, TO_CAPTURED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`t_lse` is None when the scores stand still. Results that are None are left out.
+    """Results that are absent are left out.
 
-    By query they are dq, `d_mask`, in `d_slopes` a term for each query, and what mods.py adds if
-    TO_CAPTURED. By key they are dk, dv, and in `d_key_bias` the sums of tdS over each query head's
-    interior and edge tiles. A program then serves `members` query heads, and `own_heads` counts
-    such sets.
+    By query they are dq, `d_bias`, and what mods.py adds if TO_CAPTURED. By key they are dk, dv and
+    `d_bias`. A program then serves `members` query heads, and the tiling's heads count such sets.
     """
-    program = tl.program_id(0)
-    if d_mask is not None:
-        program, matrix = place_in_round(tiles, run, round_first, round_size)
-    batch, sequence, own_head, first, own_start, own_length, other_start, other_length = locate(
-        program, tiles, own_heads, sequences,
-        own_tokens, other_tokens, own_offsets, other_offsets, OWN, BY_KEY,
-    )  # fmt: skip
-    diagonal, low, high = band(
-        sequence, own_length, other_length, q_offsets, q_offset, ends_aligned, before, after, BY_KEY
-    )
-    begin, end, inner_begin, inner_end = reach(
-        first, own_length, other_length, low, high, OWN, OTHER
-    )
-    owned = first + tl.arange(0, OWN) < own_length
-    own, tile = own_start + first, own_tile(program, tiles, BY_KEY)
-    TO_BIAS: tl.constexpr = (d_mask is not None or d_key_bias is not None) or d_slopes is not None
-    TO_SCORES: tl.constexpr = (dx is not None or TO_BIAS) or TO_CAPTURED
+    OWN: tl.constexpr = tiling.OWN
+    BY_KEY: tl.constexpr = pairs.BY_KEY
+    PRECISION: tl.constexpr = scoring.PRECISION
+    SCORE_MOD: tl.constexpr = program.score_mod is not None
+    SCORES_MOVE: tl.constexpr = deltas.t_lse is not None
+    TO_MASK: tl.constexpr = d_bias.mask.gradient is not None
+    TO_BIAS: tl.constexpr = TO_MASK or d_bias.key_sums is not None or d_bias.slopes is not None
+    TO_SCORES: tl.constexpr = dx.tensor is not None or TO_BIAS or TO_CAPTURED
 
+    number = tl.program_id(0)
+    if TO_MASK:
+        number, matrix = place_in_round(tiling.tiles, d_bias.mask)
+    own = locate(number, tiling.tiles, tiling.heads, OWN, pairs.tokens, BY_KEY)
     if BY_KEY:
-        served, x_head = members, own_head * members // group
-        own_hash = load_rows(key_hashes, batch * own_tokens + own, owned)
+        served, x_head = members, own.head * members // group
     else:
-        served, x_head = 1, own_head
-        own_index = row_index(own_tokens, own_heads, batch, own, own_head)
-        own_hash = load_rows(query_hashes, own_index, owned)
-        row_t_lse = load_rows(t_lse, own_index, owned)[:, None]
-    heads = own_heads * served  # of the queries
-    suspect = is_suspect(suspects, batch, heads, own_head * served, group)
+        served, x_head = 1, own.head
+    heads = tiling.heads * served  # of the queries
+    suspect = is_suspect(softmax.suspects, own.batch, heads, own.head * served, group)
     if (only_suspects != 0) & (suspect == 0):
         return
-    xs = load_tile(x, x_b, x_s, x_h, batch, own, x_head, owned, DIM, WIDTH)
-    txs = load_tile(tx, tx_b, tx_s, tx_h, batch, own, x_head, owned, DIM, WIDTH)
-    ys = load_tile(y, y_b, y_s, y_h, batch, own, x_head, owned, V_DIM, V_WIDTH)
-    tys = load_tile(ty, ty_b, ty_s, ty_h, batch, own, x_head, owned, V_DIM, V_WIDTH)
-    x_result = tl.zeros((OWN, WIDTH), tl.float32)
-    y_result = tl.zeros((OWN, V_WIDTH), tl.float32)
+    band, rows = band_of(own, pairs, OWN, tiling.OTHER), own_rows(own, x_head, OWN)
+    own_hash, owned = own_hashes(rows, heads, pairs, dropout), rows.valid
+    if not BY_KEY:
+        own_index = row_index(rows, heads, pairs.tokens.own)
+        known = _statistics(softmax, deltas, own_index, owned, BY_KEY)
+    xs, txs = load_tile(x, rows, dim), load_tile(tx, rows, dim)
+    ys, tys = load_tile(y, rows, v_dim), load_tile(ty, rows, v_dim)
+    x_result = tl.zeros((OWN, dim.WIDTH), tl.float32)
+    y_result = tl.zeros((OWN, v_dim.WIDTH), tl.float32)
     moment, total = tl.zeros((OWN,), tl.float32), tl.zeros((OWN,), tl.float32)
     mean_distance = tl.zeros((OWN,), tl.float32)
     top, mass = tl.full((OWN,), float("-inf"), tl.float32), tl.zeros((OWN,), tl.float32)
@@ -181,204 +172,144 @@ def pullback(
 
     for TURN in tl.static_range(_INTERIOR if BY_KEY else _MEASURE, _EDGES + 1):
         for member in range(served):
-            head = own_head * served + member
+            head = own.head * served + member
             other_head = head if BY_KEY else head // group
-            slope_index = sequence * heads + head
-            row = plan_row(batch, head, plan_sharing, plan_heads)
-            entry, entry_last = plan_entry(row, tile, tiles, other_tokens, OTHER)
-            edges = planned_edges(plan, entry)
-            _own_flags, flags = seen_rows(
-                row, own_tokens, other_tokens, own_start, other_start, BY_KEY
-            )
+            route = route_of(own, band, head, suspect, pairs, tiling)
             key_sums = tl.zeros((OWN,), tl.float32)
-            count = tile_count(
-                plan, entry, begin, end, inner_begin, inner_end, suspect, OTHER, TURN != _INTERIOR
-            )
+            count = tile_count(route, tiling, TURN != _INTERIOR)
             if TURN == _MEASURE:
                 count = tl.where(suspect, count, 0)
-            for n in tl.range(count, num_stages=1 if TURN == _MEASURE else _AS_LAUNCHED.value):
-                token, valid = nth_tile(
-                    n, plan, entry, entry_last, edges, seen, flags,
-                    begin, end, inner_begin, inner_end, suspect, OTHER, TURN != _INTERIOR,
-                )  # fmt: skip
-                at = other_start + token
-                as_ = load_tile(a, a_b, a_s, a_h, batch, at, other_head, valid, DIM, WIDTH)
-                tas = load_tile(ta, ta_b, ta_s, ta_h, batch, at, other_head, valid, DIM, WIDTH)
-                bs = load_tile(b, b_b, b_s, b_h, batch, at, other_head, valid, V_DIM, V_WIDTH)
-                tbs = load_tile(tb, tb_b, tb_s, tb_h, batch, at, other_head, valid, V_DIM, V_WIDTH)
+            for n in tl.range(count, num_stages=1 if TURN == _MEASURE else None):
+                tile = nth_tile(n, route, tiling, TURN != _INTERIOR)
+                others = other_rows(tile, other_head)
+                as_, tas = load_tile(a, others, dim), load_tile(ta, others, dim)
+                bs, tbs = load_tile(b, others, v_dim), load_tile(tb, others, v_dim)
                 if BY_KEY:
-                    index = row_index(other_tokens, heads, batch, at, head)
-                    row_peak, row_total, row_t_lse, row_delta, row_t_delta = _statistics(
-                        peak, log2_total, t_lse, delta, t_delta, index, valid, BY_KEY
-                    )
-                visible, bias = visibility(
-                    batch, head, first, token, valid, own_length, other_length, low, high,
-                    own_segments, other_segments,
-                    mask, mask_sharing, mask_batch, mask_head, mask_row,
-                    MASK_HAS_KEYS, FLOAT_MASK, OWN, BY_KEY, TURN != _INTERIOR,
-                )  # fmt: skip
-                if MASK_MOD and TURN != _INTERIOR:
-                    visible = mask_mod(
-                        visible, batch, sequence, head, first, token, captured, BY_KEY
-                    )
-                distance = distances(first, token, diagonal, slopes, OWN, OTHER)
+                    index = row_index(others, heads, pairs.tokens.other)
+                    known = _statistics(softmax, deltas, index, tile.valid, BY_KEY)
+                shown = visibility(tile, pairs, program, OWN, TURN != _INTERIOR)
                 raw = score_products(xs, as_, PRECISION, BY_KEY, TURN != _INTERIOR)
-                z, tanh = capped(raw, scale, softcap, COARSE_TANH, ANY_SIZE, TURN != _INTERIOR)
-                s = z
-                if SCORE_MOD:
-                    s = score_mod(z, batch, sequence, head, first, token, captured, BY_KEY)
-                s = biased(s, visible, bias, distance, slopes, slope_index, FLOAT_MASK, ANY_SIZE)
+                scores = scores_of(raw, shown, tile, pairs, scoring, program, TURN != _INTERIOR)
                 if TURN == _MEASURE:
-                    new_peak = tl.maximum(top, tl.max(s, 1))
-                    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-                    p = exponential(s - shift[:, None], ANY_SIZE)
-                    decay, top = exponential(top - shift, ANY_SIZE), new_peak
+                    top, p, decay = online_weights(scores.s, top, scoring.ANY_SIZE)
                 else:
-                    p = weights(s, row_peak, row_total, ANY_SIZE, TURN != _INTERIOR)
+                    p = weights(
+                        scores.s, known.peak, known.log2_total, scoring.ANY_SIZE, TURN != _INTERIOR
+                    )
+                visible = shown.visible
                 if SCORE_MOD:  # its -inf can leave a row without a key, unknown to the survey
-                    visible = (s != float("-inf")) & owned[:, None]
+                    visible = (scores.s != float("-inf")) & owned[:, None]
                     p = tl.where(visible, p, 0.0)
-                if BY_KEY:
-                    keep = kept(own_hash, query_hashes, index, valid, threshold)
-                else:
-                    keep = kept(own_hash, key_hashes, batch * other_tokens + at, valid, threshold)
+                    at = coordinates(tile, OWN, BY_KEY)
+                keep = kept(own_hash, others, heads, pairs, dropout)
 
-                if t_lse is not None:
+                if SCORES_MOVE:
                     t_raw = _paired_products(
-                        xs,
-                        txs,
-                        as_,
-                        tas,
-                        tx is not None,
-                        ta is not None,
-                        PRECISION,
-                        BY_KEY,
-                        TURN != _INTERIOR,
-                    )
-                    t_bias = load_mask(
-                        t_mask, t_mask_sharing, t_mask_batch, t_mask_head, t_mask_row, batch, head,
-                        first, token, own_length, other_length, T_MASK_HAS_KEYS, OWN, OTHER, BY_KEY,
+                        xs, txs, as_, tas, tx.tensor is not None, ta.tensor is not None,
+                        PRECISION, BY_KEY, TURN != _INTERIOR,
                     )  # fmt: skip
-                    t_z = capped_tangent(t_raw, tanh, scale, softcap, TURN != _INTERIOR)
-                    t_s = t_z
-                    if SCORE_MOD:
-                        t_s = mod_tangent(
-                            visible, z, t_z, batch, sequence, head, first, token, captured, BY_KEY
-                        )
-                    t_s = biased_tangent(
-                        t_s, visible, t_bias, distance, t_mask, t_slopes, slope_index
-                    )
-                    centred = t_s - row_t_lse
+                    t_scores = score_tangents(
+                        t_raw, t_bias, scores, visible, tile,
+                        pairs, scoring, program, TURN != _INTERIOR,
+                    )  # fmt: skip
+                    centred = t_scores.s - known.t_lse
 
-                if dy is not None:
-                    if t_lse is not None:
+                if dy.tensor is not None:
+                    if SCORES_MOVE:
                         t_p = tl.where(keep, p * centred, 0.0)
                         y_result = accumulate(y_result, t_p, bs, PRECISION)
-                    if tb is not None:
-                        dropped = tl.where(keep, p, 0.0)
-                        y_result = accumulate(y_result, dropped, tbs, PRECISION)
+                    if tb.tensor is not None:
+                        y_result = accumulate(y_result, tl.where(keep, p, 0.0), tbs, PRECISION)
 
                 if TO_SCORES or TURN == _MEASURE:
                     t_e = _paired_products(
-                        ys, tys, bs, tbs, ty is not None and b is not None,
-                        y is not None and tb is not None, PRECISION, BY_KEY, TURN != _INTERIOR,
+                        ys, tys, bs, tbs, ty.tensor is not None and b.tensor is not None,
+                        y.tensor is not None and tb.tensor is not None,
+                        PRECISION, BY_KEY, TURN != _INTERIOR,
                     )  # fmt: skip
-                    if key_hashes is not None:
-                        t_e = tl.where(keep, t_e * keep_scale, 0.0)
+                    t_e = _dropped(t_e, keep, dropout)
 
                 if TURN == _MEASURE:
                     mass = mass * decay + tl.sum(p, 1)
-                    if t_lse is not None:
-                        e = score_products(ys, bs, PRECISION, BY_KEY, TURN != _INTERIOR)
-                        if key_hashes is not None:
-                            e = tl.where(keep, e * keep_scale, 0.0)
+                    if SCORES_MOVE:
+                        e = _dropped(score_products(ys, bs, PRECISION, BY_KEY, True), keep, dropout)
                         sum_e = sum_e * decay + tl.sum(p * e, 1)
                         drift = drift * decay + tl.sum(p * centred, 1)
                         t_e += centred * e
                     sum_t_e = sum_t_e * decay + tl.sum(p * t_e, 1)
                 elif TO_SCORES:
-                    t_e -= row_t_delta
-                    if t_lse is None:
-                        td_s = p * t_e
-                        td_z = td_s
-                        if SCORE_MOD:
-                            td_z = mod_pullback(
-                                visible, z, td_s,
-                                batch, sequence, head, first, token, captured, BY_KEY, TO_CAPTURED,
-                            )  # fmt: skip
-                        td_r = capped_pullback(td_z, tanh, softcap)
-                    else:
+                    t_e -= known.t_delta
+                    if SCORES_MOVE:
                         e = score_products(ys, bs, PRECISION, BY_KEY, TURN != _INTERIOR)
-                        if key_hashes is not None:
-                            e = tl.where(keep, e * keep_scale, 0.0)
-                        e -= row_delta
+                        e = _dropped(e, keep, dropout) - known.delta
                         d_s = p * e
                         d_z = d_s
                         if SCORE_MOD:
-                            d_z = mod_pullback(
-                                visible, z, d_s,
-                                batch, sequence, head, first, token, captured, BY_KEY, False,
-                            )  # fmt: skip
-                        if dx is not None and ta is not None:
-                            d_r = capped_pullback(d_z, tanh, softcap)
+                            d_z = program.pullback(
+                                visible, scores.z, d_s, False, at, program.captured
+                            )
+                        if dx.tensor is not None and ta.tensor is not None:
+                            d_r = through_tanh(d_z, scores, scoring)
                             x_result = accumulate(x_result, d_r, tas, PRECISION)
                         td_s = p * (t_e + centred * e)
                         td_z = td_s
                         if SCORE_MOD:
-                            td_z = mod_curvature(
-                                visible, z, t_z, d_s, td_s,
-                                batch, sequence, head, first, token, captured, BY_KEY, TO_CAPTURED,
+                            td_z = program.curvature(
+                                visible, scores.z, t_scores.z, d_s, td_s,
+                                TO_CAPTURED, at, program.captured,
                             )  # fmt: skip
-                        td_r = capped_curvature(td_z, d_z, t_raw, tanh, scale, softcap)
-                    if dx is not None:
+                        td_r = capped_curvature(td_z, d_z, t_raw, scores, scoring)
+                    else:
+                        td_s = p * t_e
+                        td_z = td_s
+                        if SCORE_MOD:
+                            td_z = program.pullback(
+                                visible, scores.z, td_s, TO_CAPTURED, at, program.captured
+                            )
+                        td_r = through_tanh(td_z, scores, scoring)
+                    if dx.tensor is not None:
                         x_result = accumulate(x_result, td_r, as_, PRECISION)
 
                 if TO_BIAS and TURN != _MEASURE:
                     td_s = tl.where(visible, td_s, 0.0)
-                    if d_mask is not None:
-                        write_mask_gradient(
-                            d_mask, matrix, td_s, first, token, own_length, other_length,
-                            ADD_TO_MASK,
-                        )  # fmt: skip
-                    if d_key_bias is not None:
+                    if TO_MASK:
+                        write_mask_gradient(td_s, tile, matrix, d_bias.mask)
+                    if d_bias.key_sums is not None:
                         key_sums += tl.sum(td_s, 1)
-                    if d_slopes is not None:
-                        moment += tl.sum(td_s * distance, 1)
+                    if d_bias.slopes is not None:
+                        moment += tl.sum(td_s * scores.distance, 1)
                         total += tl.sum(td_s, 1)
-                        mean_distance += tl.sum(p * distance, 1)
-            if d_key_bias is not None:
-                sums_index = row_index(
-                    own_tokens, 2 * heads, batch, own, 2 * head + (TURN - _INTERIOR)
-                )
-                store_rows(d_key_bias, key_sums, sums_index, owned)
+                        mean_distance += tl.sum(p * scores.distance, 1)
+            if d_bias.key_sums is not None:
+                sums = own_rows(own, 2 * head + (TURN - _INTERIOR), OWN)
+                sums_index = row_index(sums, 2 * heads, pairs.tokens.own)
+                store_rows(d_bias.key_sums, key_sums, sums_index, owned)
         if TURN == _MEASURE:
             mass = tl.where(mass == 0, 1.0, mass)
-            found = first + tl.arange(0, OWN) < tl.where(suspect, own_length, 0)
-            store_rows(peak, top, own_index, found)
-            store_rows(log2_total, tl.log2(mass), own_index, found)
-            if delta is not None:
-                mean = sum_e / mass - load_rows(dlse, own_index, owned)
-                store_rows(delta, mean, own_index, found)
-            if t_delta is not None:
-                mean = (sum_t_e - drift * sum_e / mass) / mass - load_rows(t_dlse, own_index, owned)
-                store_rows(t_delta, mean, own_index, found)
+            found = own.first + tl.arange(0, OWN) < tl.where(suspect, own.length, 0)
+            store_rows(softmax.peak, top, own_index, found)
+            store_rows(softmax.log2_total, tl.log2(mass), own_index, found)
+            if deltas.delta is not None:
+                mean = sum_e / mass - load_rows(deltas.dlse, own_index, owned)
+                store_rows(deltas.delta, mean, own_index, found)
+            if deltas.t_delta is not None:
+                mean = (sum_t_e - drift * sum_e / mass) / mass
+                mean -= load_rows(deltas.t_dlse, own_index, owned)
+                store_rows(deltas.t_delta, mean, own_index, found)
             tl.debug_barrier()  # another thread may have stored a row
-            row_peak, row_total, row_t_lse, row_delta, row_t_delta = _statistics(
-                peak, log2_total, t_lse, delta, t_delta, own_index, owned, BY_KEY
-            )
+            known = _statistics(softmax, deltas, own_index, owned, BY_KEY)
 
     # An own token that takes no part may hold NaN, which has stayed within its row of the results.
     live = tl.zeros((OWN,), tl.int32) != 0
     for member in range(served):
-        row = plan_row(batch, own_head * served + member, plan_sharing, plan_heads)
-        own_flags, _flags = seen_rows(row, own_tokens, other_tokens, own_start, other_start, BY_KEY)
-        live |= takes_part(seen, own_flags, first, owned, other_length, low, high)
-    if dx is not None:
-        x_result = tl.where(live[:, None], x_result * scale, 0.0)
-        store_tile(dx, dx_b, dx_s, dx_h, batch, own, own_head, owned, x_result, DIM)
-    if dy is not None:
-        y_result = tl.where(live[:, None], y_result * keep_scale, 0.0)
-        store_tile(dy, dy_b, dy_s, dy_h, batch, own, own_head, owned, y_result, V_DIM)
-    if d_slopes is not None:
-        terms = slope_terms(moment, total, mean_distance, load_rows(t_dlse, own_index, owned))
-        store_rows(d_slopes, tl.where(live, terms, 0.0), own_index, owned)
+        route = route_of(own, band, own.head * served + member, suspect, pairs, tiling)
+        live |= takes_part(route, owned, tiling.plan)
+    results = own_rows(own, own.head, OWN)
+    if dx.tensor is not None:
+        store_tile(dx, tl.where(live[:, None], x_result * scoring.scale, 0.0), results, dim)
+    if dy.tensor is not None:
+        store_tile(dy, tl.where(live[:, None], y_result * dropout.keep_scale, 0.0), results, v_dim)
+    if d_bias.slopes is not None:
+        t_dlse = load_rows(deltas.t_dlse, own_index, owned)
+        terms = slope_terms(moment, total, mean_distance, t_dlse)
+        store_rows(d_bias.slopes, tl.where(live, terms, 0.0), own_index, owned)

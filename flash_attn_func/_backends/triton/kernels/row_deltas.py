@@ -6,36 +6,41 @@ then wait for it to load in every iteration.
 
 from __future__ import annotations
 
+import triton
 import triton.language as tl
 
-from .entry import kernel
-from .memory import load_rows, load_tile, row_index, store_rows
+from ..arguments import Dim, Operand
+from .memory import Rows, load_rows, load_tile, row_index, store_rows
 
 
-@kernel
+@triton.jit
+def _products(left: Operand, right: Operand, rows: Rows, dim: Dim) -> tl.tensor:
+    return load_tile(left, rows, dim).to(tl.float32) * load_tile(right, rows, dim).to(tl.float32)
+
+
+@triton.jit
 def row_deltas(
-    g: tl.tensor, g_b: tl.int64, g_s: tl.int32, g_h: tl.int64,
-    out: tl.tensor, out_b: tl.int64, out_s: tl.int32, out_h: tl.int64,
-    tg: tl.tensor, tg_b: tl.int64, tg_s: tl.int32, tg_h: tl.int64,
-    t_out: tl.tensor, t_out_b: tl.int64, t_out_s: tl.int32, t_out_h: tl.int64,
-    dlse: tl.tensor, delta: tl.tensor, tiles: tl.int32, heads: tl.int32, tokens: tl.int32,
-    ROWS: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+    g: Operand,
+    out: Operand,
+    tg: Operand,
+    t_out: Operand,
+    dlse: tl.tensor,
+    delta: tl.tensor,
+    tiles: tl.int32,
+    heads: tl.int32,
+    tokens: tl.int32,
+    v_dim: Dim,
+    ROWS: tl.constexpr,
+) -> None:
     """delta = r(tg out + g t_out) - dlse, without the terms that hold a None."""
     program = tl.program_id(0)
     head, first = program % heads, program // heads % tiles * ROWS
     batch = (program // heads // tiles).to(tl.int64)
-    valid = first + tl.arange(0, ROWS) < tokens
-    terms = tl.zeros((ROWS, V_WIDTH), tl.float32)
-    if tg is not None:
-        left = load_tile(tg, tg_b, tg_s, tg_h, batch, first, head, valid, V_DIM, V_WIDTH)
-        right = load_tile(out, out_b, out_s, out_h, batch, first, head, valid, V_DIM, V_WIDTH)
-        terms += left.to(tl.float32) * right.to(tl.float32)
-    if t_out is not None:
-        left = load_tile(g, g_b, g_s, g_h, batch, first, head, valid, V_DIM, V_WIDTH)
-        right = load_tile(
-            t_out, t_out_b, t_out_s, t_out_h, batch, first, head, valid, V_DIM, V_WIDTH
-        )
-        terms += left.to(tl.float32) * right.to(tl.float32)
-    index = row_index(tokens, heads, batch, first, head)
-    store_rows(delta, tl.sum(terms, 1) - load_rows(dlse, index, valid), index, valid)
+    rows = Rows(batch, first, head, first + tl.arange(0, ROWS) < tokens)
+    terms = tl.zeros((ROWS, v_dim.WIDTH), tl.float32)
+    if tg.tensor is not None:
+        terms += _products(tg, out, rows, v_dim)
+    if t_out.tensor is not None:
+        terms += _products(g, t_out, rows, v_dim)
+    index = row_index(rows, heads, tokens)
+    store_rows(delta, tl.sum(terms, 1) - load_rows(dlse, index, rows.valid), index, rows.valid)

@@ -14,26 +14,32 @@ every kernel, so they are written with `tl.fma`, and their last product is ROUND
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+from ..arguments import BiasTangent, Pairs, Program, Scoring
+from .geometry import Tile
+from .masks import Visibility, load_mask
+from .mods import coordinates
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
 
 
-@triton.jit
-def distances(
-    first: tl.tensor, token: tl.tensor, diagonal: tl.tensor, slopes: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Of each pair from the diagonal."""
-    if slopes is None:
-        distance = tl.zeros((OWN, OTHER), tl.float32)
-    else:
-        centres = (token - first - diagonal - tl.arange(0, OWN)).to(tl.float32)
-        distance = tl.abs(centres[:, None] + tl.arange(0, OTHER).to(tl.float32)[None, :])
-    return distance
+class Scores(NamedTuple):
+    """S, with -inf where hidden, and what its derivatives take."""
+
+    s: tl.tensor
+    z: tl.tensor
+    tanh: tl.tensor
+    distance: tl.tensor  # of each pair from the diagonal; only with slopes
+
+
+class ScoreTangents(NamedTuple):
+    s: tl.tensor
+    z: tl.tensor
 
 
 @triton.jit
@@ -61,84 +67,101 @@ def scaled_tanh(x: tl.tensor, factor: tl.tensor, COARSE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def capped(
-    raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
-    COARSE_TANH: tl.constexpr, ANY_SIZE: tl.constexpr, ROUNDED: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Z from Q K', and the T that its derivatives take."""
-    UNIT: tl.constexpr = 1.0 if ANY_SIZE else LOG2_E
-    if softcap is None:
-        tanh = raw
-        z = _times(raw, scale * UNIT, ROUNDED)
+def _slope(slopes: tl.tensor, tile: Tile, scoring: Scoring) -> tl.tensor:
+    return tl.load(slopes + (tile.own.sequence * scoring.heads + tile.head))
+
+
+@triton.jit
+def scores_of(
+    raw: tl.tensor,
+    shown: Visibility,
+    tile: Tile,
+    pairs: Pairs,
+    scoring: Scoring,
+    program: Program,
+    ROUNDED: tl.constexpr,
+) -> Scores:
+    """From Q K'."""
+    UNIT: tl.constexpr = 1.0 if scoring.ANY_SIZE else LOG2_E
+    OWN: tl.constexpr = raw.shape[0]
+    tanh, distance = raw, raw
+    if scoring.CAPPED:
+        tanh = scaled_tanh(raw, scoring.scale / scoring.softcap, scoring.COARSE_TANH)
+        z = _times(tanh, scoring.softcap * UNIT, ROUNDED)
     else:
-        tanh = scaled_tanh(raw, scale / softcap, COARSE_TANH)
-        z = _times(tanh, softcap * UNIT, ROUNDED)
-    return z, tanh
+        z = _times(raw, scoring.scale * UNIT, ROUNDED)
+    s = z
+    if program.score_mod is not None:
+        s = program.score_mod(z, coordinates(tile, OWN, pairs.BY_KEY), program.captured)
+    if scoring.slopes is not None:
+        centres = tile.token - tile.own.first - tile.band.diagonal - tl.arange(0, OWN)
+        steps = tl.arange(0, raw.shape[1]).to(tl.float32)
+        distance = tl.abs(centres.to(tl.float32)[:, None] + steps[None, :])
+        s = tl.fma(distance, _slope(scoring.slopes, tile, scoring) * -UNIT, s)
+    if pairs.FLOAT_MASK:
+        s += shown.bias
+    return Scores(tl.where(shown.visible, s, float("-inf")), z, tanh, distance)
 
 
 @triton.jit
-def biased(
-    s: tl.tensor, visible: tl.tensor, bias: tl.tensor, distance: tl.tensor,
-    slopes: tl.tensor, slope_index: tl.tensor, FLOAT_MASK: tl.constexpr, ANY_SIZE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """S from Y, with -inf where hidden."""
-    UNIT: tl.constexpr = 1.0 if ANY_SIZE else LOG2_E
-    if slopes is not None:
-        s = tl.fma(distance, tl.load(slopes + slope_index) * -UNIT, s)
-    if FLOAT_MASK:
-        s += bias
-    return tl.where(visible, s, float("-inf"))
-
-
-@triton.jit
-def _through_tanh(x: tl.tensor, tanh: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    if softcap is not None:
-        x = x * (1.0 - tanh * tanh)
+def through_tanh(x: tl.tensor, scores: Scores, scoring: Scoring) -> tl.tensor:
+    """tZ = (1 - T^2) tR, and dR = (1 - T^2) dZ."""
+    if scoring.CAPPED:
+        x = x * (1.0 - scores.tanh * scores.tanh)
     return x
 
 
 @triton.jit
-def capped_tangent(
-    t_raw: tl.tensor, tanh: tl.tensor, scale: tl.tensor, softcap: tl.tensor, ROUNDED: tl.constexpr
-) -> tl.tensor:
-    """tZ = (1 - T^2) tR."""
-    return _through_tanh(_times(t_raw, scale, ROUNDED), tanh, softcap)
-
-
-@triton.jit
-def biased_tangent(
-    t_s: tl.tensor, visible: tl.tensor, t_bias: tl.tensor, distance: tl.tensor,
-    t_mask: tl.tensor, t_slopes: tl.tensor, slope_index: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """tS = tY - t_slope distance + t_mask, where t_bias is that mask's tile."""
-    if t_slopes is not None:
-        t_s -= distance * tl.load(t_slopes + slope_index)
-    if t_mask is not None:
-        t_s += tl.where(visible, t_bias.to(tl.float32), 0.0)
-    return t_s
-
-
-@triton.jit
-def capped_pullback(d_z: tl.tensor, tanh: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    """dR = (1 - T^2) dZ."""
-    return _through_tanh(d_z, tanh, softcap)
+def score_tangents(
+    t_raw: tl.tensor,
+    t_bias: BiasTangent,
+    scores: Scores,
+    visible: tl.tensor,
+    tile: Tile,
+    pairs: Pairs,
+    scoring: Scoring,
+    program: Program,
+    ROUNDED: tl.constexpr,
+) -> ScoreTangents:
+    """From the tangent of Q K': tS = tY - t_slope distance + t_mask."""
+    OWN: tl.constexpr = t_raw.shape[0]
+    t_z = through_tanh(_times(t_raw, scoring.scale, ROUNDED), scores, scoring)
+    t_s = t_z
+    if program.score_mod is not None:
+        at = coordinates(tile, OWN, pairs.BY_KEY)
+        t_s = program.tangent(visible, scores.z, t_z, at, program.captured)
+    if t_bias.slopes is not None:
+        t_s -= scores.distance * _slope(t_bias.slopes, tile, scoring)
+    if t_bias.mask.tensor is not None:
+        t_mask = load_mask(t_bias.mask, tile, OWN, pairs.BY_KEY)
+        t_s += tl.where(visible, t_mask.to(tl.float32), 0.0)
+    return ScoreTangents(t_s, t_z)
 
 
 @triton.jit
 def capped_curvature(
-    td_z: tl.tensor, d_z: tl.tensor, t_raw: tl.tensor, tanh: tl.tensor,
-    scale: tl.tensor, softcap: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    td_z: tl.tensor, d_z: tl.tensor, t_raw: tl.tensor, scores: Scores, scoring: Scoring
+) -> tl.tensor:
     """tdR = (1 - T^2) (tdZ - 2 T tR dZ / c)."""
-    if softcap is not None:
-        td_z -= d_z * tanh * t_raw * (2.0 * scale / softcap)
-    return _through_tanh(td_z, tanh, softcap)
+    if scoring.CAPPED:
+        td_z -= d_z * scores.tanh * t_raw * (2.0 * scoring.scale / scoring.softcap)
+    return through_tanh(td_z, scores, scoring)
 
 
 @triton.jit
-def exponential(difference: tl.tensor, ANY_SIZE: tl.constexpr) -> tl.tensor:
+def _exponential(difference: tl.tensor, ANY_SIZE: tl.constexpr) -> tl.tensor:
     """exp of a difference of scores."""
     return tl.exp2(difference * LOG2_E if ANY_SIZE else difference)
+
+
+@triton.jit
+def online_weights(s: tl.tensor, peak: tl.tensor, ANY_SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """One step of an online softmax: each row's new peak, the weights relative to it, and the
+    factor by which the sums so far decay."""
+    new_peak = tl.maximum(peak, tl.max(s, 1))
+    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+    p = _exponential(s - shift[:, None], ANY_SIZE)
+    return new_peak, p, _exponential(peak - shift, ANY_SIZE)
 
 
 @triton.jit

@@ -12,11 +12,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .entry import kernel
-from .geometry import PLAN_HEADER, band, locate, plan_entry, reach, seen_rows
+from ..arguments import Pairs, Program, Survey, Tokens
+from .geometry import PLAN_HEADER, Band, Own, Tile, band_of, locate, plan_entry, seen_rows
 from .masks import visibility
 from .memory import load_rows, store_rows
-from .mods import mask_mod
 
 HIDDEN, PARTIAL, WHOLE = map(tl.constexpr, range(3))
 _SCANNED_IDS = tl.constexpr(512)
@@ -25,11 +24,12 @@ _PLANNED_TILES = tl.constexpr(128)
 
 @triton.jit
 def _keys_of_segments(
-    q_segments: tl.tensor, kv_segments: tl.tensor, first: tl.tensor, owned: tl.tensor,
-    begin: tl.tensor, end: tl.tensor,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Narrows a range of keys to those whose ids lie between the least and greatest query's."""
-    own_ids = load_rows(q_segments, first, owned)
+    own: Own, owned: tl.tensor, band: Band, pairs: Pairs
+) -> tuple[tl.tensor, ...]:
+    """The range of the band's keys whose ids lie between the least and greatest query's."""
+    begin, end = band.begin, band.end
+    kv_segments = pairs.other_segments + own.batch * pairs.tokens.other
+    own_ids = load_rows(pairs.own_segments + own.batch * pairs.tokens.own, own.first, owned)
     greatest = tl.max(own_ids, 0)
     least = tl.maximum(tl.min(tl.where(owned & (own_ids >= 0), own_ids, greatest), 0), 0)
     firsts = tl.zeros((_SCANNED_IDS,), tl.int32) + end
@@ -44,101 +44,76 @@ def _keys_of_segments(
 
 
 @triton.jit
-def _first_block(
-    row: tl.tensor, query_blocks: tl.tensor, query_start: tl.tensor, nth_sequence: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Of a sequence's queries, numbered as `locate` numbers tiles. Each has a row of `blocks`, in
-    which keys count from the start of the sequence."""
-    return row * query_blocks + query_start // BLOCK + nth_sequence
+def _kinds(
+    row: tl.tensor, query_start: tl.tensor, own: Own, tokens: Tokens, found: Survey
+) -> tl.tensor:
+    """Those of a sequence's first block. Blocks of queries are numbered as `locate` numbers tiles,
+    and keys count from the start of the sequence."""
+    block = query_start // found.BLOCK + own.sequence % tokens.sequences
+    return found.blocks + (row * found.query_blocks + block) * found.key_blocks
 
 
-@kernel
-def survey(
-    blocks: tl.tensor, seen: tl.tensor, query_blocks: tl.int32, plan_heads: tl.int32,
-    sequences: tl.int32, captured: tl.tensor, MASK_MOD: tl.constexpr,
-    own_tokens: tl.int32, other_tokens: tl.int32, own_offsets: tl.tensor, other_offsets: tl.tensor,
-    q_offsets: tl.tensor, q_offset: tl.int64, ends_aligned: tl.int32,
-    before: tl.int64, after: tl.int64, own_segments: tl.tensor, other_segments: tl.tensor,
-    mask: tl.tensor, mask_sharing: tl.int32,
-    mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
-    MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program owns a block of queries. `blocks` and `seen` start as zeros, and programs that set
+@triton.jit
+def survey(found: Survey, pairs: Pairs, program: Program) -> None:
+    """A program owns a block of queries. What is `found` starts as zeros, and programs that set
     the same flag in `seen` all write 1."""
-    batch, sequence, head, first, own_start, own_length, other_start, other_length = locate(
-        tl.program_id(0), query_blocks, plan_heads, sequences,
-        own_tokens, other_tokens, own_offsets, other_offsets, BLOCK, False,
-    )  # fmt: skip
-    row = batch * plan_heads + head
-    _, low, high = band(
-        sequence, own_length, other_length, q_offsets, q_offset, ends_aligned, before, after, False
-    )
-    begin, end, _, _ = reach(first, own_length, other_length, low, high, BLOCK, BLOCK)
-    owned = first + tl.arange(0, BLOCK) < own_length
-    if own_segments is not None:
-        begin, end = _keys_of_segments(
-            own_segments + batch * own_tokens, other_segments + batch * other_tokens,
-            first, owned, begin, end,
-        )  # fmt: skip
-    query_flags, key_flags = seen_rows(row, own_tokens, other_tokens, own_start, other_start, False)
-    first_block = _first_block(row, query_blocks, own_start, sequence % sequences, BLOCK)
-    kinds = blocks + (first_block + first // BLOCK) * tl.cdiv(other_tokens, BLOCK)
+    BLOCK: tl.constexpr = found.BLOCK
+    own = locate(tl.program_id(0), found.query_blocks, found.heads, BLOCK, pairs.tokens, False)
+    row = own.batch * found.heads + own.head
+    band = band_of(own, pairs, BLOCK, BLOCK)
+    begin, end = band.begin, band.end
+    owned = own.first + tl.arange(0, BLOCK) < own.length
+    if pairs.own_segments is not None:
+        begin, end = _keys_of_segments(own, owned, band, pairs)
+    query_flags, key_flags = seen_rows(row, own, pairs)
+    kinds = _kinds(row, own.start, own, pairs.tokens, found)
+    kinds += (own.first // BLOCK).to(tl.int64) * found.key_blocks
 
-    queries = tl.minimum(own_length - first, BLOCK)
+    queries = tl.minimum(own.length - own.first, BLOCK)
     met = tl.zeros((BLOCK, BLOCK), tl.int32)
     for block in range(begin // BLOCK, tl.cdiv(end, BLOCK)):
         token = block * BLOCK
-        visible, _bias = visibility(
-            batch, head, first, token, token + tl.arange(0, BLOCK) < end,
-            own_length, other_length, low, high,
-            own_segments, other_segments, mask, mask_sharing, mask_batch, mask_head, mask_row,
-            MASK_HAS_KEYS, FLOAT_MASK, BLOCK, False, True,
-        )  # fmt: skip
-        if MASK_MOD:
-            visible = mask_mod(visible, batch, sequence, head, first, token, captured, False)
-        pairs = (visible & owned[:, None]).to(tl.int32)
-        met |= pairs
-        partners = tl.sum(pairs, 0)
-        store_rows(seen, 1, key_flags + token, partners > 0)
+        tile = Tile(own, band, own.head, token, token + tl.arange(0, BLOCK) < end)
+        shown = visibility(tile, pairs, program, BLOCK, True)
+        attending = (shown.visible & owned[:, None]).to(tl.int32)
+        met |= attending
+        partners = tl.sum(attending, 0)
+        store_rows(found.seen, 1, key_flags + token, partners > 0)
         count = tl.sum(partners, 0)
-        is_whole = count == queries * tl.minimum(other_length - token, BLOCK)
+        is_whole = count == queries * tl.minimum(own.other_length - token, BLOCK)
         kind = tl.where(is_whole, WHOLE, tl.where(count > 0, PARTIAL, HIDDEN))
         tl.store(kinds + block, kind.to(tl.int8))
-    store_rows(seen, tl.max(met, 1), query_flags + first, owned)
+    store_rows(found.seen, tl.max(met, 1), query_flags + own.first, owned)
 
 
-@kernel
+@triton.jit
 def plan_tiles(
-    blocks: tl.tensor, query_blocks: tl.int32, key_blocks: tl.int32, by_key: tl.int32,
-    plan: tl.tensor, tiles: tl.int32, plan_heads: tl.int32, sequences: tl.int32,
-    own_tokens: tl.int32, other_tokens: tl.int32, own_offsets: tl.tensor, other_offsets: tl.tensor,
-    own_size: tl.int32, other_size: tl.int32, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    found: Survey,
+    plan: tl.tensor,
+    tokens: Tokens,
+    tiles: tl.int32,
+    own_size: tl.int32,
+    other_size: tl.int32,
+    by_key: tl.int32,
+) -> None:
     """Writes one own tile's entry in `plan`."""
-    program = tl.program_id(0)
-    batch, sequence, head, first, own_start, own_length, other_start, other_length = locate(
-        program, tiles, plan_heads, sequences,
-        own_tokens, other_tokens, own_offsets, other_offsets, own_size, True,
-    )  # fmt: skip
-    other_length = tl.where(first < own_length, other_length, 0)  # a sequence has tiles to spare
-    row = batch * plan_heads + head
-    entry, entry_last = plan_entry(row, program % tiles, tiles, other_tokens, other_size)
-    query_start = tl.where(by_key != 0, other_start, own_start)
-    first_block = _first_block(row, query_blocks, query_start, sequence % sequences, BLOCK)
-    kinds = blocks + first_block * key_blocks
-    own_step, other_step = (
-        tl.where(by_key != 0, 1, key_blocks),
-        tl.where(by_key != 0, key_blocks, 1),
-    )
-    own_blocks_end = tl.cdiv(tl.minimum(first + own_size, own_length), BLOCK)
+    BLOCK: tl.constexpr = found.BLOCK
+    own = locate(tl.program_id(0), tiles, found.heads, own_size, tokens, True)
+    # A sequence has tiles to spare.
+    other_length = tl.where(own.first < own.length, own.other_length, 0)
+    row = own.batch * found.heads + own.head
+    entry, entry_last = plan_entry(row, own, tiles, tokens, other_size)
+    kinds = _kinds(row, tl.where(by_key != 0, own.other_start, own.start), own, tokens, found)
+    own_step = tl.where(by_key != 0, 1, found.key_blocks)
+    other_step = tl.where(by_key != 0, found.key_blocks, 1)
+    own_blocks_end = tl.cdiv(tl.minimum(own.first + own_size, own.length), BLOCK)
 
     interior, edges = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     for start in range(0, tl.cdiv(other_length, other_size), _PLANNED_TILES):
         tile = start + tl.arange(0, _PLANNED_TILES)
         is_whole = (tile + 1) * other_size <= other_length
         is_live = tl.zeros((_PLANNED_TILES,), tl.int32) != 0
-        for own_block in range(first // BLOCK, own_blocks_end):
+        for own_block in range(own.first // BLOCK, own_blocks_end):
             for within in range(0, other_size, BLOCK):
                 token = tile * other_size + within
                 offsets = (token // BLOCK).to(tl.int64) * other_step

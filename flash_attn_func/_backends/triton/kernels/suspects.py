@@ -9,8 +9,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .entry import kernel
-from .memory import load_rows, load_tile, store_rows
+from ..arguments import Check, Softmax
+from .memory import load_rows, store_rows
 from .scores import LOG2_E
 
 # An lse of TF32 scores has these bits clear, which tells a later pass how it was computed.
@@ -30,28 +30,28 @@ def _is_beyond(lse: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _is_astray(witness: tl.tensor, has_witness: tl.tensor) -> tl.tensor:
-    return (has_witness != 0) & ((tl.abs(tl.load(witness)) < float("inf")) == 0)
+def _is_astray(check: Check) -> tl.tensor:
+    return (check.has_witness != 0) & ((tl.abs(tl.load(check.witness)) < float("inf")) == 0)
 
 
 @triton.jit
-def has_wrong_row(
-    lse: tl.tensor, has_key: tl.tensor, limit: tl.tensor, witness: tl.tensor, has_witness: tl.tensor
-) -> tl.tensor:
+def has_wrong_row(lse: tl.tensor, has_key: tl.tensor, check: Check) -> tl.tensor:
     """For a tile of a vendor's forward pass, where a row whose weights all underflowed looks like
-    one without a key. A `witness` that is not finite condemns every tile."""
-    wrong = _is_beyond(lse, limit) | tl.where(has_key & (lse == float("-inf")), 1, 0)
-    return (tl.max(wrong, 0) != 0) | _is_astray(witness, has_witness)
+    one without a key."""
+    wrong = _is_beyond(lse, check.limit) | tl.where(has_key & (lse == float("-inf")), 1, 0)
+    return (tl.max(wrong, 0) != 0) | _is_astray(check)
 
 
-@kernel
+@triton.jit
 def find_suspects(
-    lse: tl.tensor, suspects: tl.tensor, peak: tl.tensor, log2_total: tl.tensor,
-    witness: tl.tensor, has_witness: tl.int32,
-    tokens: tl.int32, limit: tl.tensor, heeds_mark: tl.int32, TOKENS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Writes 1 or 0 for each head, and the parts of a trusted lse. A `witness` that is not finite
-    makes every head a suspect."""
+    lse: tl.tensor,
+    softmax: Softmax,
+    check: Check,
+    tokens: tl.int32,
+    heeds_mark: tl.int32,
+    TOKENS: tl.constexpr,
+) -> None:
+    """Writes 1 or 0 for each head, and the parts of a trusted lse."""
     head = tl.program_id(0)
     beyond = tl.zeros((TOKENS,), tl.int32)
     # A forward pass marks every head or none, and a few queries may look marked by chance.
@@ -60,14 +60,14 @@ def find_suspects(
     for first in range(0, tokens, TOKENS):
         index, valid = head.to(tl.int64) * tokens + first, first + tl.arange(0, TOKENS) < tokens
         values = load_rows(lse, index, valid)
-        beyond |= _is_beyond(values, limit)
+        beyond |= _is_beyond(values, check.limit)
         bits |= values.to(tl.int32, bitcast=True)
-        if peak is not None:
-            store_rows(peak, tl.zeros((TOKENS,), tl.float32), index, valid)
-            store_rows(log2_total, values * LOG2_E, index, valid)
+        if softmax.peak is not None:
+            store_rows(softmax.peak, tl.zeros((TOKENS,), tl.float32), index, valid)
+            store_rows(softmax.log2_total, values * LOG2_E, index, valid)
     is_coarse = (heeds_mark != 0) & (tl.max(bits & LAST_BITS, 0) == 0)
-    suspect = (tl.max(beyond, 0) != 0) | is_coarse | _is_astray(witness, has_witness)
-    tl.store(suspects + head, tl.where(suspect, 1.0, 0.0))
+    suspect = (tl.max(beyond, 0) != 0) | is_coarse | _is_astray(check)
+    tl.store(softmax.suspects + head, tl.where(suspect, 1.0, 0.0))
 
 
 @triton.jit
@@ -80,20 +80,3 @@ def is_suspect(
     for member in range(group):  # after a reduction, ptxas would see divergence
         found += tl.load(start + member)
     return found != 0
-
-
-@triton.jit
-def load_outputs(
-    out: tl.tensor, out_b: tl.tensor, out_s: tl.tensor, out_h: tl.tensor,
-    redone: tl.tensor, redone_b: tl.tensor, redone_s: tl.tensor, redone_h: tl.tensor,
-    suspect: tl.tensor, batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor,
-    DIM: tl.constexpr, WIDTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """A tile of the out that belongs to the head's weights, in float32."""
-    if suspect:
-        tile = load_tile(
-            redone, redone_b, redone_s, redone_h, batch, token, head, valid, DIM, WIDTH
-        )
-    else:
-        tile = load_tile(out, out_b, out_s, out_h, batch, token, head, valid, DIM, WIDTH)
-    return tile.to(tl.float32)

@@ -8,27 +8,25 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .dropout import kept
-from .entry import kernel
-from .geometry import (
-    band,
-    locate,
-    nth_tile,
-    own_tile,
-    plan_entry,
-    plan_row,
-    planned_edges,
-    reach,
-    seen_rows,
-    tile_count,
+from ..arguments import (
+    BiasTangent,
+    Dim,
+    Dropout,
+    Operand,
+    Pages,
+    Pairs,
+    Program,
+    Scoring,
+    Softmax,
+    Tiling,
 )
-from .masks import load_mask, visibility
-from .memory import load_rows, load_tile, row_index, store_rows, store_tile
-from .mods import mask_mod, mod_tangent, score_mod
-from .pages import load_keys, page_places
+from .dropout import kept, own_hashes
+from .geometry import band_of, locate, nth_tile, other_rows, own_rows, route_of, tile_count
+from .masks import visibility
+from .memory import in_pages, load_keys, load_rows, load_tile, row_index, store_rows, store_tile
 from .products import accumulate, add_score_products, score_products
-from .scores import biased, biased_tangent, capped, capped_tangent, distances, weights
-from .suspects import is_suspect, load_outputs
+from .scores import score_tangents, scores_of, weights
+from .suspects import is_suspect
 
 
 @triton.jit
@@ -38,126 +36,63 @@ def _rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return (big + x) - big
 
 
-@kernel
+@triton.jit
 def tangent(
-    q: tl.tensor, q_b: tl.int64, q_s: tl.int32, q_h: tl.int64,
-    k: tl.tensor, k_b: tl.int64, k_s: tl.int32, k_h: tl.int64,
-    v: tl.tensor, v_b: tl.int64, v_s: tl.int32, v_h: tl.int64,
-    tq: tl.tensor, tq_b: tl.int64, tq_s: tl.int32, tq_h: tl.int64,
-    tk: tl.tensor, tk_b: tl.int64, tk_s: tl.int32, tk_h: tl.int64,
-    tv: tl.tensor, tv_b: tl.int64, tv_s: tl.int32, tv_h: tl.int64,
-    t_slopes: tl.tensor, t_mask: tl.tensor, t_mask_sharing: tl.int32, T_MASK_HAS_KEYS: tl.constexpr,
-    t_mask_batch: tl.int64, t_mask_head: tl.int64, t_mask_row: tl.int64,
-    out: tl.tensor, out_b: tl.int64, out_s: tl.int32, out_h: tl.int64,
-    redone: tl.tensor, redone_b: tl.int64, redone_s: tl.int32, redone_h: tl.int64,
-    t_out: tl.tensor, t_out_b: tl.int64, t_out_s: tl.int32, t_out_h: tl.int64,
-    peak: tl.tensor, log2_total: tl.tensor, t_lse: tl.tensor,
-    suspects: tl.tensor, only_suspects: tl.int32,
-    group: tl.int32, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
-    query_hashes: tl.tensor, key_hashes: tl.tensor, threshold: tl.int32, keep_scale: tl.tensor,
-    COARSE_TANH: tl.constexpr, PRECISION: tl.constexpr,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
-    tiles: tl.int32, own_heads: tl.int32, sequences: tl.int32,
-    own_tokens: tl.int32, other_tokens: tl.int32, own_offsets: tl.tensor, other_offsets: tl.tensor,
-    q_offsets: tl.tensor, q_offset: tl.int64, ends_aligned: tl.int32,
-    before: tl.int64, after: tl.int64, own_segments: tl.tensor, other_segments: tl.tensor,
-    mask: tl.tensor, mask_sharing: tl.int32,
-    mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
-    plan: tl.tensor, seen: tl.tensor, plan_sharing: tl.int32, plan_heads: tl.int32,
-    block_table: tl.tensor, pages: tl.int32, page_size: tl.int32,
-    captured: tl.tensor, MASK_MOD: tl.constexpr, SCORE_MOD: tl.constexpr, ANY_SIZE: tl.constexpr,
-    MASK_HAS_KEYS: tl.constexpr, FLOAT_MASK: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
+    q: Operand, k: Operand, v: Operand, tq: Operand, tk: Operand, tv: Operand, t_bias: BiasTangent,
+    out: Operand, redone: Operand, t_out: Operand, t_lse: tl.tensor,
+    softmax: Softmax, only_suspects: tl.int32,
+    pairs: Pairs, tiling: Tiling, scoring: Scoring, dropout: Dropout, pages: Pages,
+    program: Program, group: tl.int32, dim: Dim, v_dim: Dim,
 ) -> None:  # fmt: skip
-    """`out` is None when the scores stand still.
+    """`out` is absent when the scores stand still. A suspect's is in `redone`.
 
     A launch for `only_suspects` follows one for all, and takes that one's t_lse out of tS. Huge
     scores have huge tangents, whose common part would otherwise drown the rest.
     """
-    batch, sequence, head, first, own_start, own_length, other_start, other_length = locate(
-        tl.program_id(0), tiles, own_heads, sequences,
-        own_tokens, other_tokens, own_offsets, other_offsets, OWN, False,
-    )  # fmt: skip
-    suspect = is_suspect(suspects, batch, own_heads, head, group)
+    OWN: tl.constexpr = tiling.OWN
+    PRECISION: tl.constexpr = scoring.PRECISION
+    own = locate(tl.program_id(0), tiling.tiles, tiling.heads, OWN, pairs.tokens, False)
+    suspect = is_suspect(softmax.suspects, own.batch, tiling.heads, own.head, group)
     if (only_suspects != 0) & (suspect == 0):
         return
-    diagonal, low, high = band(
-        sequence, own_length, other_length, q_offsets, q_offset, ends_aligned, before, after, False
-    )
-    begin, end, inner_begin, inner_end = reach(
-        first, own_length, other_length, low, high, OWN, OTHER
-    )
-    owned = first + tl.arange(0, OWN) < own_length
-    query, kv_head = own_start + first, head // group
-    row = plan_row(batch, head, plan_sharing, plan_heads)
-    tile = own_tile(tl.program_id(0), tiles, False)
-    entry, entry_last = plan_entry(row, tile, tiles, other_tokens, OTHER)
-    edges = planned_edges(plan, entry)
-    _own_flags, flags = seen_rows(row, own_tokens, other_tokens, own_start, other_start, False)
-    slope_index = sequence * own_heads + head
-    index = row_index(own_tokens, own_heads, batch, query, head)
+    route = route_of(own, band_of(own, pairs, OWN, tiling.OTHER), own.head, suspect, pairs, tiling)
+    rows, kv_head = own_rows(own, own.head, OWN), own.head // group
+    index, owned = row_index(rows, tiling.heads, pairs.tokens.own), rows.valid
 
-    queries = load_tile(q, q_b, q_s, q_h, batch, query, head, owned, DIM, WIDTH)
-    t_queries = load_tile(tq, tq_b, tq_s, tq_h, batch, query, head, owned, DIM, WIDTH)
-    row_peak = load_rows(peak, index, owned)
-    row_total = load_rows(log2_total, index, owned)
-    own_hash = load_rows(query_hashes, index, owned)
+    queries, t_queries = load_tile(q, rows, dim), load_tile(tq, rows, dim)
+    peak = load_rows(softmax.peak, index, owned)
+    log2_total = load_rows(softmax.log2_total, index, owned)
+    own_hash = own_hashes(rows, tiling.heads, pairs, dropout)
     centre = tl.zeros((OWN,), tl.float32)
     if only_suspects != 0:
         centre = load_rows(t_lse, index, owned)
     mean = tl.zeros((OWN,), tl.float32)
     # The sum of P tS as the product with V rounds it, so that what tS has in common cancels.
     rounded_mean = tl.zeros((OWN,), tl.float32)
-    result = tl.zeros((OWN, V_WIDTH), tl.float32)
+    result = tl.zeros((OWN, v_dim.WIDTH), tl.float32)
     for EDGE in tl.static_range(2):
-        count = tile_count(plan, entry, begin, end, inner_begin, inner_end, suspect, OTHER, EDGE)
-        for n in range(count):
-            token, valid = nth_tile(
-                n, plan, entry, entry_last, edges, seen, flags,
-                begin, end, inner_begin, inner_end, suspect, OTHER, EDGE,
-            )  # fmt: skip
-            key = other_start + token
-            blocks, slots = page_places(block_table, pages, page_size, sequence, token, valid)
-            keys = load_keys(
-                k, k_b, k_s, k_h, batch, key, kv_head, valid,
-                block_table, blocks, slots, DIM, WIDTH,
-            )  # fmt: skip
-            visible, bias = visibility(
-                batch, head, first, token, valid, own_length, other_length, low, high,
-                own_segments, other_segments, mask, mask_sharing, mask_batch, mask_head, mask_row,
-                MASK_HAS_KEYS, FLOAT_MASK, OWN, False, EDGE,
-            )  # fmt: skip
-            if MASK_MOD and EDGE:
-                visible = mask_mod(visible, batch, sequence, head, first, token, captured, False)
+        for n in range(tile_count(route, tiling, EDGE)):
+            tile = nth_tile(n, route, tiling, EDGE)
+            others = in_pages(other_rows(tile, kv_head), pages, own.sequence, tile.token)
+            keys = load_keys(k, others, pages, dim)
+            shown = visibility(tile, pairs, program, OWN, EDGE)
             raw = score_products(queries, keys, PRECISION, False, EDGE)
-            t_raw = tl.zeros((OWN, OTHER), tl.float32)
-            if tq is not None:
+            t_raw = tl.zeros((OWN, tiling.OTHER), tl.float32)
+            if tq.tensor is not None:
                 t_raw = add_score_products(t_raw, t_queries, keys, PRECISION, False, EDGE)
-            if tk is not None:
-                t_keys = load_keys(
-                    tk, tk_b, tk_s, tk_h, batch, key, kv_head, valid,
-                    block_table, blocks, slots, DIM, WIDTH,
-                )  # fmt: skip
+            if tk.tensor is not None:
+                t_keys = load_keys(tk, others, pages, dim)
                 t_raw = add_score_products(t_raw, queries, t_keys, PRECISION, False, EDGE)
-            distance = distances(first, token, diagonal, slopes, OWN, OTHER)
-            z, tanh = capped(raw, scale, softcap, COARSE_TANH, ANY_SIZE, EDGE)
-            s = z
-            if SCORE_MOD:
-                s = score_mod(z, batch, sequence, head, first, token, captured, False)
-            s = biased(s, visible, bias, distance, slopes, slope_index, FLOAT_MASK, ANY_SIZE)
-            p = weights(s, row_peak[:, None], row_total[:, None], ANY_SIZE, EDGE)
-            keep = kept(own_hash, key_hashes, batch * other_tokens + key, valid, threshold)
-            if out is not None:
-                t_bias = load_mask(
-                    t_mask, t_mask_sharing, t_mask_batch, t_mask_head, t_mask_row, batch, head,
-                    first, token, own_length, other_length, T_MASK_HAS_KEYS, OWN, OTHER, False,
-                )  # fmt: skip
-                t_s = capped_tangent(t_raw, tanh, scale, softcap, EDGE)
-                if SCORE_MOD:
-                    visible = s != float("-inf")
-                    t_s = mod_tangent(
-                        visible, z, t_s, batch, sequence, head, first, token, captured, False
-                    )
-                t_s = biased_tangent(t_s, visible, t_bias, distance, t_mask, t_slopes, slope_index)
+            scores = scores_of(raw, shown, tile, pairs, scoring, program, EDGE)
+            p = weights(scores.s, peak[:, None], log2_total[:, None], scoring.ANY_SIZE, EDGE)
+            keep = kept(own_hash, others.rows, tiling.heads, pairs, dropout)
+            if out.tensor is not None:
+                visible = shown.visible
+                if program.score_mod is not None:
+                    visible = scores.s != float("-inf")
+                t_s = score_tangents(
+                    t_raw, t_bias, scores, visible, tile, pairs, scoring, program, EDGE
+                ).s
                 if EDGE:
                     t_s -= centre[:, None]
                 moved = p * t_s
@@ -165,25 +100,16 @@ def tangent(
                 if PRECISION == "tf32" or keys.dtype != tl.float32:
                     moved = _rounded(moved, keys.dtype)
                 rounded_mean += tl.sum(moved, 1)
-                values = load_keys(
-                    v, v_b, v_s, v_h, batch, key, kv_head, valid,
-                    block_table, blocks, slots, V_DIM, V_WIDTH,
-                )  # fmt: skip
+                values = load_keys(v, others, pages, v_dim)
                 result = accumulate(result, tl.where(keep, moved, 0.0), values, PRECISION)
-            if tv is not None:
-                t_values = load_keys(
-                    tv, tv_b, tv_s, tv_h, batch, key, kv_head, valid,
-                    block_table, blocks, slots, V_DIM, V_WIDTH,
-                )  # fmt: skip
+            if tv.tensor is not None:
+                t_values = load_keys(tv, others, pages, v_dim)
                 result = accumulate(result, tl.where(keep, p, 0.0), t_values, PRECISION)
 
-    result *= keep_scale
-    if out is not None:
-        result -= rounded_mean[:, None] * load_outputs(
-            out, out_b, out_s, out_h, redone, redone_b, redone_s, redone_h,
-            suspect, batch, query, head, owned, V_DIM, V_WIDTH,
-        )  # fmt: skip
-    no_key = row_peak + row_total == float("-inf")  # such a row is NaN by now
-    result = tl.where(no_key[:, None], 0.0, result)
-    store_tile(t_out, t_out_b, t_out_s, t_out_h, batch, query, head, owned, result, V_DIM)
+    result *= dropout.keep_scale
+    if out.tensor is not None:
+        outputs = load_tile(redone, rows, v_dim) if suspect else load_tile(out, rows, v_dim)
+        result -= rounded_mean[:, None] * outputs.to(tl.float32)
+    no_key = peak + log2_total == float("-inf")  # such a row is NaN by now
+    store_tile(t_out, tl.where(no_key[:, None], 0.0, result), rows, v_dim)
     store_rows(t_lse, tl.where(no_key, 0.0, centre + mean), index, owned)
