@@ -10,26 +10,35 @@ from unittest import mock
 
 import torch
 
-from flash_attn_func._backends.triton import BACKEND
+from flash_attn_func._backends.triton import BACKEND, mend
 
 from .triton_dry_run import differentiate, dry_run
 
 _CALLS, _REPEATS = 40, 15
 
 
-def main():
+def _row(name, function, launched):
+    launched.clear()
+    seconds = min(timeit.Timer(function, timer=time.process_time).repeat(_REPEATS, _CALLS)) / _CALLS
+    print(f"| {name} | {len(launched) // (_CALLS * _REPEATS)} | {1e6 * seconds:.0f} |")
+
+
+def _passes(kind, **options):
     tensors = [torch.zeros(1, 256, 2, 128, dtype=torch.bfloat16) for _ in range(3)]
+    with mock.patch.object(BACKEND, "run", wraps=BACKEND.run) as run:
+        differentiate(kind, *tensors, **options)
+    return [call.args[0] for call in run.call_args_list]
+
+
+def main():
+    print("| pass | launches | µs |\n|---|---|---|")
     with dry_run("sm90") as launched:
-        with mock.patch.object(BACKEND, "run", wraps=BACKEND.run) as run:
-            differentiate("curvature", *tensors)
-        print("| pass | launches | µs |\n|---|---|---|")
-        for call in run.call_args_list:
-            (problem,) = call.args
-            launched.clear()
-            timer = timeit.Timer(partial(BACKEND.run, problem), timer=time.process_time)
-            seconds = min(timer.repeat(_REPEATS, _CALLS)) / _CALLS
-            launches = len(launched) // (_CALLS * _REPEATS)
-            print(f"| {problem.kind} | {launches} | {1e6 * seconds:.0f} |")
+        for problem in _passes("curvature"):
+            _row(problem.kind, partial(BACKEND.run, problem), launched)
+        for note, mask in (("", None), (", padded", torch.arange(256) < 200)):
+            for problem in _passes("backward", attn_mask=mask, causal=True):
+                check = partial(mend, problem, BACKEND.run(problem), None, 2.0**13)
+                _row(f"check of a vendor's {problem.kind}{note}", check, launched)
 
 
 if __name__ == "__main__":

@@ -17,16 +17,15 @@ from .guards import guard_zones
 
 
 @pytest.fixture(scope="session")
-def _workers(tmp_path_factory):
+def _workers():
     """Each starts when it is first given a test."""
     pytest.importorskip("triton", minversion="3.4")
     # A warm process has imported Triton, so it cannot interpret.
     fresh, warm = multiprocessing.get_context("spawn"), warm_context()
-    cache = str(tmp_path_factory.mktemp("triton"))
     with (
         ProcessPoolExecutor(1, fresh, processes.start_interpreter) as interpreter,
         ProcessPoolExecutor(1, warm, processes.start_compiler) as compiler,
-        ProcessPoolExecutor(1, warm, processes.start_executor, (cache,)) as executor,
+        ProcessPoolExecutor(1, warm, processes.start_executor) as executor,
     ):
         yield {"device": interpreter, "compiler": compiler, "executor": executor}
 
@@ -47,7 +46,7 @@ def compiler(_workers):
 def executor(_workers):
     """As `compiler`, for tests that use `execution.executed`."""
     pytest.importorskip("ttsem")
-    pytest.importorskip("triton", minversion="3.8")  # the oldest whose IR ttsem reads
+    pytest.importorskip("triton", minversion="3.8")  # older ones print what ttsem cannot read
 
 
 def pytest_pyfunc_call(pyfuncitem):

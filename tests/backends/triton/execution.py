@@ -7,14 +7,13 @@ outside the launch's tensors, or a race between its programs, fails the test.
 import ctypes
 import re
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache
 
 import numpy as np
 import torch
+import triton
 import ttsem
-from triton._C.libtriton import passes
-from triton.backends import backends
-from ttsem import mlir, ops, pidraces, values
+from ttsem import mlir, pidraces, values
 
 from benchmarks.triton_dry_run import dry_run
 
@@ -22,30 +21,24 @@ from .guards import guard_zones
 
 
 def compile_for_ttsem():
-    """Makes this process's compiler stop at the GPU IR, a fifth of the way, and print it as ttsem
-    reads it. Shared memory is allotted later, so every sweep takes its first configuration."""
+    """Makes this process's compiler stop after the GPU IR, and print that as ttsem reads it. Shared
+    memory is allotted later, so every sweep takes its first configuration."""
     mlir.enable_generic_printing()
-    mlir.tokenize = lru_cache(256)(mlir.tokenize)  # it reads each mention of a type afresh
-    # The same products, summed by BLAS. Its order varies with the place, which float64 hides.
-    ops._fma_chain = lambda a, b, c, dtype: (np.float64(a) @ np.float64(b) + c).astype(dtype)
-    # Up to half the compiling. It only chooses which thread copies what, and ttsem has no threads.
-    passes.ttgpuir.add_coalesce_async_copy = lambda manager: None
-    for backend in backends.values():
-        backend.compiler.add_stages = _stopping_early(backend.compiler.add_stages)
+    triton.knobs.runtime.add_stages_inspection_hook = _stop_after_the_gpu_ir
 
 
-def _stopping_early(add_stages):
+def _stop_after_the_gpu_ir(backend=None, stages=None, *_):
+    """Triton calls it without arguments for a key, which keeps these kernels apart in its cache."""
+    if stages is None:
+        return "generic GPU IR", "generic GPU IR"
+
     def no_binary(module, metadata):
         metadata.update(name=re.search(r'sym_name = "(\w+)"', str(module))[1], shared=0)
         return b""
 
-    def add_early_stages(backend, stages, *arguments):
-        add_stages(backend, stages, *arguments)
-        for name in stages.keys() - {"ttir", "ttgir"}:
-            del stages[name]
-        stages[backend.binary_ext] = no_binary
-
-    return add_early_stages
+    for name in stages.keys() - {"ttir", "ttgir"}:
+        del stages[name]
+    stages[backend.binary_ext] = no_binary
 
 
 @contextmanager

@@ -30,10 +30,8 @@ def start_compiler():
     torch.set_num_threads(1)
 
 
-def start_executor(cache):
-    """What it compiles is of use to no other process, so it has a cache of its own."""
+def start_executor():
     start_compiler()
-    os.environ["TRITON_CACHE_DIR"] = cache
     from .execution import compile_for_ttsem
 
     compile_for_ttsem()
