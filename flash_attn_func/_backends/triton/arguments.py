@@ -163,6 +163,15 @@ class Check(NamedTuple):
     has_witness: tl.int32 = 0  # else another tensor is in its place, so that one binary serves
 
 
+class Search(NamedTuple):
+    """For the suspects among the heads of a saved lse."""
+
+    lse: tl.tensor = None
+    found: Softmax = Softmax()
+    check: Check = Check()
+    heeds_mark: tl.int32 = 0  # if so, an lse of TF32 scores is suspect
+
+
 class Deltas(NamedTuple):
     """The terms of a pullback that have one value for each query."""
 

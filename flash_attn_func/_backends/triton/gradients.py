@@ -6,36 +6,29 @@ import torch
 from torch import Tensor
 
 from ..._problem import Inputs, Outputs, Problem, Results, all_zero, named, present
-from . import bias_gradients, captured, kernels
-from .arguments import Arguments, BiasGradients, Deltas, Operand, Softmax
+from . import bias_gradients, captured, kernels, outputs
+from .arguments import Arguments, BiasGradients, Deltas, Operand, Search, Softmax
 from .bias_gradients import MatrixGradient
 from .operands import ABSENT, as_operand, in_float32, new_operand, without_padding
-from .outputs import (
-    STILL,
-    Mending,
-    Primal,
-    find_primal,
-    find_suspects,
-    find_tangent,
-    read_direction,
-    saved_tangent,
-)
+from .outputs import STILL, Mending
 from .sweeps import Sweeps
 
+_OPERANDS = {"q", "k", "v"}
 _DELTA_TILE = 4096  # elements
 _FEWEST_VISITS = 8  # tiles that a program must be left with for a kv head to be shared out
+_NO_INPUTS, _NO_OUTPUTS, _NO_SEARCH, _NO_BIAS = Inputs(), Outputs(), Search(), BiasGradients()
 
 
 def pull_back(problem: Problem, mending: Mending | None = None) -> Results:
     """The gradients, or their tangents. One that no term reaches is zero, and takes no sweep."""
-    u, g, tg = Inputs(), Outputs(), problem.cotangents[-1]
+    u, g, tg = _NO_INPUTS, _NO_OUTPUTS, problem.cotangents[-1]
     is_moving = problem.kind == "curvature" and not all_zero(problem.inputs[1])
     if is_moving:
         u, g = problem.inputs[1], problem.cotangents[0]
     mask_form = bias_gradients.wanted_mask_form(problem)
 
     swept = set(problem.needs)
-    if not is_moving and all_zero(tg):
+    if not is_moving and tg.out is None and tg.lse is None:
         swept.clear()
     if tg.out is None and all_zero(u._replace(v=None)):
         swept.discard("v")
@@ -70,19 +63,14 @@ class _Pullback:
         self._sweeps, self._wanted, self._mending = sweeps, wanted, mending
         self._name = "curvature" if is_moving else "backward"
         self._mask_form = bias_gradients.wanted_mask_form(sweeps.problem)
-        self._u = read_direction(sweeps, u) if is_moving else STILL
+        self._u = outputs.read_direction(sweeps, u) if is_moving else STILL
         self._g, self._tg = as_operand(g.out, sweeps.dtype), as_operand(tg.out, sweeps.dtype)
         self._dlse, self._t_dlse = in_float32(g.lse), in_float32(tg.lse)
-        if mending is None:
-            self._gradients = sweeps.new_results(frozenset(wanted & {"q", "k", "v"}))
-        else:
-            given = mending.results
-            self._gradients = {
-                n: present(as_operand(given[n], sweeps.dtype).tensor) for n in wanted
-            }
-        inputs = named(sweeps.problem.inputs[0])
+        found = mending.results if mending else sweeps.new_results(frozenset(wanted & _OPERANDS))
+        self._gradients = {n: as_operand(found[n], sweeps.dtype) for n in wanted & _OPERANDS}
         for name in captured.with_gradients(sweeps.stage) if sweeps.stage else ():
-            sweeps.captured_gradients[name] = sweeps.zeros(*inputs[name].shape, dtype=torch.float64)
+            shape = named(sweeps.problem.inputs[0])[name].shape
+            sweeps.captured_gradients[name] = sweeps.zeros(*shape, dtype=torch.float64)
         self._softmax, self._deltas = self._statistics()
 
     def run(self) -> Results:
@@ -91,40 +79,51 @@ class _Pullback:
         for name, total in self._sweeps.captured_gradients.items():
             results[name] = total.to(given[name].dtype)
         for name, gradient in self._gradients.items():
-            results[name] = without_padding(gradient, getattr(problem, name).shape[3])
+            results[name] = without_padding(gradient.tensor, getattr(problem, name).shape[3])
         return results
 
     def _statistics(self) -> tuple[Softmax, Deltas]:
         """The sweep by query replaces a suspect's."""
         sweeps, u = self._sweeps, self._u
         through_scores = self._wanted != {"v"}
-        if self._mending is not None:
-            softmax = find_suspects(sweeps, self._mending.witness, with_parts=False)
-            return softmax, Deltas(None, None, sweeps.new_statistic() if through_scores else None)
         needs_tangent = u.moves_scores or (u.v is not ABSENT and through_scores)
-        at_hand = saved_tangent(sweeps) if needs_tangent else None
-        primal = find_primal(sweeps, for_tangent=needs_tangent and at_hand is None)
-        t_out, t_lse, delta, t_delta = ABSENT, None, None, None
-        if needs_tangent:
-            t_out, t_lse = at_hand or find_tangent(sweeps, u, primal)
+        if self._mending is not None:
+            search = outputs.new_search(sweeps, self._mending.witness)
+            outputs.find_suspects(sweeps, search)
+            return search.found, Deltas(
+                None, None, sweeps.new_statistic() if through_scores else None
+            )
+        at_hand = outputs.saved_tangent(sweeps) if needs_tangent else None
+        lacks_tangent = needs_tangent and at_hand is None
+        if lacks_tangent or not through_scores or outputs.saved_is_too_coarse(sweeps):
+            search, primal = _NO_SEARCH, outputs.find_primal(sweeps, for_tangent=lacks_tangent)
+            out, softmax = primal.out, primal.softmax
+            if lacks_tangent:
+                at_hand = outputs.find_tangent(sweeps, u, primal)
+        else:  # no sweep comes before the deltas
+            search = outputs.new_search(sweeps)
+            out, softmax = as_operand(sweeps.problem.saved.out, sweeps.dtype), search.found
+        t_out, t_lse = at_hand or (ABSENT, None)
+        delta = t_delta = None
         if through_scores:
-            t_delta = self._delta(self._t_dlse, self._tg, primal, self._g, t_out)
-            delta = self._delta(self._dlse, self._g, primal) if u.moves_scores else None
-        return primal.softmax, Deltas(t_lse if u.moves_scores else None, delta, t_delta)
+            t_delta = self._delta(self._t_dlse, self._tg, out, self._g, t_out, search)
+            delta = self._delta(self._dlse, self._g, out) if u.moves_scores else None
+        return softmax, Deltas(t_lse if u.moves_scores else None, delta, t_delta)
 
     def _delta(
         self,
         dlse: Tensor | None,
         tg: Operand,
-        primal: Primal,
+        out: Operand,
         g: Operand = ABSENT,
         t_out: Operand = ABSENT,
+        search: Search = _NO_SEARCH,
     ) -> Tensor:
         """r(tg out + g t_out) - dlse."""
         sweeps = self._sweeps
         rows = _DELTA_TILE // max(32, sweeps.v_dim.WIDTH)
         delta, tiles = sweeps.new_statistic(), -(-sweeps.queries // rows)
-        arguments: Arguments = {"g": g, "tg": tg, "t_out": t_out, "out": primal.out}
+        arguments: Arguments = {"g": g, "tg": tg, "t_out": t_out, "out": out, "search": search}
         arguments.update(dlse=dlse, delta=delta, heads=sweeps.heads, tokens=sweeps.queries)
         arguments.update(tiles=tiles, v_dim=sweeps.v_dim, ROWS=rows)
         sweeps.run_small(kernels.row_deltas, sweeps.batch * sweeps.heads * tiles, arguments)
@@ -133,13 +132,14 @@ class _Pullback:
     def _by_query(self) -> Results:
         """Writes dq and the suspects' statistics, and returns the other gradients it finds."""
         sweeps, u, sweep = self._sweeps, self._u, f"{self._name} dq"
-        dq, to_captured = self._gradients.get("q"), bool(sweeps.captured_gradients)
+        dq, to_captured = self._gradients.get("q", ABSENT), bool(sweeps.captured_gradients)
         slope_terms = sweeps.new_statistic() if "slopes" in self._wanted else None
         mask_gradient = MatrixGradient(sweeps, sweep) if self._mask_form == "matrix" else None
-        has_no_result = dq is None and slope_terms is None and not (mask_gradient or to_captured)
+        has_no_result = dq is ABSENT and slope_terms is None and not (mask_gradient or to_captured)
         arguments: Arguments = {"x": sweeps.q, "y": self._g, "tx": u.q, "ty": self._tg}
-        arguments.update(a=sweeps.k, b=sweeps.v, ta=u.k, tb=u.v, dx=new_operand(dq), dy=ABSENT)
-        arguments.update(t_bias=u.bias, d_bias=BiasGradients(slopes=slope_terms))
+        arguments.update(a=sweeps.k, b=sweeps.v, ta=u.k, tb=u.v, dx=dq, dy=ABSENT)
+        d_bias = _NO_BIAS if slope_terms is None else BiasGradients(slopes=slope_terms)
+        arguments.update(t_bias=u.bias, d_bias=d_bias)
         deltas = self._deltas._replace(dlse=self._dlse, t_dlse=self._t_dlse)
         arguments.update(softmax=self._softmax, deltas=deltas, members=1, TO_CAPTURED=to_captured)
         arguments.update(only_suspects=int(has_no_result or self._mending is not None))
@@ -168,24 +168,25 @@ class _Pullback:
         shares = self._shares_of_a_kv_head(sweep)
         own_heads = sweeps.kv_heads * shares
         if shares > 1:
-            parts = {
-                name: sweeps.empty(*total.shape[:2], own_heads, total.shape[3], dtype=total.dtype)
-                for name, total in totals.items()
-            }
+            parts = {name: self._new_shares(x.tensor, own_heads) for name, x in totals.items()}
         arguments: Arguments = {"x": sweeps.k, "y": sweeps.v, "tx": u.k, "ty": u.v}
         arguments.update(a=sweeps.q, b=self._g, ta=u.q, tb=self._tg)
-        arguments.update(dx=new_operand(parts.get("k")), dy=new_operand(parts.get("v")))
-        arguments.update(t_bias=u.bias, d_bias=BiasGradients(key_sums=key_sums))
+        arguments.update(dx=parts.get("k", ABSENT), dy=parts.get("v", ABSENT))
+        d_bias = _NO_BIAS if key_sums is None else BiasGradients(key_sums=key_sums)
+        arguments.update(t_bias=u.bias, d_bias=d_bias)
         arguments.update(softmax=self._softmax, deltas=self._deltas, TO_CAPTURED=False)
         arguments.update(members=sweeps.heads // own_heads)
         arguments.update(only_suspects=int(self._mending is not None))
         sweeps.run(sweep, kernels.pullback, arguments, own_heads)
         if shares > 1:
             for name, total in totals.items():
-                torch.sum(parts[name].unflatten(2, (-1, shares)), 3, out=total)
+                torch.sum(parts[name].tensor.unflatten(2, (-1, shares)), 3, out=total.tensor)
         if key_sums is None:
             return {}
         return {"mask": bias_gradients.summed_to_mask(key_sums, present(sweeps.problem.mask))}
+
+    def _new_shares(self, total: Tensor, heads: int) -> Operand:
+        return new_operand(total.new_empty((*total.shape[:2], heads, total.shape[3])))
 
     def _shares_of_a_kv_head(self, sweep: str) -> int:
         """Few kv heads would leave most of the GPU idle, so several programs share out the query

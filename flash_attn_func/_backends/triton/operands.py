@@ -63,9 +63,9 @@ def as_operand(tensor: Tensor | None, dtype: torch.dtype) -> Operand:
     return operand
 
 
-def new_operand(tensor: Tensor | None) -> Operand:
+def new_operand(tensor: Tensor) -> Operand:
     """A new tensor with a padded head dim, as the kernels take it."""
-    operand = ABSENT if tensor is None else _in_place(tensor)
+    operand = _in_place(tensor)
     assert operand is not None
     return operand
 

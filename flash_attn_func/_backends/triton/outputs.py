@@ -12,12 +12,11 @@ from ..._problem import Inputs, Results, all_zero, present
 from ..._torch_internals import assert_on_device
 from ..lse_limits import LARGEST_LSE, may_have_approximate_lse
 from . import kernels
-from .arguments import Arguments, BiasTangent, Check, Operand, Softmax
+from .arguments import Arguments, BiasTangent, Check, Operand, Search, Softmax
 from .operands import ABSENT, as_mask, as_operand, in_float32, new_operand
 from .sweeps import Sweeps
 
 _NO_SOFTMAX, _NO_CHECK = Softmax(), Check()
-_CHECKED_TOKENS = 2048
 
 
 class Mending(NamedTuple):
@@ -59,24 +58,19 @@ def check_of(lse: Tensor, limit: float = 0.0, witness: Tensor | None = None) -> 
     return Check(limit, lse, 0) if witness is None else Check(limit, witness, 1)
 
 
-def find_suspects(
-    sweeps: Sweeps, witness: Tensor | None = None, with_parts: bool = True
-) -> Softmax:
-    """The heads whose saved lse is of no use and, `with_parts`, the parts of the others'."""
+def new_search(sweeps: Sweeps, witness: Tensor | None = None) -> Search:
+    """For the heads whose saved lse is of no use, and the parts of the others'."""
     lse = present(in_float32(sweeps.problem.saved.lse))
     suspects = sweeps.empty(sweeps.batch, sweeps.heads)
-    softmax = Softmax(sweeps.new_statistic(), sweeps.new_statistic(), suspects)
+    found = Softmax(sweeps.new_statistic(), sweeps.new_statistic(), suspects)
     is_finer_than_tf32 = sweeps.dtype is torch.float32 and sweeps.precision != "tf32"
-    arguments = {
-        "lse": lse,
-        "softmax": softmax if with_parts else Softmax(suspects=suspects),
-        "check": check_of(lse, LARGEST_LSE[sweeps.dtype], witness),
-        "tokens": sweeps.queries,
-        "heeds_mark": int(is_finer_than_tf32),
-        "TOKENS": _CHECKED_TOKENS,
-    }
+    check = check_of(lse, LARGEST_LSE[sweeps.dtype], witness)
+    return Search(lse, found, check, heeds_mark=int(is_finer_than_tf32))
+
+
+def find_suspects(sweeps: Sweeps, search: Search) -> None:
+    arguments = {"search": search, "tokens": sweeps.queries}
     sweeps.run_small(kernels.find_suspects, sweeps.batch * sweeps.heads, arguments)
-    return softmax
 
 
 def forward(
@@ -112,7 +106,7 @@ def tangent(sweeps: Sweeps, u: Direction, primal: Primal, t_out: Tensor, t_lse: 
         sweeps.run("tangent", kernels.tangent, arguments | {"only_suspects": 1})
 
 
-def _saved_is_too_coarse(sweeps: Sweeps) -> bool:
+def saved_is_too_coarse(sweeps: Sweeps) -> bool:
     """For every head. An error in a score cancels in the softmax only if the lse has it too."""
     problem = sweeps.problem
     if sweeps.dtype is torch.float32:
@@ -130,8 +124,10 @@ def _new_working_out(sweeps: Sweeps) -> Tensor:
 
 def find_primal(sweeps: Sweeps, for_tangent: bool) -> Primal:
     """Unless it is `for_tangent`, the suspects' parts are left to the pullback's sweep by query."""
-    softmax, redone = find_suspects(sweeps), ABSENT
-    redoes_all = _saved_is_too_coarse(sweeps)
+    search = new_search(sweeps)
+    find_suspects(sweeps, search)
+    softmax, redone = search.found, ABSENT
+    redoes_all = saved_is_too_coarse(sweeps)
     if redoes_all or for_tangent:
         redone = new_operand(_new_working_out(sweeps))
         forward(sweeps, redone, softmax=softmax, only_suspects=not redoes_all)

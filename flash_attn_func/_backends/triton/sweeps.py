@@ -61,7 +61,7 @@ class Sweeps:
 
     def __init__(self, problem: Problem, may_round: bool = True) -> None:
         q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
-        self.problem, self.device, self.dtype = problem, q.device, q.dtype
+        self.problem, self.device, self.dtype, self._like = problem, q.device, q.dtype, q
         self.batch, self.queries, self.heads, dim = q.shape
         _, self.keys, self.kv_heads, v_dim = v.shape  # in a pool, the keys of one page
         self.dim, self.v_dim = dim_of(dim), dim_of(v_dim)
@@ -92,10 +92,10 @@ class Sweeps:
         self._plans: dict[tuple[bool, int, int], Plan] = {}
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        return self._like.new_empty(shape, dtype=dtype)
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self.device)
+        return self._like.new_zeros(shape, dtype=dtype)
 
     def new_statistic(self) -> Tensor:
         return self.empty(self.batch, self.heads, self.queries)
@@ -214,7 +214,7 @@ class Sweeps:
         pairs = self._pairs(by_key=False)._replace(mask=mask._replace(sharing=rows // mask_rows))
         block = configs.survey_block(self.target.architecture)
         query_blocks, key_blocks = _tile_count(pairs.tokens, block), -(-self.keys // block)
-        blocks = self.zeros(rows, heads, query_blocks, key_blocks, dtype=torch.int8)
+        blocks = self.empty(rows, heads, query_blocks, key_blocks, dtype=torch.int8)
         seen = self.zeros(rows, heads, self.queries + self.keys, dtype=torch.int32)
         found = Survey(blocks, seen, heads, query_blocks, key_blocks, block)
         arguments = {"found": found, "pairs": pairs, "program": self._program(kernels.survey)}

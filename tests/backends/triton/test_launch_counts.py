@@ -42,11 +42,11 @@ def launches(name, route):
 @pytest.mark.parametrize(
     ("name", "most"),
     [
-        ("dense, flash_attn_func", 2),
-        ("dense, the drop-in", 2),
-        ("varlen", 2),
-        ("padded causal, flash_attn_func", 11),
-        ("padded causal, the drop-in", 12),  # which copies its mask, as SDPA does
+        ("dense, flash_attn_func", 1),
+        ("dense, the drop-in", 1),
+        ("varlen", 1),
+        ("padded causal, flash_attn_func", 8),
+        ("padded causal, the drop-in", 9),  # which copies its mask, as SDPA does
     ],
 )
 def test_a_small_step(name, most):

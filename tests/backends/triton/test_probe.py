@@ -39,7 +39,7 @@ def test_it_catches_tf32_scores_that_are_paired_with_an_exact_lse(device, deriva
     with (
         tf32(),
         probing_briefly(),
-        mock.patch.object(sweeps, "_saved_is_too_coarse", return_value=False),
+        mock.patch.object(sweeps, "saved_is_too_coarse", return_value=False),
         pytest.raises(RuntimeError, match=r"failed its probe of a (backward|tangent) pass"),
     ):
         differentiate()

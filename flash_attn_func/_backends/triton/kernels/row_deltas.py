@@ -9,8 +9,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from ..arguments import Dim, Operand
+from ..arguments import Dim, Operand, Search
 from .memory import Rows, load_rows, load_tile, row_index, store_rows
+from .suspects import search_head
 
 
 @triton.jit
@@ -26,13 +27,16 @@ def row_deltas(
     t_out: Operand,
     dlse: tl.tensor,
     delta: tl.tensor,
+    search: Search,
     tiles: tl.int32,
     heads: tl.int32,
     tokens: tl.int32,
     v_dim: Dim,
     ROWS: tl.constexpr,
 ) -> None:
-    """delta = r(tg out + g t_out) - dlse, without the terms that hold a None."""
+    """delta = r(tg out + g t_out) - dlse, without the terms that hold a None.
+
+    Given a `search`, each head's first program makes that too, which saves a launch."""
     program = tl.program_id(0)
     head, first = program % heads, program // heads % tiles * ROWS
     batch = (program // heads // tiles).to(tl.int64)
@@ -44,3 +48,6 @@ def row_deltas(
         terms += _products(g, t_out, rows, v_dim)
     index = row_index(rows, heads, tokens)
     store_rows(delta, tl.sum(terms, 1) - load_rows(dlse, index, rows.valid), index, rows.valid)
+    if search.lse is not None:  # noqa: SIM102, as only this test is made while compiling
+        if first == 0:
+            search_head(search, batch * heads + head, tl.num_programs(0) // tiles, tokens)

@@ -19,6 +19,7 @@ from .memory import load_rows, store_rows
 
 HIDDEN, PARTIAL, WHOLE = map(tl.constexpr, range(3))
 _SCANNED_IDS = tl.constexpr(512)
+_CLEARED_BLOCKS = tl.constexpr(128)
 _PLANNED_TILES = tl.constexpr(128)
 
 
@@ -44,19 +45,16 @@ def _keys_of_segments(
 
 
 @triton.jit
-def _kinds(
-    row: tl.tensor, query_start: tl.tensor, own: Own, tokens: Tokens, found: Survey
-) -> tl.tensor:
-    """Those of a sequence's first block. Blocks of queries are numbered as `locate` numbers tiles,
-    and keys count from the start of the sequence."""
-    block = query_start // found.BLOCK + own.sequence % tokens.sequences
-    return found.blocks + (row * found.query_blocks + block) * found.key_blocks
+def _kinds(found: Survey, row: tl.tensor, query_block: tl.tensor) -> tl.tensor:
+    """Blocks of queries are numbered as `locate` numbers tiles, and keys count from the start of
+    their sequence."""
+    return found.blocks + (row * found.query_blocks + query_block) * found.key_blocks
 
 
 @triton.jit
 def survey(found: Survey, pairs: Pairs, program: Program) -> None:
-    """A program owns a block of queries. What is `found` starts as zeros, and programs that set
-    the same flag in `seen` all write 1."""
+    """A program owns a block of queries. `seen` starts as zeros, and programs that set the same
+    flag in it all write 1."""
     BLOCK: tl.constexpr = found.BLOCK
     own = locate(tl.program_id(0), found.query_blocks, found.heads, BLOCK, pairs.tokens, False)
     row = own.batch * found.heads + own.head
@@ -66,12 +64,16 @@ def survey(found: Survey, pairs: Pairs, program: Program) -> None:
     if pairs.own_segments is not None:
         begin, end = _keys_of_segments(own, owned, band, pairs)
     query_flags, key_flags = seen_rows(row, own, pairs)
-    kinds = _kinds(row, own.start, own, pairs.tokens, found)
-    kinds += (own.first // BLOCK).to(tl.int64) * found.key_blocks
+    kinds = _kinds(found, row, own.number)
+    first_block, blocks_end = begin // BLOCK, tl.cdiv(end, BLOCK)
+    for start in range(0, found.key_blocks, _CLEARED_BLOCKS):
+        blocks = start + tl.arange(0, _CLEARED_BLOCKS)
+        is_outside = (blocks < first_block) | (blocks >= blocks_end)
+        tl.store(kinds + blocks, HIDDEN, is_outside & (blocks < found.key_blocks))
 
     queries = tl.minimum(own.length - own.first, BLOCK)
     met = tl.zeros((BLOCK, BLOCK), tl.int32)
-    for block in range(begin // BLOCK, tl.cdiv(end, BLOCK)):
+    for block in range(first_block, blocks_end):
         token = block * BLOCK
         tile = Tile(own, band, own.head, token, token + tl.arange(0, BLOCK) < end)
         shown = visibility(tile, pairs, program, BLOCK, True)
@@ -103,7 +105,8 @@ def plan_tiles(
     other_length = tl.where(own.first < own.length, own.other_length, 0)
     row = own.batch * found.heads + own.head
     entry, entry_last = plan_entry(row, own, tiles, tokens, other_size)
-    kinds = _kinds(row, tl.where(by_key != 0, own.other_start, own.start), own, tokens, found)
+    query_start = tl.where(by_key != 0, own.other_start, own.start)
+    kinds = _kinds(found, row, query_start // BLOCK + own.sequence % tokens.sequences)
     own_step = tl.where(by_key != 0, 1, found.key_blocks)
     other_step = tl.where(by_key != 0, found.key_blocks, 1)
     own_blocks_end = tl.cdiv(tl.minimum(own.first + own_size, own.length), BLOCK)

@@ -9,12 +9,13 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from ..arguments import Check, Softmax
+from ..arguments import Check, Search
 from .memory import load_rows, store_rows
 from .scores import LOG2_E
 
 # An lse of TF32 scores has these bits clear, which tells a later pass how it was computed.
 LAST_BITS = tl.constexpr(3)
+_TOKENS = tl.constexpr(2048)  # searched at a time
 
 
 @triton.jit
@@ -43,31 +44,27 @@ def has_wrong_row(lse: tl.tensor, has_key: tl.tensor, check: Check) -> tl.tensor
 
 
 @triton.jit
-def find_suspects(
-    lse: tl.tensor,
-    softmax: Softmax,
-    check: Check,
-    tokens: tl.int32,
-    heeds_mark: tl.int32,
-    TOKENS: tl.constexpr,
-) -> None:
-    """Writes 1 or 0 for each head, and the parts of a trusted lse."""
-    head = tl.program_id(0)
-    beyond = tl.zeros((TOKENS,), tl.int32)
+def search_head(search: Search, head: tl.tensor, heads: tl.tensor, tokens: tl.tensor) -> None:
+    """Writes 1 or 0 for one of all batch rows' heads, and the parts of its lse."""
+    beyond = tl.zeros((_TOKENS,), tl.int32)
     # A forward pass marks every head or none, and a few queries may look marked by chance.
-    of_any_head = tl.arange(0, TOKENS) < tl.num_programs(0).to(tl.int64) * tokens
-    bits = load_rows(lse, 0, of_any_head).to(tl.int32, bitcast=True)
-    for first in range(0, tokens, TOKENS):
-        index, valid = head.to(tl.int64) * tokens + first, first + tl.arange(0, TOKENS) < tokens
-        values = load_rows(lse, index, valid)
-        beyond |= _is_beyond(values, check.limit)
+    of_any_head = tl.arange(0, _TOKENS) < heads.to(tl.int64) * tokens
+    bits = load_rows(search.lse, 0, of_any_head).to(tl.int32, bitcast=True)
+    for first in range(0, tokens, _TOKENS):
+        index, valid = head.to(tl.int64) * tokens + first, first + tl.arange(0, _TOKENS) < tokens
+        values = load_rows(search.lse, index, valid)
+        beyond |= _is_beyond(values, search.check.limit)
         bits |= values.to(tl.int32, bitcast=True)
-        if softmax.peak is not None:
-            store_rows(softmax.peak, tl.zeros((TOKENS,), tl.float32), index, valid)
-            store_rows(softmax.log2_total, values * LOG2_E, index, valid)
-    is_coarse = (heeds_mark != 0) & (tl.max(bits & LAST_BITS, 0) == 0)
-    suspect = (tl.max(beyond, 0) != 0) | is_coarse | _is_astray(check)
-    tl.store(softmax.suspects + head, tl.where(suspect, 1.0, 0.0))
+        store_rows(search.found.peak, tl.zeros((_TOKENS,), tl.float32), index, valid)
+        store_rows(search.found.log2_total, values * LOG2_E, index, valid)
+    is_coarse = (search.heeds_mark != 0) & (tl.max(bits & LAST_BITS, 0) == 0)
+    suspect = (tl.max(beyond, 0) != 0) | is_coarse | _is_astray(search.check)
+    tl.store(search.found.suspects + head, tl.where(suspect, 1.0, 0.0))
+
+
+@triton.jit
+def find_suspects(search: Search, tokens: tl.int32) -> None:
+    search_head(search, tl.program_id(0), tl.num_programs(0), tokens)
 
 
 @triton.jit
