@@ -278,7 +278,7 @@ def test_split_launches_agree(device):
 
 @pytest.mark.parametrize("derivative", EVERY_PASS[1:])
 def test_derivatives_after_another_forward(device, derivative):
-    tensors, other = small(device, 9, 5), "aten_cpu" if device == "cpu" else "aten_efficient"
+    tensors, other = small(device, 9, 5), "tiled" if device == "cpu" else "aten_efficient"
 
     def candidates(problem):
         return (other if problem.kind == "forward" else "triton",)
