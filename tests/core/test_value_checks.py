@@ -7,6 +7,7 @@ import torch
 
 from flash_attn_func._core import value_checks
 from flash_attn_func._problem import Inputs, Layout, Options, Problem
+from flash_attn_func._tracing.indices import _checked_indices_kernel
 
 
 class OnMps(torch.Tensor):
@@ -43,9 +44,9 @@ def test_a_device_without_an_assert_is_checked_on_the_host(device_assert):
         with pytest.raises(ValueError, match=r"cu_seqlens_q must .* got \[0, 4, 9\]"):
             value_checks.check_sequence_offsets(bad)
     indices = torch.tensor([1, 3]).as_subclass(OnMps)
-    assert value_checks._checked_indices_kernel(indices, 4, "rows").tolist() == [1, 3]
+    assert _checked_indices_kernel(indices, 4, "rows").tolist() == [1, 3]
     with pytest.raises(ValueError, match="rows must be at least 0 and below 3, got 3"):
-        value_checks._checked_indices_kernel(indices, 3, "rows")
+        _checked_indices_kernel(indices, 3, "rows")
 
 
 @pytest.mark.parametrize(("device", "asserts"), [(OnCuda, 2), (OnMps, 4)])
