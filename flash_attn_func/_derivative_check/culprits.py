@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch.autograd.function import FunctionCtx
 from torch.overrides import resolve_name
 
 from .._settings import OurMode, run_inside
+from .._torch_internals import stack
 from .compositions import Composition
 from .subject import Subject, is_continuous
 from .surroundings import tensors_in, with_tensors
@@ -113,7 +115,7 @@ class _Recorder(OurMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         frames = _frames_of_the_run()
-        if any(_module_name(frame).startswith(_EXACT_LAYERS) for frame in frames):
+        if any(stack.module_of(frame).startswith(_EXACT_LAYERS) for frame in frames):
             return func(*args, **kwargs)
         for depth in reversed(range(len(frames))):
             if (functions := self._functions.get(frames[depth].f_code)) is not None:
@@ -161,7 +163,7 @@ class _Recorder(OurMode):
 
 def users_line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
     for frame, line in innermost_first:
-        if _module_name(frame).split(".")[0] not in _NOT_THE_USERS:
+        if stack.module_of(frame).split(".")[0] not in _NOT_THE_USERS:
             return f", at {frame.f_code.co_filename}:{line}"
     return ""
 
@@ -193,16 +195,8 @@ def _as_result(result: object, args: Sequence[Any]) -> object:
 
 def _frames_of_the_run() -> list[FrameType]:
     """Innermost first, from the recorder's caller out to the function that is being checked."""
-    frames, frame = [], inspect.currentframe()
-    while frame is not None and frame.f_code is not Subject.outputs.__code__:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
-
-
-def _module_name(frame: FrameType) -> str:
-    """A copy of one of torch's functions has none."""
-    return str(frame.f_globals.get("__name__", "torch"))
+    outermost = Subject.outputs.__code__
+    return list(takewhile(lambda frame: frame.f_code is not outermost, stack.frames()))
 
 
 def _forward_codes(base: Any) -> Iterator[tuple[CodeType, Any]]:

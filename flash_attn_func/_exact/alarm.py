@@ -6,7 +6,6 @@ the norms of the modules that are running it.
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +26,7 @@ from .._torch_internals import (
     wrapped_layers,
 )
 from .._torch_internals.modules import CALL
+from .._torch_internals.stack import first_argument, frames, is_forward
 from .._torch_internals.tracers import is_tracing
 from .._warnings import warn_once
 from .rules import FusedLayer
@@ -114,13 +114,8 @@ def _runs_beside_a_layer_norm() -> bool:
 
 
 def _running_modules() -> Iterator[nn.Module]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames:
-            first = frame.f_locals.get(frame.f_code.co_varnames[0])
-            if isinstance(first, nn.Module):
-                yield first
-        frame = frame.f_back
+    owners = map(first_argument, filter(is_forward, frames()))
+    return (owner for owner in owners if isinstance(owner, nn.Module))
 
 
 def _warn(layer: str) -> None:

@@ -9,12 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_internals import forward_mode_active, innermost, is_dual, is_vmapped, transform_order
+from .._torch_internals import (
+    forward_mode_active,
+    innermost,
+    is_dual,
+    is_vmapped,
+    transform_order,
+    transforms_active,
+)
+from .._torch_internals.lookup import IS_NEWER_THAN_TESTED
 from .._torch_internals.tracers import is_exporting, is_jit_tracing
 from .call import Call, invoke, operands_among, results_of, with_leading
 from .nesting import refuse_third_derivative
 from .rules import FusedLayer
 from .table import Arguments, Layer
+
+
+def may_be_differentiated() -> bool:
+    """Of an eager operation that runs now. Forward mode does not heed `no_grad`."""
+    return torch.is_grad_enabled() or transforms_active() or forward_mode_active()
+
+
+def layer_for(entries: Sequence[Layer], arguments: Arguments) -> Layer | None:
+    return next((x for x in entries if x.applies is None or x.applies(arguments)), None)
 
 
 def call_exactly(
@@ -26,7 +43,7 @@ def call_exactly(
 ) -> Any:
     """A captured graph may have opened a forward-mode level without telling Python."""
     arguments: Arguments = dict([*enumerate(args), *kwargs.items()])
-    layer = next((x for x in entries if x.applies is None or x.applies(arguments)), None)
+    layer = layer_for(entries, arguments)
     operands = {} if layer is None else operands_among(layer, arguments)
     is_dense = all(x.layout is torch.strided and not x.is_nested for x in operands.values())
     if layer is None or not operands or not is_dense or kwargs.get("out") is not None:
@@ -42,9 +59,12 @@ def call_exactly(
     is_recorded = torch.is_grad_enabled() and any(innermost(x).requires_grad for x in tensors)
     keeps_no_rule = is_exporting() or is_jit_tracing()
     is_left = (keeps_no_rule and not order) or (order in ("", "R") and not layer.is_deferred)
-    if is_left or _needs_nothing(layer, order, is_recorded):
+    needs_refusal = order == "R" and layer.misleads and not is_in_graph
+    # The refusal knows torch's nodes by name, so on a newer torch the layer is prepared instead.
+    is_prepared = needs_refusal and IS_NEWER_THAN_TESTED
+    if not is_prepared and (is_left or _needs_nothing(layer, order, is_recorded)):
         result = invoke(function, arguments)
-        if order == "R" and layer.misleads and not is_in_graph:
+        if needs_refusal:
             refuse_third_derivative(results_of(result)[0])
         return result
 

@@ -19,9 +19,9 @@ _DISPATCH_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch
 
 def _built_in(name: str) -> Iterator[Callable[..., Any]]:
     yield from (getattr(space, name) for space in BUILT_IN_NAMESPACES if hasattr(space, name))
-    operator = getattr(torch.ops.aten, name)
-    yield operator
-    yield from (getattr(operator, overload) for overload in operator.overloads())
+    if (operator := getattr(torch.ops.aten, name, None)) is not None:
+        yield operator
+        yield from (getattr(operator, overload) for overload in operator.overloads())
 
 
 def _python_callers(names: set[str]) -> dict[Callable[..., Any], Callable[..., Any]]:

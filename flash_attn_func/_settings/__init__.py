@@ -3,7 +3,8 @@
 from .blocks import Block, drive
 from .modes import OurMode, run_inside, run_outside
 from .overrides import Overrides
-from .state import Settings, require_faithful_reruns, run_on, this_thread
+from .proof import require_faithful_reruns, require_proven_reruns
+from .state import Settings, run_on, this_thread
 
 __all__ = [
     "Block",
@@ -12,6 +13,7 @@ __all__ = [
     "Settings",
     "drive",
     "require_faithful_reruns",
+    "require_proven_reruns",
     "run_inside",
     "run_on",
     "run_outside",

@@ -15,12 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._torch_internals.interception import (
-    CANNOT_DEFER,
-    deferred_code_overrides,
-    enclosing_checkpoints,
-    keep_rerun,
-)
+from .._torch_internals.reruns import deferred_code_overrides, enclosing_checkpoints, keep_rerun
 from .modes import OurMode, leave
 from .overrides import Overrides
 
@@ -130,12 +125,6 @@ def shield_enclosing_checkpoints() -> None:
     if not is_dynamo_compiling() and this_thread.settings == _DEFAULTS and torch.is_grad_enabled():
         for frame in enclosing_checkpoints():
             keep_rerun(_with_default_settings, frame)
-
-
-def require_faithful_reruns() -> None:
-    """For dropout, whose mask depends on the settings."""
-    if CANNOT_DEFER is not None and this_thread.entries:
-        CANNOT_DEFER()
 
 
 _carrying = Overrides(deferred_code_overrides(_with_present_settings, _with_default_settings))

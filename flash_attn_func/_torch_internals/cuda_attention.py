@@ -1,4 +1,7 @@
-"""torch's private CUDA attention operators. tests/backends/vendor pins their schemas."""
+"""torch's private CUDA attention operators.
+
+tests/backends/vendor pins their schemas, and the probe proves each before its first use.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ _KeySet = private("torch._C.DispatchKeySet", _REPLACED)
 # torch 2.6 has an older FlashAttention. It keeps the dropout seed and offset on the host, and its
 # packed lse is (sequences, heads, max_seqlen_q) rather than (heads, tokens).
 OLD_FLASH = torch.__version__ < "2.7"
-FLASH_HAS_PAGES = bool(flash_forward) and "block_table" in str(flash_forward._schema)
+FLASH_HAS_PAGES = "block_table" in str(getattr(flash_forward, "_schema", ""))
 OLD_CUDNN = torch.__version__ < "2.9"  # its lse lacks the last axis, of size 1
 
 # The name of the implementation that has replaced both flash operators, such as "FA3", or None.

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .lookup import first_missing, private, require
+from .lookup import IS_NEWER_THAN_TESTED, first_missing, private, shortcut
 
 _FEATURE = "noticing what escapes the recording of a compiled score_mod"
+_TRACER = "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"
+_NAME, _IS_PROVEN = "_flash_attn_func_name", "_flash_attn_func_is_proven"  # on Dynamo's output
+_names = map(str, count())
+
+Progress = tuple[str, int, int]
 
 
 def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -19,30 +25,65 @@ def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def trace_progress() -> tuple[str, int, int]:
+def trace_progress() -> Progress:
     """A name for this trace, which a graph break ends; how many autograd.Functions it has replaced
     by their `forward`; and how many operations it has applied to a `stand_in`.
 
-    Dynamo must run this rather than trace it. Its names are looked up late, as it loads late.
+    Where these cannot be trusted, the name changes each time, as if the graph had been broken.
     """
-    name = private("torch._guards.CompileContext.current_compile_id", _FEATURE)
-    tracer = private("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx", _FEATURE)
-    context = private("torch._dynamo.variables.AutogradFunctionContextVariable", _FEATURE)
-    require(name, tracer, context)
-    output = tracer().output
-    tracked = output.side_effects.id_to_variable.values()
-    stand_ins = output.graph.find_nodes(op="call_function", target=stand_in)
-    uses = [user.meta.get("example_value") for node in stand_ins for user in node.users]
+    from .trace_time import run_while_tracing
+
+    if IS_NEWER_THAN_TESTED and run_while_tracing(_awaits_proof):
+        before = run_while_tracing(_progress)
+        _Negation.apply(stand_in((), torch.float32, torch.device("cpu")))
+        run_while_tracing(_end_proof, before)
+    return run_while_tracing(_progress)
+
+
+class _Negation(torch.autograd.Function):
+    """Tracing it must raise both counts."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return -x
+
+
+def _output() -> Any:
+    """Dynamo's names are looked up late, as it loads late."""
+    return private(_TRACER, _FEATURE)().output
+
+
+def _progress() -> Progress:
+    try:
+        output = _output()
+        context = private("torch._dynamo.variables.AutogradFunctionContextVariable", _FEATURE)
+        tracked = output.side_effects.id_to_variable.values()
+        stand_ins = output.graph.find_nodes(op="call_function", target=stand_in)
+        uses = [user.meta.get("example_value") for node in stand_ins for user in node.users]
+        functions = sum(isinstance(variable, context) for variable in tracked)
+    except (AttributeError, RuntimeError, TypeError):
+        return next(_names), 0, 0
+    notes = vars(output)
     return (
-        str(name()),
-        sum(isinstance(variable, context) for variable in tracked),
+        notes.setdefault(_NAME, next(_names)) if notes.get(_IS_PROVEN, True) else next(_names),
+        functions,
         sum(not isinstance(result, (torch.Size, int, torch.SymInt)) for result in uses),
     )
 
 
+def _awaits_proof() -> bool:
+    """Whether this trace is still to be proven, and can be read at all."""
+    return _progress() == _progress() and _IS_PROVEN not in vars(_output())
+
+
+def _end_proof(before: Progress) -> None:
+    _, functions, escapes = _progress()
+    vars(_output())[_IS_PROVEN] = functions > before[1] and escapes > before[2]
+
+
 def refuses_double_backward() -> bool:
     """Whether the graph that Dynamo is tracing is known to go to a compiler that does so."""
-    tracer = private("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx", _FEATURE)
+    tracer = shortcut(_TRACER)
     if not tracer:
         return False
     compiler = tracer().output.compiler_fn
@@ -61,13 +102,12 @@ def never_a_frame_of_its_own(function: Callable[..., Any]) -> None:
 
     `torch.compiler.disable` would break the graph instead, and load Dynamo.
     """
-    feature = "compiling less after a graph break"
     if torch.__version__ < "2.7":
-        if skip := private("torch._C._dynamo.eval_frame.skip_code", feature):
+        if skip := shortcut("torch._C._dynamo.eval_frame.skip_code"):
             skip(function.__code__)
         return
-    apply = private("torch._C._dynamo.eval_frame.set_code_exec_strategy", feature)
-    strategy = private("torch._C._dynamo.eval_frame._FrameExecStrategy", feature)
-    action = private("torch._C._dynamo.eval_frame._FrameAction", feature)
+    apply = shortcut("torch._C._dynamo.eval_frame.set_code_exec_strategy")
+    strategy = shortcut("torch._C._dynamo.eval_frame._FrameExecStrategy")
+    action = shortcut("torch._C._dynamo.eval_frame._FrameAction")
     if first_missing(apply, strategy, action) is None:
         apply(function.__code__, strategy(action.SKIP, action.SKIP))  # nor what it calls

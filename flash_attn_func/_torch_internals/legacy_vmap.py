@@ -7,15 +7,29 @@ from itertools import count
 
 from torch import Tensor
 
-from .lookup import Missing, first_missing, private
+from .lookup import Missing, disproof, first_missing, private, sample
 
 _FEATURE = "attention under is_grads_batched=True or vectorize=True"
 _is_batched = private("torch._C._functorch.is_legacy_batchedtensor", _FEATURE)
 _remove_axis = private("torch._remove_batch_dim", _FEATURE)
 _add_axis = private("torch._add_batch_dim", _FEATURE)
 
+
+def _hides_and_shows_the_first_axis() -> bool:
+    rows = sample(3, 2)
+    hidden = _add_axis(rows, 0, 1)
+    unmapped = _remove_axis(hidden, 2, 5, 0)
+    return (
+        (_is_batched(rows), _is_batched(hidden), _is_batched(unmapped)) == (False, True, True)
+        and (hidden.shape, unmapped.shape) == ((2,), (5, 2))
+        and _remove_axis(hidden, 1, 0, 0).equal(rows)
+    )
+
+
 DISPATCH_KEY = "Batched"
 UNAVAILABLE: Missing | None = first_missing(_is_batched, _remove_axis, _add_axis)
+if UNAVAILABLE is None:
+    UNAVAILABLE = disproof("torch._remove_batch_dim", _FEATURE, _hides_and_shows_the_first_axis)
 
 is_legacy_batched: Callable[[Tensor], bool] = (
     _is_batched if UNAVAILABLE is None else lambda tensor: False

@@ -4,15 +4,13 @@ for operations that it lacks or gets wrong."""
 from __future__ import annotations
 
 import sys
-import traceback
-from collections.abc import Iterator
-from types import FrameType
 from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from .lookup import private
+from .stack import frames_of
 from .tracers import is_jit_tracing
 
 Value = TypeVar("Value")
@@ -27,10 +25,10 @@ def is_exporting_to_onnx() -> bool:
     if torch.compiler.is_dynamo_compiling() or "torch.onnx" not in sys.modules:
         return False
     if torch.onnx.is_in_onnx_export():  # in any thread
-        return _is_called_from("torch.onnx.")
+        return any(frames_of("torch.onnx."))
     # In older releases, such as 2.6, only the TorchScript exporter sets that flag.
     is_unflagged = _DYNAMO_EXPORTER in sys.modules and _ITS_FLAGS not in sys.modules
-    return is_unflagged and _is_called_from(_DYNAMO_EXPORTER)
+    return is_unflagged and any(frames_of(_DYNAMO_EXPORTER))
 
 
 def with_live_sizes(value: Value) -> Value:
@@ -44,7 +42,7 @@ def with_live_sizes(value: Value) -> Value:
 
 def _may_have_frozen_sizes() -> bool:
     """No other export should lose its constant sizes, which some operators need."""
-    given = (frame.f_locals.get("dynamic_axes") or {} for frame in _frames_of("torch.onnx"))
+    given = (frame.f_locals.get("dynamic_axes") or {} for frame in frames_of("torch.onnx"))
     if not any(any(axes.values()) for axes in given):
         return False
     return not _tracing_state or _tracing_state().graph().findNode("aten::unflatten") is not None
@@ -60,13 +58,3 @@ def count_reached(edges: Tensor, values: Tensor) -> Tensor:
 def lengths_of(offsets: Tensor) -> Tensor:
     """Not `diff`, which the TorchScript exporter lacks."""
     return offsets[1:] - offsets[:-1]
-
-
-def _is_called_from(prefix: str) -> bool:
-    return any(_frames_of(prefix))
-
-
-def _frames_of(prefix: str) -> Iterator[FrameType]:
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if str(frame.f_globals.get("__name__")).startswith(prefix):
-            yield frame

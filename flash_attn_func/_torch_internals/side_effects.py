@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from .lookup import private
+from .lookup import proven
 
 
 def _call(function: Callable[[], object]) -> object:
@@ -15,9 +15,10 @@ def _call(function: Callable[[], object]) -> object:
 
 # Calls a function whose side effect Dynamo would refuse inside a checkpoint or `torch.cond`.
 allowing_side_effects: Callable[[Callable[[], object]], object] = (
-    private(
+    proven(
         "torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer",
         "compiling a score_mod inside a checkpoint",
+        lambda allowing: allowing(lambda: "called") == "called",
         _call,
     )
     if torch.__version__ >= "2.13"

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .lookup import private
+from .lookup import proven, sample
 
-_subclasses_are_heeded = private(
-    "torch._C._is_torch_function_enabled", "attention on a subclass with a __torch_function__"
+
+def _is_off_in_the_default_handler(is_heeded: Callable[[], bool]) -> bool:
+    class Subclass(Tensor):
+        pass
+
+    inside = Subclass.__torch_function__(lambda _: is_heeded(), (), (sample(1),))
+    return is_heeded() and not inside
+
+
+_subclasses_are_heeded = proven(
+    "torch._C._is_torch_function_enabled",
+    "attention on a subclass with a __torch_function__",
+    _is_off_in_the_default_handler,
 )
-# torch's result of a collective. It waits for its values, and then runs any operator unchanged.
-_AWAITED = "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
 
 
 def overrides_functions(tensor: Tensor) -> bool:
@@ -35,4 +46,6 @@ def overrides_operators(tensor: Tensor) -> bool:
 
 
 def is_awaited(tensor: Tensor) -> bool:
-    return (type(tensor).__module__, type(tensor).__name__) == _AWAITED
+    """torch's result of a collective waits for its values, and then runs any operator unchanged."""
+    kind = type(tensor)
+    return kind.__name__ == "AsyncCollectiveTensor" and kind.__module__.startswith("torch.")

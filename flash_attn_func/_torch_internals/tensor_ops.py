@@ -3,20 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from .lookup import private
+from .lookup import proven, sample, shortcut
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_version = private("torch.Tensor._version", "checking repeated offsets only once")
-_base = private("torch.Tensor._base", "learned slopes with dropout in a reentrant checkpoint")
-_assert_async = private("torch._assert_async", "checking values without waiting for the device")
-_softmax_backward = private("torch._softmax_backward_data", "a faster tiled engine")
-_disable_dynamo = private("torch._disable_dynamo", "a faster import", torch.compiler.disable)
+
+def _counts_changes(version: Any) -> bool:
+    tensor = sample(2)
+    before, again = version.__get__(tensor), version.__get__(tensor[None])
+    tensor[None].neg_()
+    return bool(before == again < version.__get__(tensor))
+
+
+def _finds_bases(base: Any) -> bool:
+    tensor = sample(2).clone()
+    return base.__get__(tensor[None][0]) is tensor and base.__get__(tensor.clone()) is None
+
+
+def _raises_if_false(check: Callable[[Tensor, str], None]) -> bool:
+    check(sample(1) == 0, "holds")
+    try:
+        check(sample(1) != 0, "fails")
+    except RuntimeError as error:
+        return "fails" in str(error)
+    return False
+
+
+def _disabled_when_called(function: Callable[..., Any]) -> Callable[..., Any]:
+    disabled = cache(lambda: torch.compiler.disable(function))
+    return wraps(function)(lambda *args, **kwargs: disabled()(*args, **kwargs))
+
+
+_version = proven("torch.Tensor._version", "checking repeated offsets only once", _counts_changes)
+_base = proven(
+    "torch.Tensor._base", "learned slopes with dropout in a reentrant checkpoint", _finds_bases
+)
+_assert_async = proven(
+    "torch._assert_async", "checking values without waiting for the device", _raises_if_false
+)
+_softmax_backward = shortcut("torch._softmax_backward_data")
+_disable_dynamo = shortcut("torch._disable_dynamo", _disabled_when_called)
 
 
 def version(tensor: Tensor) -> object:

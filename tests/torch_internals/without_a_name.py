@@ -45,7 +45,7 @@ def _removed(path):
         yield
 
 
-def _features(fa):
+def features(fa):
     x = torch.randn(2, 5, 2, 4, dtype=torch.float64)
 
     def loss(module, x):
@@ -113,7 +113,12 @@ def _outcomes(path):
     outcomes = {"noticed": LOOKED_UP[path] is not None}
     x = torch.randn(1, 4, 2, 8)
     outcomes["declined"] = fa.explain(x, x, x).declined
-    for feature in _features(fa):
+    return outcomes | outcomes_of(features(fa), fa)
+
+
+def outcomes_of(chosen, fa):
+    outcomes = {}
+    for feature in chosen:
         try:
             assert_close(feature(fa), feature(fa.reference))
             outcomes[feature.__name__] = "works"
@@ -122,7 +127,7 @@ def _outcomes(path):
     return outcomes
 
 
-def main(paths):
+def each_in_a_child(outcomes_with, paths):
     # What torch imports on first use is shared by the children, and finds its names in place.
     x = torch.ones(2)
     func.jvp(func.grad(lambda x: x.sin().sum()), (x,), (x,))
@@ -130,7 +135,7 @@ def main(paths):
     for path in paths:
         if os.fork() == 0:
             try:
-                outcomes = _outcomes(path)
+                outcomes = outcomes_with(path)
             except BaseException as error:
                 outcomes = {"import": repr(error)}
             print(json.dumps([path, outcomes]), flush=True)
@@ -139,4 +144,4 @@ def main(paths):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    each_in_a_child(_outcomes, sys.argv[1:])

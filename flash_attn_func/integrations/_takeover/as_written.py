@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._torch_internals.dynamo import higher_order_type
+from ..._torch_internals.interception import Spy
 from ..._torch_internals.trace_time import run_while_tracing
 
 _ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
@@ -37,11 +38,6 @@ _FUNCTION_POSITIONS = {
 _NESTED_COMPILE_REGION = "invoke_subgraph"
 
 
-class _Spy(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func
-
-
 def _operators() -> dict[str, tuple[str, int, bool]]:
     """By the function that a mode gets: the operator's name in `operator`, how many operands it
     has, and whether they come swapped. Where two operators share a function, either will do."""
@@ -52,7 +48,7 @@ def _operators() -> dict[str, tuple[str, int, bool]]:
     uses += [(name, (tensor,)) for name in ("neg", "pos", "invert")]
     table: dict[str, tuple[str, int, bool]] = {}
     for name, operands in uses:
-        with _Spy():
+        with Spy():
             func = getattr(operator, f"__{name}__")(*operands)
         swapped = operands[0] is not tensor
         table.setdefault(func.__qualname__, (f"__{name}__", len(operands), swapped))

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from ..._torch_internals.modules import CALL, REPLICATE, remove_forward_pre_hook
+from ..._torch_internals.modules import CALL, REPLICATE, remove_hook
 from .entering import LIBRARIES, for_instance, own_code
 from .fast_path import leave_when_compiled
 from .model_modes import ModelLayers, ModelSdpa
@@ -45,7 +45,7 @@ def attach(module: nn.Module, reasons: Reasons) -> None:
         return
     _set_attributes(module, reasons)
     if isinstance(module, nn.MultiheadAttention):
-        remove_forward_pre_hook(module, leave_when_compiled)
+        remove_hook(module, leave_when_compiled)
         if "replace_sdpa" in reasons:
             module.register_forward_pre_hook(leave_when_compiled, with_kwargs=True)
 

@@ -5,22 +5,23 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Generator
 from functools import cache, partial
-from inspect import getattr_static, isfunction, isgenerator, signature
+from inspect import getattr_static, isfunction, signature
 from itertools import chain
-from types import CodeType, MethodType
+from types import CodeType, GeneratorType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from ..._compat.sdpa.subclasses import warn_of_nested
+from ..._exact import may_be_differentiated
 from ..._settings import drive, run_inside, run_outside
 from ..._torch_internals import forward_mode_active, transforms_active
 from ..._torch_internals.dynamo import refuses_double_backward
-from ..._torch_internals.interception import without_function_modes
+from ..._torch_internals.interception import innermost_mode
 from ..._torch_internals.modules import CALL, module_being_called
 from ..._torch_internals.tracers import is_jit_tracing
-from .fast_path import LAYERS_WITH_A_FAST_PATH, has_nested_query
+from .fast_path import LAYERS_WITH_A_FAST_PATH, call_on_nested, has_nested_query
 from .model_modes import ModelLayers, ModelMode
 
 # Their modules take no derivative of their own accord, as a model of forces or a PINN may.
@@ -45,6 +46,7 @@ def for_instance(
     owner = weakref.ref(module)
     is_passive = entered_mode is ModelLayers and _is_from_a_library(type(module), name)
     is_bound = hidden is not None or not isfunction(getattr_static(type(module), name))
+    always_wants_mode = not (is_passive or isinstance(module, nn.MultiheadAttention))
     latest: list[Any] = [None]
 
     def look_up() -> None:
@@ -52,7 +54,7 @@ def for_instance(
 
     def enter(*args: Any, **kwargs: Any) -> Any:
         instance = owner()
-        is_traced = torch.compiler.is_dynamo_compiling()
+        is_traced = is_dynamo_compiling()
         if (
             name == CALL
             and not is_traced
@@ -65,9 +67,12 @@ def for_instance(
         bound = args if is_bound else (instance, *args)
         if not is_traced:
             method = getattr(type(instance), name) if hidden is None else hidden
-            run = _runner(entered_mode, is_passive, instance, args, kwargs)
-            result = run(method, *bound, **kwargs)
-            return _stepwise(entered_mode, result) if isgenerator(result) else result
+            if always_wants_mode and type(innermost_mode()) is entered_mode:
+                result = method(*bound, **kwargs)
+            else:
+                run = _runner(entered_mode, is_passive, instance, args, kwargs)
+                result = run(method, *bound, **kwargs)
+            return _stepwise(entered_mode, result) if type(result) is GeneratorType else result
         # In this frame, as after a graph break Dynamo would compile a helper anew for each module.
         method = _method_in_graph(look_up, latest)
         if not _needs_entering_in_graph(entered_mode, is_passive):
@@ -95,10 +100,11 @@ def for_class(kind: type[nn.Module], method: Callable[..., Any], mark: str) -> C
         if getattr(self, mark) is None:
             return method(self, *args, **kwargs)
         entered_mode = ModelLayers
-        if not torch.compiler.is_dynamo_compiling():
-            return _runner(entered_mode, is_passive, self, args, kwargs)(
-                method, self, *args, **kwargs
-            )
+        if not is_dynamo_compiling():
+            if is_passive and not may_be_differentiated() and innermost_mode() is None:
+                return method(self, *args, **kwargs)
+            run = _runner(entered_mode, is_passive, self, args, kwargs)
+            return run(method, self, *args, **kwargs)
         if not _needs_entering_in_graph(entered_mode, is_passive):
             return method(self, *args, **kwargs)
         with entered_mode():
@@ -122,11 +128,10 @@ def _runner(
     kwargs: dict[str, Any],
 ) -> Callable[..., Any]:
     """What takes the method and its arguments, and calls it under the right modes."""
-    if is_passive and not _may_be_differentiated(module, args, kwargs):
+    if is_passive and not _needs_layers(module, args, kwargs):
         return _run_without_layers
     if isinstance(module, nn.MultiheadAttention) and has_nested_query(args, kwargs):
-        warn_of_nested()
-        return _run_without_modes
+        return partial(call_on_nested, mode is not ModelLayers)
     return _run if mode.is_in_force() else partial(run_inside, mode())
 
 
@@ -138,11 +143,6 @@ def _stepwise(
 
 def _run(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return method(*args, **kwargs)
-
-
-def _run_without_modes(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with without_function_modes():
-        return method(*args, **kwargs)
 
 
 _run_without_layers = partial(run_outside, ModelLayers)
@@ -184,9 +184,7 @@ def _is_first_order_graph() -> bool:
     return not torch.is_grad_enabled() or refuses_double_backward()
 
 
-def _may_be_differentiated(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> bool:
+def _needs_layers(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if transforms_active() or forward_mode_active():
         return True
     if not torch.is_grad_enabled() or is_jit_tracing():  # which compares with a no_grad run

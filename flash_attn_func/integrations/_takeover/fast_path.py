@@ -41,16 +41,22 @@ def leave_when_compiled(
     return args, {**kwargs, "query": kwargs["query"].view_as(kwargs["query"])}
 
 
+def call_on_nested(
+    replaces_sdpa: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if replaces_sdpa:
+        warn_of_nested()
+    with without_function_modes():
+        return call(*args, **kwargs)
+
+
 def _call_attention(call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
     settings = this_thread.settings
-    if not has_nested_query(args, kwargs):
-        if settings.sdpa is not None:
-            args, kwargs = leave_when_compiled(module, args, kwargs)
-    elif settings.sdpa is not None or settings.layers is not None:
-        if settings.sdpa is not None:
-            warn_of_nested()
-        with without_function_modes():
-            return call(module, *args, **kwargs)
+    replaces_sdpa = settings.sdpa is not None
+    if (replaces_sdpa or settings.layers is not None) and has_nested_query(args, kwargs):
+        return call_on_nested(replaces_sdpa, call, module, *args, **kwargs)
+    if replaces_sdpa:
+        args, kwargs = leave_when_compiled(module, args, kwargs)
     return call(module, *args, **kwargs)
 
 

@@ -7,6 +7,8 @@ torch's own classes are left alone, and only the call of each of its norms is hi
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -19,20 +21,27 @@ _MARK = "_has_exact_layers"
 _ORIGINAL = "_call_without_exact_layers"
 
 
-class _Mark:
-    """Unpickling one prepares the class too."""
+class Mark:
+    """An attribute of a module, for which `prepare` makes its class look. So does unpickling it."""
 
-    def __init__(self, kind: type[nn.Module]) -> None:
-        self._kind = kind
-        if _MARK not in vars(kind):
-            method = getattr(kind, CALL)
-            method = getattr(method, _ORIGINAL, method)  # a base class may be prepared already
-            setattr(kind, _MARK, None)
-            setattr(kind, CALL, for_class(kind, method, _MARK))
-            setattr(getattr(kind, CALL), _ORIGINAL, method)
+    def __init__(self, prepare: Callable[[Any], None], kind: type[nn.Module]) -> None:
+        self._recipe = prepare, kind
+        prepare(kind)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Mark, (self._kind,)
+        return Mark, self._recipe
+
+
+def _wrap_call(kind: type[nn.Module]) -> None:
+    if _MARK not in vars(kind):
+        method = getattr(kind, CALL)
+        method = getattr(method, _ORIGINAL, method)  # a base class may be prepared already
+        setattr(kind, _MARK, None)
+        setattr(kind, CALL, for_class(kind, method, _MARK))
+        setattr(getattr(kind, CALL), _ORIGINAL, method)
+
+
+_Mark = partial(Mark, _wrap_call)  # pickles may hold this name
 
 
 def set_marks(model: nn.Module, is_marked: bool) -> None:

@@ -6,13 +6,14 @@ not, so a call that a mode changes looks up the stack for checkpoints, as far as
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
-from ..._settings import run_inside
-from ..._torch_internals.interception import function_modes, keep_rerun, rerun_owners
+from ..._settings import require_proven_reruns, run_inside
+from ..._torch_internals.interception import function_modes
+from ..._torch_internals.lookup import IS_NEWER_THAN_TESTED
+from ..._torch_internals.reruns import keep_rerun, may_rerun, rerun_owners
+from ..._torch_internals.stack import frames
 from .modes import ExactLayers, OurSdpa
 
 _OUT_OF_REACH = (
@@ -38,18 +39,18 @@ class ModelMode(ExactLayers):
         return True
 
     def reach_reruns(self, has_dropout: bool = False) -> None:
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
+        for frame in frames():
             has_mode = _ENTERED in frame.f_code.co_freevars or _ENTERED in frame.f_code.co_varnames
             if has_mode and self._comes_with(frame.f_locals.get(_ENTERED)):
                 return
+            if IS_NEWER_THAN_TESTED and may_rerun(frame):
+                require_proven_reruns()
             for owner in rerun_owners(frame):
                 if owner is not None:
                     keep_rerun(self._kept, owner)
                 elif has_dropout:
                     place = f"{frame.f_code.co_filename}:{frame.f_code.co_firstlineno}"
                     raise NotImplementedError(_OUT_OF_REACH.format(place=place))
-            frame = frame.f_back
 
     def _comes_with(self, mode: object) -> bool:
         return isinstance(mode, type) and issubclass(getattr(mode, "kind", object), self.kind)

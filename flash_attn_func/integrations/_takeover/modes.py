@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.compiler import is_dynamo_compiling
 
 from ..._compat.bypass import warn_of_bypass
 from ..._compat.sdpa.attention import scaled_dot_product_attention
 from ..._compat.sdpa.subclasses import tensor_likes
-from ..._exact import ENTRIES_OF, REWRITTEN, call_exactly
-from ..._settings import OurMode, run_inside, run_outside, this_thread
+from ..._exact import ENTRIES_OF, REWRITTEN, UNREACHED, call_exactly, may_be_differentiated
+from ..._settings import OurMode, require_proven_reruns, run_inside, run_outside, this_thread
 from ..._torch_internals.dynamo import never_a_frame_of_its_own
 from ..._torch_internals.interception import function_modes, torch_sdpa, with_globals
 from ..._tracing import dynamo_leaves
@@ -40,11 +41,17 @@ _PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter])
 _SPELLINGS = [*ENTRIES_OF, *REWRITTEN]
 # By identity, since a mode may get a callable that has no hash.
 _POSITIONS = {id(function): position for position, function in enumerate(_SPELLINGS)}
+_WATCHED = {*_POSITIONS, *map(id, [torch_sdpa, _sdpa_operator, _sdpa_overload])}
+_WATCHED.add(id(_torch_multi_head_attention))
 
 
 class ExactLayers(OurMode):
     overrides = OVERRIDES_IN_A_BLOCK
     is_in_graph = False
+
+    def __init__(self) -> None:
+        if UNREACHED is not None:
+            UNREACHED()
 
     def is_on(self) -> bool:
         """False in a backward pass begun in the block: it may recompute calls made outside."""
@@ -52,12 +59,18 @@ class ExactLayers(OurMode):
 
     def reach_reruns(self, has_dropout: bool = False) -> None:
         """See to it that a checkpoint around this call runs it here again, as any block does."""
+        require_proven_reruns()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling() or id(func) in _WATCHED:
+            return self._call(func, types, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+    def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_dynamo_compiling():
             return self._call_in_graph(func, args, kwargs)
-        if id(func) not in _POSITIONS or not self._handles_layers():
+        is_needed = id(func) in _POSITIONS and (self.is_in_graph or may_be_differentiated())
+        if not (is_needed and self._handles_layers()):
             return func(*args, **kwargs)
         if not _PLAIN_TYPES.issuperset(types) and _has_other_handler(args, kwargs):
             return NotImplemented
@@ -110,8 +123,7 @@ class OurSdpa(ExactLayers):
     def is_on(self) -> bool:
         return this_thread.settings.sdpa is not None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         ours: Callable[..., Any]
         if (
             func is torch_sdpa or func is _sdpa_operator or func is _sdpa_overload
@@ -120,20 +132,19 @@ class OurSdpa(ExactLayers):
         elif func is _torch_multi_head_attention and self.is_on():
             if _argument(args, kwargs, _NEED_WEIGHTS_POSITION, "need_weights", True):
                 warn_of_bypass(_NEED_WEIGHTS)
-                return ExactLayers.__torch_function__(self, func, types, args, kwargs)
+                return ExactLayers._call(self, func, types, args, kwargs)
             if _has_other_handler(args, kwargs):
                 return NotImplemented
             ours, dropout_position = _multi_head_attention, _DROPOUT_POSITION
         else:
-            return ExactLayers.__torch_function__(self, func, types, args, kwargs)
-        if not torch.compiler.is_dynamo_compiling():
+            return ExactLayers._call(self, func, types, args, kwargs)
+        if not is_dynamo_compiling():
             self.reach_reruns(bool(_argument(args, kwargs, dropout_position, "dropout_p", 0.0)))
         return ours(*args, **kwargs)
 
 
-# Or they would be compiled anew for each torch call in a frame that Dynamo skips, such as DDP's.
+# Or it would be compiled anew for each torch call in a frame that Dynamo skips, such as DDP's.
 never_a_frame_of_its_own(ExactLayers.__torch_function__)
-never_a_frame_of_its_own(OurSdpa.__torch_function__)
 
 
 def _has_other_handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-import torch
 from torch import nn
 
 from ..._interface.scalars import as_bool, describe
 from ..._settings import Block
+from ..._torch_internals.modules import ScriptModule
 from .attachment import Reason, attach, reasons_of
 from .blocks import ExactBlock, SdpaBlock
 from .marking import set_marks
@@ -110,7 +110,7 @@ def _take_over(reason: Reason, block: Block, model: object, undo: object) -> Any
             expected = "an nn.Module" if undo else "an nn.Module or a function"
             raise TypeError(f"model must be {expected}, got {describe(model)}")
         return block if model is None else block(model)
-    if _is_scripted(model):
+    if isinstance(model, ScriptModule):
         raise TypeError(f"model must not be TorchScript, which {reason} cannot reach")
     kind = type(model)
     has_forward = kind.forward is not nn.Module.forward or "forward" in vars(model)
@@ -122,11 +122,7 @@ def _take_over(reason: Reason, block: Block, model: object, undo: object) -> Any
     if undo and reason == "exact_derivatives":
         set_marks(model, False)
     for module in model.modules():
-        if not _is_scripted(module):
+        if not isinstance(module, ScriptModule):
             reasons = reasons_of(module)
             attach(module, reasons - {reason} if undo else reasons | {reason})
     return model
-
-
-def _is_scripted(module: nn.Module) -> bool:
-    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))

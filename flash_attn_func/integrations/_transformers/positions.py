@@ -10,16 +10,18 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
+from ..._backends.probe.isolation import is_capturing
 from ..._torch_internals import is_vmapped
 from ..._torch_internals.tracers import is_readable
 from .._takeover.entering import own_code
+from .._takeover.marking import Mark
 
 _MARK = "_notes_its_positions"
 _TEXT_AND_THREE_AXES = 4  # the rows of a multimodal model's positions, as in Qwen2-VL
@@ -71,13 +73,9 @@ def flattened_texts(
     if isinstance(q_offset, Tensor):
         is_flattened = is_flattened & (q_offset == 0).to(positions.device)
     texts = (begins.cumsum(1) - 1) * is_flattened
-    if call.is_flattened is None and _can_be_read(texts):
+    if call.is_flattened is None and is_readable(texts) and not is_capturing(texts.device):
         call.is_flattened = bool(texts.any())
     return None if call.is_flattened is False else texts.expand(batch, length_q)
-
-
-def _can_be_read(tensor: Tensor) -> bool:
-    return is_readable(tensor) and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def set_noting(model: PreTrainedModel, is_wanted: bool) -> None:
@@ -92,18 +90,14 @@ def _classes_that_take_positions(kind: type[PreTrainedModel]) -> list[Any]:
     return [base for base in owners if "position_ids" in inspect.signature(base.forward).parameters]
 
 
-class _Mark:
-    """Unpickling one prepares the class too."""
+def _wrap_forward(kind: type[PreTrainedModel]) -> None:
+    _let_transformers_pack_under_vmap()
+    for owner in _classes_that_take_positions(kind):
+        if not hasattr(owner.forward, _MARK):
+            owner.forward = _noting(owner.forward, f"{owner.__name__}_forward")
 
-    def __init__(self, kind: type[PreTrainedModel]) -> None:
-        self._kind = kind
-        _let_transformers_pack_under_vmap()
-        for owner in _classes_that_take_positions(kind):
-            if not hasattr(owner.forward, _MARK):
-                owner.forward = _noting(owner.forward, f"{owner.__name__}_forward")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Mark, (self._kind,)
+_Mark = partial(Mark, _wrap_forward)  # pickles may hold this name
 
 
 def _noting(method: Callable[..., Any], code_name: str) -> Callable[..., Any]:
