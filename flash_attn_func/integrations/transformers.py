@@ -41,9 +41,10 @@ def register() -> None:
       memory. T5 builds its position bias at full size.
     - Per-token sinks, a paged cache, or sparse key indices without a mask raise
       NotImplementedError.
-    - A model with attention code of its own, such as DeBERTa-v2, warns when it is built. One that
-      takes its layers from a closed list, such as SAM, raises ValueError. For this, three methods
-      of `PreTrainedModel` are wrapped; they do nothing more for other implementations.
+    - A model whose first uncompiled forward pass never calls us warns, as DeBERTa-v2 does, which
+      has attention code of its own. One that takes its layers from a closed list, such as SAM,
+      raises ValueError when it is built. For this, three methods of `PreTrainedModel` are wrapped;
+      they do nothing more for other implementations.
 
     Example:
         >>> from transformers import AutoModel, LlamaConfig
@@ -61,8 +62,9 @@ def register() -> None:
     from ._transformers.attention import attention_forward
     from ._transformers.mask import build_mask
     from ._transformers.models import watch_models
+    from ._transformers.own_attention import noting_callers
 
-    AttentionInterface.register(_NAME, attention_forward)
+    AttentionInterface.register(_NAME, noting_callers(attention_forward))
     AttentionMaskInterface.register(_NAME, build_mask)
     watch_models(_NAME)
 

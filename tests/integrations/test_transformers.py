@@ -458,7 +458,7 @@ def test_a_dense_mask_from_the_caller(name, dtype):
     assert_matches(actual.logits, eager(**inputs, attention_mask=additive).logits)
 
 
-@pytest.mark.filterwarnings("ignore:.*has no effect on XGLMAttention")
+@pytest.mark.filterwarnings("ignore:.*has no effect on XGLMModel")
 @pytest.mark.parametrize("name", ["xglm", "doge"])
 def test_a_model_that_reads_the_mask_itself_gets_a_dense_one(name):
     ours, eager = model_pair(name)

@@ -45,7 +45,7 @@ def test_float32_weights_under_autocast(name):
         assert_matches(ours, in_float32, tolerance=1e-2)
 
 
-@pytest.mark.filterwarnings("ignore:.*has no effect on XGLMAttention")
+@pytest.mark.filterwarnings("ignore:.*has no effect on XGLMModel")
 @pytest.mark.parametrize(("name", "dtype"), [("bert", torch.bool), ("xglm", torch.float16)])
 def test_only_a_model_that_expects_bools_gets_them(name, dtype):
     config, states = model_pair(name)[0].config, torch.empty(3, 11, 0, dtype=torch.float16)

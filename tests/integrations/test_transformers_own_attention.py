@@ -1,15 +1,15 @@
 """transformers models whose layers never call the registered attention function."""
 
+import copy
+
 import pytest
 import torch
 from torch import func
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
-from transformers import AutoConfig, AutoModel, PreTrainedModel
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaAttention
 
-import flash_attn_func as fa
-from flash_attn_func import _warnings, replace_sdpa, scaled_dot_product_attention
+from flash_attn_func import _warnings, replace_sdpa
 from flash_attn_func.integrations.transformers import register
 from tests.support.models import MODELS, model_pair
 
@@ -32,97 +32,83 @@ def build(name, implementation="func_attention", **options):
     return AutoModel.from_config(config, attn_implementation=implementation).eval()
 
 
-@pytest.mark.parametrize(
-    ("name", "layer"),
-    [
-        ("deberta-v2", "DisentangledSelfAttention"),
-        ("mpnet", "MPNetSelfAttention"),
-        ("mpt", "MptAttention"),
-    ],
-)
-def test_a_model_that_ignores_the_name_warns_once(name, layer):
-    build(name, "eager", vocab_size=8, **SIZES)
-    with pytest.warns(UserWarning, match=f'no effect on {layer}.*"eager"') as caught:
-        _ = [build(name, vocab_size=8, **SIZES) for _ in range(2)]
+TOKENS = torch.tensor([[3, 1, 4]])
+
+
+@pytest.mark.parametrize("name", ["deberta-v2", "mpnet", "mpt"])
+def test_a_model_that_ignores_the_name_warns_once(name):
+    build(name, "eager", vocab_size=8, **SIZES)(TOKENS)
+    models = [build(name, vocab_size=8, **SIZES) for _ in range(2)]
+    with pytest.warns(UserWarning, match=f'on {type(models[0]).__name__}.*"eager"') as caught:
+        _ = [model(TOKENS) for model in models * 2]
     assert [w.filename for w in caught if "no effect" in str(w.message)] == [__file__]
+    assert not models[0]._forward_hooks
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "xglm"])
 def test_a_model_that_calls_us_does_not_warn(name):
-    model_pair(name)
+    model, _ = model_pair(name)
+    inputs = {"decoder_input_ids": TOKENS} if name == "t5" else {}
+    model(torch.randn(1, 3, 6, 6, dtype=model.dtype) if name == "vit" else TOKENS, **inputs)
     assert not _warnings.warned
 
 
-class RewrittenAttention(LlamaAttention):
-    def forward(self, hidden_states, *args, **kwargs):
+class MHA(torch.nn.Module):
+    def forward(self, hidden_states, **kwargs):
         return (hidden_states @ hidden_states.mT).softmax(-1) @ hidden_states, None
 
 
-class ExtendedAttention(LlamaAttention):
-    def forward(self, *args, **kwargs):
-        out, weights = super().forward(*args, **kwargs)
-        return out.softmax(-1), weights
-
-
-class HelpedAttention(RewrittenAttention):
-    def forward(self, *args, **kwargs):
-        return self.attend(*args, **kwargs)
-
-    def attend(self, *args, **kwargs):
-        return super().forward(*args, **kwargs)
-
-
-class CheckpointedAttention(RewrittenAttention):
-    def forward(self, x, **kwargs):
-        return checkpoint(lambda x: RewrittenAttention.forward(self, x), x, use_reentrant=False)
-
-
-class ProjectingAttention(LlamaAttention):
-    def forward(self, x, **kwargs):
-        x = checkpoint(self.q_proj.forward, x, use_reentrant=False)
-        return (x @ x.mT).softmax(-1) @ x, None
-
-
-class EditedAttention(LlamaAttention):
-    def forward(self, x, **kwargs):
-        return fa.scaled_dot_product_attention(x, x, x), None
-
-
-class ImportingAttention(LlamaAttention):
-    def forward(self, x, **kwargs):
-        return scaled_dot_product_attention(x, x, x), None
-
-
-Parent = LlamaAttention
-
-
-class AliasingAttention(Parent):
-    def forward(self, *args, **kwargs):
-        return Parent.forward(self, *args, **kwargs)[0].softmax(-1), None
-
-
-@pytest.mark.parametrize("layer", [EditedAttention, ImportingAttention, AliasingAttention])
-def test_a_layer_that_reaches_us_by_itself_does_not_warn(layer):
-    model = build("llama", "eager", vocab_size=8, **SIZES)
-    model.layers[0].self_attn = layer(model.config, 0)
+def llama_with(new_layer):
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", vocab_size=8, **SIZES))
+    for index, block in enumerate(model.model.layers):
+        block.self_attn = new_layer(model.config, index)
+    register()
     model.set_attn_implementation("func_attention")
+    return model.eval()
+
+
+def test_a_layer_of_any_name_is_noticed_in_the_innermost_model_and_in_a_copy():
+    model = copy.deepcopy(llama_with(lambda *_: MHA()))
+    with pytest.warns(UserWarning, match="no effect on LlamaModel"):
+        model(TOKENS)
+    assert len(_warnings.warned) == 1
+
+
+def test_a_model_that_has_switched_away_does_not_warn():
+    model = llama_with(lambda *_: MHA())
+    model.set_attn_implementation("eager")
+    model(TOKENS)
     assert not _warnings.warned
 
 
-@pytest.mark.parametrize(
-    "layer", [RewrittenAttention, HelpedAttention, CheckpointedAttention, ProjectingAttention]
-)
-def test_a_subclass_of_a_layer_warns_unless_it_calls_the_layer(layer):
-    model = build("llama", "eager", vocab_size=8, **SIZES)
-    model.layers[0].self_attn = ExtendedAttention(model.config, 0)
-    model.layers[1].self_attn = layer(model.config, 1)
-    with pytest.warns(UserWarning, match=f"no effect on {layer.__name__}") as caught:
-        model.set_attn_implementation("func_attention")
-    assert not any("ExtendedAttention" in str(warning.message) for warning in caught)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_subclass_that_calls_its_parent_does_not_warn(is_compiled):
+    class Extended(LlamaAttention):
+        def forward(self, *args, **kwargs):
+            out, weights = super().forward(*args, **kwargs)
+            return out.softmax(-1), weights
+
+    model = llama_with(Extended)
+    for block in model.model.layers if is_compiled else []:
+        block.compile(backend="eager")
+    model(TOKENS, use_cache=False)
+    assert not _warnings.warned
+
+
+def test_a_part_with_attention_of_its_own_warns_beside_one_that_calls_us():
+    text = SIZES | {"vocab_size": 8, "bos_token_id": 1, "eos_token_id": 2}
+    model = build("clip", text_config=text, vision_config=IMAGES)
+    for block in model.vision_model.encoder.layers:
+        block.self_attn = MHA()
+    with pytest.warns(UserWarning, match="no effect on CLIPVision"):
+        model(TOKENS, torch.randn(1, 3, 6, 6))
+    assert len(_warnings.warned) == 1
 
 
 def test_pooling_with_one_query_does_not_warn():
-    assert isinstance(build("siglip_vision_model", **IMAGES).head.attention, torch.nn.Module)
+    model = build("siglip_vision_model", **IMAGES)
+    assert isinstance(model.head.attention, torch.nn.MultiheadAttention)
+    model(torch.randn(1, 3, 6, 6))
     assert not _warnings.warned
 
 
@@ -137,8 +123,9 @@ def test_sam_names_the_remedy():
     with pytest.raises(ValueError, match=r'SamVisionAttention.*"sdpa".*replace_sdpa'):
         build("sam_vision_model", **SAM)
     model = build("sam_vision_model", "sdpa", **SAM)
-    with pytest.warns(UserWarning, match=r'SamVisionSdpaAttention.*"sdpa".*replace_sdpa'):
-        model.set_attn_implementation("func_attention")
+    model.set_attn_implementation("func_attention")
+    with pytest.warns(UserWarning, match=r'no effect on SamVision.*"sdpa".*replace_sdpa'):
+        model(torch.randn(1, 3, 6, 6))
 
 
 def test_the_remedy_for_sam_works():

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from .._takeover.marking import set_marks
-from .own_attention import explain_closed_lists, warn_of_own_attention
+from .own_attention import explain_closed_lists, watch_first_pass
 from .positions import set_noting
 
 
@@ -39,9 +39,9 @@ def _follow(method_name: str, after: Callable[[PreTrainedModel], None]) -> None:
 
 def _take_over(name: str, model: PreTrainedModel) -> None:
     """A model is exact as a whole if any of its parts has chosen us."""
-    warn_of_own_attention(name, model)
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
-    is_ours = any(part.config._attn_implementation == name for part in parts)
-    set_marks(model, is_ours)
+    ours = [part for part in parts if part.config._attn_implementation == name]
+    set_marks(model, bool(ours))
+    watch_first_pass(model, ours)
     for part in parts:
-        set_noting(part, part.config._attn_implementation == name)
+        set_noting(part, part in ours)
