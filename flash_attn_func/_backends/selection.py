@@ -14,6 +14,7 @@ from .folding import run_folded
 from .paging import gathered_stand_in, run_gathered
 from .protocol import Backend, Declined
 from .registry import MODULES, USE_OUR_DROPOUT, preferred
+from .term_by_term import run_term_by_term
 
 WARN_WHEN_TILED = {"cuda"}
 # Estimates for an H100, from its bandwidth and the vendors' published rates.
@@ -130,6 +131,8 @@ def run_on_best(problem: Problem) -> Results:
     reasons: dict[str, str] = {}
     is_mapped, is_paged = problem.q.dim() > 4, problem.layout.block_table is not None
     for name in candidates(problem):
+        if problem.earlier_terms and features.SEVERAL_TERMS not in load(name).features:
+            return run_term_by_term(problem, run_on_best)
         if is_mapped and features.MAPPED_AXES not in load(name).features:
             return (run_gathered if is_paged else run_folded)(problem, run_on_best)
         reason = why_not_after_probe(name, problem)

@@ -17,15 +17,14 @@ from .._exact.alarm import warn_in_backward, warn_in_mapped_backward
 from .._problem import (
     AUXILIARY,
     Header,
-    Inputs,
     Outputs,
     Problem,
     Results,
     Saved,
     Slot,
     flatten,
-    grouped,
     in_order_of,
+    term_name,
     with_tokens_first,
 )
 from .._torch_internals import (
@@ -42,7 +41,7 @@ from .._torch_internals.legacy_vmap import is_legacy_batched
 from .batching import Mapped, legacy_vmap_rule, vmap_rule
 from .kernels import run_kernel, uncompiled
 from .operators import call_operator
-from .rules import jvp_problem, pullback_vjp, pushforward_vjp
+from .rules import jvp_problem, vjp
 
 Gradients = tuple[Tensor | None, ...]
 _AFTER_QKV = slice(3, None)  # of a pass's tensors
@@ -122,7 +121,13 @@ class FlashAttnDerivative(LeanFunction):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-        ctx.header, *tensors = inputs
+        header, *tensors = inputs
+        if not header.returns_gradients and 0 in header.earlier_terms:  # it gives out and lse too
+            tensors += [
+                output[header.results.index(term_name(name, 0))] for name in Outputs._fields
+            ]
+            header.contexts.append(weakref.ref(ctx))
+        ctx.header = header
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
@@ -136,20 +141,16 @@ class FlashAttnDerivative(LeanFunction):
         given = {name: cotangent for name, cotangent in pairs if cotangent is not None}
         gradients = {}
         if given:
-            problem, wanted = header.problem(ctx.saved_tensors), _wanted(ctx)
+            problem, wanted = _saved_problem(ctx), _wanted(ctx)
             if not torch.compiler.is_compiling():
                 warn_in_backward(_ORDER_OF_BACKWARD.get(header.kind, "RRR"), ctx)
-            if header.returns_gradients:
-                gradients = pullback_vjp(run_pass, problem, grouped(Inputs, given), wanted)
-            else:
-                gradients = pushforward_vjp(run_pass, problem, Outputs(**given), wanted)
+            gradients = vjp(run_pass, problem, given, wanted)
         returned = None, *[gradients.get(slot) for slot in header.slots]
         return _zeros_for_none(ctx, returned) if is_dynamo_compiling() else returned
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Gradients:
-        header: Header = ctx.header
-        problem = jvp_problem(header.problem(ctx.saved_tensors), header.problem(tangents))
+        problem = jvp_problem(_saved_problem(ctx), ctx.header.problem(tangents))
         return tuple(apply_function(*flatten(problem)))
 
     @staticmethod
@@ -196,9 +197,16 @@ def _below_autograd(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tenso
         return tuple(in_order_of(problem, results).values())
 
 
+def _saved_problem(ctx: Any) -> Problem:
+    """That of a FlashAttnDerivative, with any out and lse of its own as the saved ones."""
+    tensors, operands = ctx.saved_tensors, len(ctx.header.slots)
+    problem: Problem = ctx.header.problem(tensors[:operands])
+    return problem._replace(saved=Saved(*tensors[operands:])) if tensors[operands:] else problem
+
+
 def _zeros_for_none(ctx: Any, gradients: Gradients) -> Gradients:
     """Compiled autograd adds up the gradients of all inputs that require one, None or not."""
-    operands = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], gradients[1:], strict=True)
+    operands = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], gradients[1:], strict=False)
     return None, *[torch.zeros_like(x) if needed and g is None else g for x, needed, g in operands]
 
 

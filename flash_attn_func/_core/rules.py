@@ -7,6 +7,8 @@ jet of the terms whose directions all lie outside s, and X ++ U the jet X + e U 
     jvp of Pull(X, G)    Pull(X ++ tX, G ++ tG)
     vjp of Push(X), c    for X[s]: Pull(X|s, c)
     vjp of Pull(X, G), u for X[s]: Pull(X|s ++ u, G|s ++ 0)     for G[s]: Push(X|s ++ u)
+
+A pass that returns several terms has the tangent of each in its jvp, and the sum of their vjps.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from .._problem import Inputs, Outputs, Problem, Results, Saved, Slot, all_zero
+from .._problem import Inputs, Outputs, Problem, Results, Saved, Slot, all_zero, grouped, terms_of
 
 Run = Callable[[Problem], Results]
 Term = TypeVar("Term", Inputs, Outputs)
@@ -49,10 +51,31 @@ def jvp_problem(problem: Problem, tangents: Problem) -> Problem:
         inputs=problem.inputs + tangents.inputs,
         cotangents=problem.cotangents + tangents.cotangents,
         saved=saved,
+        earlier_terms=tuple([s + len(problem.inputs) for s in problem.earlier_terms]),
     )
 
 
-def pushforward_vjp(
+def vjp(
+    run: Run, problem: Problem, cotangents: Results, wanted: Sequence[Slot]
+) -> dict[Slot, Tensor]:
+    """`cotangents` are named as the results that they belong to. Those that are zero are absent."""
+    gradients: dict[Slot, Tensor] = {}
+    for own, subsets, names in terms_of(problem):
+        given = {name: cotangents[full] for name, full in names.items() if full in cotangents}
+        if not given:
+            continue
+        slots = [Slot(part, subsets.index(s), name) for part, s, name in wanted if s in subsets]
+        if problem.cotangents:
+            found = _pullback_vjp(run, own, grouped(Inputs, given), slots)
+        else:
+            found = _pushforward_vjp(run, own, Outputs(**given), slots)
+        for (part, s, name), gradient in found.items():
+            slot = Slot(part, subsets[s], name)
+            gradients[slot] = gradients[slot] + gradient if slot in gradients else gradient
+    return gradients
+
+
+def _pushforward_vjp(
     run: Run, problem: Problem, cotangent: Outputs, wanted: Sequence[Slot]
 ) -> dict[Slot, Tensor]:
     gradients: dict[Slot, Tensor] = {}
@@ -66,7 +89,7 @@ def pushforward_vjp(
     return gradients
 
 
-def pullback_vjp(
+def _pullback_vjp(
     run: Run, problem: Problem, direction: Inputs, wanted: Sequence[Slot]
 ) -> dict[Slot, Tensor]:
     gradients: dict[Slot, Tensor] = {}

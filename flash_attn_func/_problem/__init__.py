@@ -32,9 +32,11 @@ from .problem import (
     is_autocasting,
     present,
     round_up,
+    term_name,
     unchanged,
 )
 from .result_layouts import as_wanted, new_results_as_wanted
+from .terms import terms_of
 
 __all__ = [
     "AUXILIARY",
@@ -70,6 +72,8 @@ __all__ = [
     "new_results_as_wanted",
     "present",
     "round_up",
+    "term_name",
+    "terms_of",
     "unchanged",
     "with_tokens_first",
 ]

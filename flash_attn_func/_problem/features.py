@@ -28,6 +28,8 @@ _DERIVATIVE = "derivative in "
 DERIVATIVE_IN_CAPTURED = _DERIVATIVE + _CAPTURED
 # The batch axes that vmap adds. They are folded away for a back end that does not list this.
 MAPPED_AXES = "mapped_axes"
+# `Problem.earlier_terms`. A back end that does not list this gets a pass for each term.
+SEVERAL_TERMS = "several_terms"
 _OPTIONAL_INPUTS = {*Inputs._fields, _CAPTURED} - _BASIC
 # All that a problem can use, but for captured inputs that are not a program's.
 OF_FIELDS = frozenset(

@@ -69,6 +69,10 @@ class Header:
         self.slots, self.terms, self.results, self.options = slots, terms, results, options
         self.heads_first, self.result_layout = heads_first, result_layout
         self.returns_gradients = "out" not in results
+        self.earlier_terms: tuple[int, ...] = ()
+        if results and "." in results[-1]:  # as `term_name` has it
+            terms_named = [int(name.partition(".")[2]) for name in results if "." in name]
+            self.earlier_terms = tuple(dict.fromkeys(terms_named))
         self.kind = pass_kind(terms, self.returns_gradients)
         self.contexts: list[weakref.ref[Any]] = []  # of the Functions applied to it
 
@@ -87,16 +91,18 @@ class Header:
             if tensor is not None:
                 captured = {**(inputs[term].captured or {}), name: tensor}
                 inputs[term] = inputs[term]._replace(captured=captured)
+        last_term = self.results[: len(self.results) // (1 + len(self.earlier_terms))]
         return Problem(
             inputs=tuple(inputs),
             layout=layout,
             options=self.options,
             saved=saved,
             cotangents=tuple(cotangents),
-            needs=frozenset(self.results if self.returns_gradients else ()),
+            needs=frozenset(last_term if self.returns_gradients else ()),
             return_dmask="dmask" in self.results,
             heads_first=self.heads_first,
             result_layout=self.result_layout,
+            earlier_terms=self.earlier_terms,
         )
 
 

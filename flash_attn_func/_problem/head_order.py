@@ -29,7 +29,10 @@ def in_order_of(problem: Problem, results: Results) -> Results:
     """The results of `with_tokens_first(problem)`, as those of `problem`."""
     if not problem.heads_first:
         return results
-    return {name: t.transpose(-3, -2) if name in _HAVE_HEADS else t for name, t in results.items()}
+    return {
+        name: result.transpose(-3, -2) if name.partition(".")[0] in _HAVE_HEADS else result
+        for name, result in results.items()
+    }
 
 
 def _transposed(group: Group) -> Group:

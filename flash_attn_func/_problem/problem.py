@@ -60,6 +60,9 @@ class Problem(NamedTuple):
         higher     4, 8, .. terms
 
     All terms of an input have one shape, and so has its gradient.
+
+    A pass also returns its `earlier_terms`, under the names that `term_name` gives. One that
+    returns term 0 of (out, lse) needs none saved.
     """
 
     inputs: tuple[Inputs, ...]
@@ -78,6 +81,7 @@ class Problem(NamedTuple):
     # How an eager caller would have the results stored: see result_layouts.py. "kv" and "qkv" stack
     # those gradients before the heads. It is a wish, and a back end may return any strides.
     result_layout: ResultLayout = "contiguous"
+    earlier_terms: tuple[int, ...] = ()  # of the result's jet, wanted besides the last
 
     @property
     def kind(self) -> Pass:
@@ -125,10 +129,10 @@ class Problem(NamedTuple):
 
     @property
     def result_names(self) -> tuple[str, ...]:
-        if self.cotangents:
-            return tuple(sorted(self.needs))
-        names: tuple[str, ...] = ("out", "lse")
-        if self.options.kernel_dropout and len(self.inputs) == 1:
+        names: tuple[str, ...] = tuple(sorted(self.needs)) if self.cotangents else ("out", "lse")
+        if self.earlier_terms:
+            return *names, *[term_name(name, s) for s in self.earlier_terms for name in names]
+        if self.options.kernel_dropout and not self.cotangents and len(self.inputs) == 1:
             names += ("rng_state",)
         return (*names, "dmask") if self.return_dmask else names
 
@@ -180,15 +184,20 @@ class Problem(NamedTuple):
         q = self.q
         if self.cotangents:
             inputs = named(self.inputs[0])
-            return {
+            results = {
                 name: allocate(q, *inputs[name].shape, dtype=inputs[name].dtype)
                 for name in sorted(self.needs)
             }
-        *batch, length, heads, _ = q.shape
-        return {
-            "out": allocate(q, *batch, length, heads, self.v.shape[-1]),
-            "lse": allocate(q, *batch, heads, length, dtype=accumulation_dtype(q.dtype)),
-        }
+        else:
+            *batch, length, heads, _ = q.shape
+            results = {
+                "out": allocate(q, *batch, length, heads, self.v.shape[-1]),
+                "lse": allocate(q, *batch, heads, length, dtype=accumulation_dtype(q.dtype)),
+            }
+        for term in self.earlier_terms:
+            earlier = self._replace(earlier_terms=()).new_results(allocate)
+            results.update({term_name(name, term): x for name, x in earlier.items()})
+        return results
 
     def new_auxiliary(self, name: str, allocate: Allocate = Tensor.new_zeros) -> Tensor:
         """A tensor for "rng_state" or "dmask". The latter is empty unless it was asked for."""
@@ -201,6 +210,8 @@ class Problem(NamedTuple):
         results = self.new_results()
         if self.kind == "forward":
             results["lse"].fill_(-torch.inf)
+        elif not self.cotangents and 0 in self.earlier_terms:
+            results[term_name("lse", 0)].fill_(-torch.inf)
         return results
 
     def dmask_shape(self) -> tuple[int, ...]:
@@ -211,6 +222,11 @@ class Problem(NamedTuple):
             sequences = self.layout.cu_seqlens_q.shape[-1] - 1
             length_q, length_k = self.options.max_seqlen_q, self.options.max_seqlen_k
         return *batch, sequences, heads, round_up(length_q, 128), round_up(length_k, 128)
+
+
+def term_name(name: str, term: int) -> str:
+    """That of an earlier term of a result."""
+    return f"{name}.{term}"
 
 
 def pass_kind(terms: int, has_cotangents: bool) -> Pass:

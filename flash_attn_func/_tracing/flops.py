@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from .._core.operators import OPERATORS, decode
-from .._problem import UNBOUNDED, Problem, named
+from .._problem import UNBOUNDED, Problem, named, terms_of
 from .._torch_internals import has_values, wants_tensors
 
 
@@ -88,7 +88,8 @@ def _pairs_in_window(problem: Problem) -> int:
 def _formula(pairs: Callable[[Problem], int]) -> Callable[..., int]:
     def count(*args: Any, **_: Any) -> int:
         problem = decode(args)
-        return 2 * pairs(problem) * problem.q.shape[-2] * _depth(problem)
+        depth = sum(_depth(term.problem) for term in terms_of(problem))
+        return 2 * pairs(problem) * problem.q.shape[-2] * depth
 
     return count
 
