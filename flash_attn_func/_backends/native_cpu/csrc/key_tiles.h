@@ -1,5 +1,6 @@
 // Tiles of k or v in the form that products read: contiguous, padded, and of the accumulation
 // type. A tile is copied when a block first needs it, and kept for later blocks if there is room.
+// For a few rows, as in decoding, a copy would cost more than the products, so it is avoided.
 #pragma once
 
 #include "block.h"
@@ -7,7 +8,8 @@
 
 class KeyTiles {
  public:
-  enum Form { BY_KEY, TRANSPOSED };  // [key][dim] or [dim][key]
+  // [key][dim]; the same, but left in the tensor if it is stored so; or [dim][key].
+  enum Form { BY_KEY, IN_PLACE, TRANSPOSED };
 
   KeyTiles(const Unit& unit, const ViewJet& tensor, Index dim, Form form, Index slots,
            Prefetcher& prefetcher)
@@ -25,11 +27,12 @@ class KeyTiles {
   }
 
   Index dim() const { return dim_; }
-  Index stride() const { return form_ == BY_KEY ? padded_dim_ : TILE; }
+  bool is_transposed() const { return form_ == TRANSPOSED; }
   Support support() const { return support_of(tensor_); }
 
   // Term s, from `key` to the end of its tile.
-  NEVER_INLINE const Real* from(int s, Index key) {
+  NEVER_INLINE RowsOf<const Real> from(int s, Index key) {
+    if (form_ == IN_PLACE && is_stored_as_tiles(tensor_[s])) return in_place(s, key);
     const Index tile = key / TILE, slot = slot_of(s, tile);
     const Contents wanted = contents_of(s, tile);
     const bool is_new = !(contents_[slot] == wanted);
@@ -39,7 +42,8 @@ class KeyTiles {
     }
     if (is_new || tile != latest_[s]) prefetch_after(s, tile, is_new);
     latest_[s] = tile;
-    return data(slot) + key % TILE * (form_ == BY_KEY ? padded_dim_ : 1);
+    if (is_transposed()) return {data(slot) + key % TILE, TILE};
+    return {data(slot) + key % TILE * padded_dim_, padded_dim_};
   }
 
  private:
@@ -67,6 +71,24 @@ class KeyTiles {
   }
   Index slot_of(int s, Index tile) const { return s * slots_ + divide(tile, slots_).remainder; }
   Real* data(Index slot) const { return tiles_.data() + slot * TILE * padded_dim_; }
+
+  bool is_stored_as_tiles(const View& view) const {
+    return view.is_whole_vectors(dim_) && unit_.page_size() % TILE == 0;
+  }
+
+  RowsOf<const Real> in_place(int s, Index key) {
+    const Index tile = key / TILE;
+    prefetcher_.forget();
+    if (keys_of(tile + 1).empty()) {
+      request(unit_.in_next_unit(tensor_[s], 1), keys_of(0));
+    } else {
+      request(tensor_[s], keys_of(tile + 1));
+    }
+    const auto [view, tokens] = unit_.find_keys(tensor_[s], {key, key + 1});
+    const Rows rows = view.rows(tokens, unit_.kv_head);
+    prefetcher_.fetch_all();
+    return {rows.data, rows.stride};
+  }
 
   // The next tile is most likely wanted next, and after the last one the next unit's first.
   void prefetch_after(int s, Index tile, bool is_new) const {
@@ -102,7 +124,7 @@ class KeyTiles {
         request(view, within_sequence({some.end, some.end + LANES}));
         prefetcher_.fetch_all();
       }
-      if (form_ == BY_KEY) {
+      if (!is_transposed()) {
         read(view, some, to + (first - keys.begin) * padded_dim_);
       } else {
         copy_transposed(view, some, to + (first - keys.begin));

@@ -1,4 +1,4 @@
-// The one matrix product, blocked for registers. Its operands are in scratch memory.
+// The matrix product, blocked for registers.
 #pragma once
 
 #include "prefetcher.h"
@@ -75,7 +75,20 @@ NEVER_INLINE void multiply_panel(const Product& p, Prefetcher& prefetcher) {
   for (; row < p.rows; row++) multiply_in_registers<1, VECTORS>(p, row, prefetcher);
 }
 
+// A row by itself needs many vectors of sums, or each multiplication would wait for the last.
+template <int VECTORS>
+NEVER_INLINE void multiply_row_by_row(Product p, Prefetcher& prefetcher) {
+  constexpr Index WIDTH = VECTORS * LANES;
+  for (; p.columns >= WIDTH; p.columns -= WIDTH, p.b.data += WIDTH, p.c.data += WIDTH) {
+    for (Index row = 0; row < p.rows; row++) multiply_in_registers<1, VECTORS>(p, row, prefetcher);
+  }
+  if constexpr (VECTORS > 1) {
+    if (p.columns) multiply_row_by_row<VECTORS / 2>(p, prefetcher);
+  }
+}
+
 NEVER_INLINE void multiply(const Product& whole, Prefetcher& prefetcher) {
+  if (whole.rows < 4) return multiply_row_by_row<8>(whole, prefetcher);
   const Index step = whole.depth <= PANEL_DEPTH ? PANEL_DEPTH : 64;
   Product panel = whole;
   for (Index column = 0; column < whole.columns; column += PANEL_VECTORS * LANES) {
@@ -87,6 +100,24 @@ NEVER_INLINE void multiply(const Product& whole, Prefetcher& prefetcher) {
       panel.c.data = whole.c.data + column;
       panel.adds = whole.adds || start > 0;
       multiply_panel<PANEL_VECTORS>(panel, prefetcher);
+    }
+  }
+}
+
+// With B's transpose in its place, which has `b_rows` rows. The last of them stands in for any
+// further columns of C. Both operands' rows are contiguous, and padded with zeros to whole vectors.
+NEVER_INLINE void multiply_by_transposed(const Product& p, Index b_rows) {
+  for (Index column = 0; column < p.columns; column += LANES) {
+    const Real* b[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) b[i] = p.b[min(column + i, b_rows - 1)];
+    for (Index row = 0; row < p.rows; row++) {
+      Vector sums[LANES] = {};
+      for (Index d = 0; d < p.depth; d += LANES) {
+        const Vector a = load(p.a.data + row * p.a.row_stride + d);
+        UNROLLED for (int i = 0; i < LANES; i++) sums[i] += a * load(b[i] + d);
+      }
+      const Vector total = sums_of_lanes(sums);
+      store(p.c[row] + column, p.adds ? load(p.c[row] + column) + total : total);
     }
   }
 }

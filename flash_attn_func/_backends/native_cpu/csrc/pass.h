@@ -139,10 +139,10 @@ class Pass {
       derivatives_.reshape(block_.rows(), block_.columns());
     }
     in_each_part([&](KeyPart& part) {
-      multiply_into_pairs(block_, part.keys, q_, part.k_transposed, weights_, has_weights_ ? 1 : 0,
+      multiply_into_pairs(block_, part.keys, q_, part.k_for_pairs, weights_, has_weights_ ? 1 : 0,
                           part.prefetcher);
       if (!PULLBACK || !needs_d_scores_) return;
-      multiply_into_pairs(block_, part.keys, d_out_, part.v_transposed, d_scores_, 0,
+      multiply_into_pairs(block_, part.keys, d_out_, part.v_for_pairs, d_scores_, 0,
                           part.prefetcher);
     });
   }

@@ -81,8 +81,12 @@ NEVER_INLINE void multiply_into_pairs(const Block& block, Range part, const Quer
       for (int t = 0; t <= s; t++) {
         if (!is_subset(t, s) || !left.has(t) || !right.has(s ^ t)) continue;
         product.a = as_is(rows.term(t));
-        product.b = {keys.from(s ^ t, padded.begin), keys.stride()};
-        multiply(product, prefetcher);
+        product.b = keys.from(s ^ t, padded.begin);
+        if (keys.is_transposed()) {
+          multiply(product, prefetcher);
+        } else {
+          multiply_by_transposed(product, tile.keys.end - padded.begin);
+        }
         product.adds = true;
       }
       for (Index r = 0; !product.adds && r < block.rows(); r++)
@@ -148,7 +152,7 @@ class RowSums {
         if (!support.has(t) || !keys.support().has(LAST ^ t)) continue;
         prefetch_pairs_after(tile, block, pairs, t, prefetcher_);
         product.a = as_is({pairs.term(t) + tile.column(tile.keys.begin), pairs.stride()});
-        product.b = {keys.from(LAST ^ t, tile.keys.begin), keys.stride()};
+        product.b = keys.from(LAST ^ t, tile.keys.begin);
         if (skips_zeros) {
           multiply_skipping_zeros(product);
         } else {

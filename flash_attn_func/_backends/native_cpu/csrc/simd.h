@@ -106,3 +106,22 @@ ALWAYS_INLINE void transpose(Vector (&rows)[LANES], std::integer_sequence<int, L
   }
 }
 ALWAYS_INLINE void transpose(Vector (&rows)[LANES]) { transpose<LANES / 2>(rows, EachLane{}); }
+
+// Lane i of the result is the sum of the lanes of rows[i]. Each step halves the rows.
+template <int STEP, int... LANE>
+ALWAYS_INLINE Vector sums_of_lanes(Vector (&rows)[LANES],
+                                   std::integer_sequence<int, LANE...> lanes) {
+  if constexpr (STEP == 0) {
+    return rows[0];
+  } else {
+    UNROLLED for (int i = 0; i < STEP; i++) {
+      const Vector upper = rows[i], lower = rows[i + STEP];
+      rows[i] = shuffle<(LANE & STEP ? LANES + LANE - STEP : LANE)...>(upper, lower) +
+                shuffle<(LANE & STEP ? LANES + LANE : LANE + STEP)...>(upper, lower);
+    }
+    return sums_of_lanes<STEP / 2>(rows, lanes);
+  }
+}
+ALWAYS_INLINE Vector sums_of_lanes(Vector (&rows)[LANES]) {
+  return sums_of_lanes<LANES / 2>(rows, EachLane{});
+}

@@ -10,6 +10,7 @@ struct Sizes {
   Index blocks;            // the most in a unit
   Index slots;             // tiles kept of each term of k and v
   Index kept_rows;         // of weights that later units share, or 0
+  bool has_few_rows;       // too few for copies of the keys to pay
   bool has_room_for_sums;  // of dk and dv, in a backward pass
 
   Sizes(const Call& call, const Unit& unit)
@@ -37,6 +38,7 @@ struct Sizes {
     const Index dims = (PULLBACK ? 2 : 1) * unit.dim + unit.value_dim;
     const bool is_reused = blocks > schedule.row_parts || unit.shares_keys();
     if (!is_reused || slots * TILE * dims * TERMS * REAL_BYTES > TILE_BYTES) slots = 1;
+    has_few_rows = !is_reused && rows <= FEW_ROWS;
     has_room_for_sums = slots > 1 && options.longest_k * dims * REAL_BYTES <= TILE_BYTES;
 
     const bool keeps = schedule.shares_weights && all_rows <= KEPT_BYTES / (columns * REAL_BYTES);
@@ -49,7 +51,7 @@ struct Sizes {
   }
 
  private:
-  static constexpr Index ROW_MULTIPLE = 6, FEWEST_ROWS = 24, MOST_ROWS = 66;
+  static constexpr Index ROW_MULTIPLE = 6, FEW_ROWS = 4, FEWEST_ROWS = 24, MOST_ROWS = 66;
   static constexpr Index FIRST_LEVEL_BYTES = 16 << 10;
   // What a thread may spend on a block's pairs, on kept weights, and on tiles. Copying the tiles
   // for each block costs 5 to 10%. A backward pass is where a training step's memory peaks.

@@ -77,6 +77,7 @@ class Unit {
   Index rows() const { return q_tokens.size() * group; }
   Index token(Row row) const { return q_tokens.begin + row.query; }
 
+  Index page_size() const { return page_size_; }  // 0 without pages
   bool is_paged() const { return page_size_ != 0; }
 
   // Whether the units that a thread takes in turn have the same keys.
