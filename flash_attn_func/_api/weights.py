@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._backends.pairs import biased_scores
 from .._interface.arguments import DENSE_AXES, dense_request
 from .._interface.sinks import Denominator
 from .._interface.tensors import as_integers, check_rank
@@ -109,23 +110,14 @@ def _for_rows(problem: Problem, rows: Tensor) -> Problem:
 
 def _bias(problem: Problem, rows: Tensor) -> Tensor:
     mask, slopes, offsets = problem.mask, problem.slopes, problem.layout.q_offsets
-    left, right = problem.options.window_left, problem.options.window_right
     positions = rows.unsqueeze(-1) + (
         problem.offset if offsets is None else offsets[..., None, None]
     )
     ahead = torch.arange(problem.k.shape[1], device=rows.device) - positions
-    bias = torch.zeros((), dtype=accumulation_dtype(problem.q.dtype), device=rows.device)
-    if slopes is not None:
-        bias = bias - slopes[:, 0, :, None, None] * ahead.abs()
-    if mask is not None:
-        if is_tracing():  # the example's one query may be several in a later call
-            mask = mask.expand(-1, -1, problem.q.shape[1], -1)[:, :, rows]
-        elif mask.shape[2] != 1:
-            mask = mask[:, :, rows]
-        is_bool = mask.dtype is torch.bool
-        bias = torch.where(mask, bias, -torch.inf) if is_bool else bias + mask.to(bias.dtype)
-    if left != UNBOUNDED:
-        bias = torch.where(ahead >= -left, bias, -torch.inf)
-    if right != UNBOUNDED:
-        bias = torch.where(ahead <= right, bias, -torch.inf)
-    return bias
+    if mask is not None and is_tracing():  # the example's one query may be several in a later call
+        mask = mask.expand(-1, -1, problem.q.shape[1], -1)[:, :, rows]
+    elif mask is not None and mask.shape[2] != 1:
+        mask = mask[:, :, rows]
+    zero = torch.zeros((), dtype=accumulation_dtype(problem.q.dtype), device=rows.device)
+    slopes = None if slopes is None else slopes[:, 0, :, None, None]
+    return biased_scores(zero, ahead, problem.options, slopes, mask)[0]

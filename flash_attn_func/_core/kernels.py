@@ -51,7 +51,8 @@ def _results(problem: Problem) -> Results:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     if problem.options.program is not None:
         check_operands(problem, read_program(problem.options.program))
-    if problem.layout.cu_seqlens_q is not None and problem.saved.out is None:
+    # A KV-cache step has been checked before its write, and a derivative in its forward pass.
+    if problem.packed and problem.saved.out is None and not problem.options.cache_step:
         check_sequence_offsets(problem)
     if problem.cotangents and problem.cotangents[0].out is None:
         first, *rest = problem.cotangents

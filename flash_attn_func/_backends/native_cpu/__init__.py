@@ -59,7 +59,8 @@ def _leaves_to_amx(problem: Problem) -> str | None:
     if problem.q.dtype is not torch.bfloat16 or not has_amx() or len(problem.inputs) > 1:
         return None
     used = features.used_by(problem) - {"deterministic"}
-    if problem.options.window_right == 0 and problem.offset == 0:
+    is_square = problem.q.shape[-3] == problem.k.shape[-3]
+    if problem.options.window_right == 0 and problem.offset == 0 and is_square:
         used -= {"window_right", "q_offset"}
     if used or problem.options.backend == "native_cpu":
         return None

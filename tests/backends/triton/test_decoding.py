@@ -82,7 +82,7 @@ def launches_of_a_later_layer(backends, variant):
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize("backends", [INSTALLED, ABSENT], ids=["flash-attn", "torch alone"])
 @pytest.mark.parametrize(
-    ("variant", "most"), [("plain", 8), ("inference tensor", 13), ("rotary", 21), ("pages", 91)]
+    ("variant", "most"), [("plain", 8), ("inference tensor", 13), ("rotary", 21), ("pages", 51)]
 )
 def test_launches_besides_attention(backends, variant, most):
     attention, others = launches_of_a_later_layer(backends, variant)
