@@ -11,17 +11,19 @@ import torch
 from . import (
     best_peer,
     exact_layers,
+    gpu_host_time,
     growth,
     host_time,
     memory,
     report,
     rows,
     score_functions,
+    small_calls,
     timing,
 )
 
 PARTS = (
-    *("targets", "best-peer", "functions", "sweep", "neighbours", "bf16"),
+    *("targets", "calls", "best-peer", "functions", "sweep", "neighbours", "bf16"),
     *("kernels", "growth", "memory", "exact"),
 )
 
@@ -64,8 +66,6 @@ def main():
     def time_rows(name, chosen, dtype, rounds=args.rounds):
         chosen = [row for row in chosen if args.match in row.name]
         timed = [timing.run_row(row, device, dtype, rounds) for row in chosen]
-        if name == "targets" and not on_gpu:
-            timed += host_time.rows(args.match, rounds)
         has_targets = name in ("targets", "best-peer", "functions", "exact")
         publish(name, f"{name}, {dtype}", timed, report.timing_table(timed, has_targets))
         return timed
@@ -73,6 +73,10 @@ def main():
     print(f"# {setting}\n", flush=True)
     if "targets" in args.parts:
         time_rows("targets", rows.GPU_ROWS if on_gpu else rows.CPU_ROWS, dtype)
+    if "calls" in args.parts and not on_gpu:
+        groups = small_calls, host_time, gpu_host_time
+        timed = [row for group in groups for row in group.rows(args.match, args.rounds)]
+        publish("calls", "calls", timed, report.timing_table(timed, with_targets=True))
     if "best-peer" in args.parts and not on_gpu:
         time_rows("best-peer", best_peer.TARGET_ROWS, dtype)
     if "functions" in args.parts and not on_gpu:

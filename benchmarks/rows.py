@@ -109,7 +109,6 @@ CPU_ROWS = [
     Row("step with dropout, causal, 2048", 1 / 2.5, partial(_unfused, dropout_p=0.1)),
     Row("step with ALiBi, causal, 2048", 1 / 1.3, _alibi),
     Row("step, 2,000 packed sequences of 8-64", 1.0, _short_sequences),
-    Row("call overhead: step on (1, 8, 2, 16)", 3.0, _against_fused((1, 8, 2, 16))),
 ]
 
 # Shapes that nothing was tuned on.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -42,11 +43,22 @@ def _fingerprint(offsets: Tensor, *limits: int) -> object | None:
     return weakref.ref(offsets.untyped_storage()), version(offsets), view, limits, captured
 
 
+def check_once(
+    name: str, values: Tensor, limits: tuple[int, ...], check: Callable[[], None]
+) -> None:
+    """Every layer of a model passes the same values, and a check costs several kernel launches."""
+    fingerprint = _fingerprint(values, *limits)
+    if fingerprint is None or fingerprint != _last_checked.get(name):
+        check()
+        _last_checked[name] = fingerprint
+
+
 def _check_side(offsets: Tensor, tokens: int, longest: int, side: str) -> None:
-    """Every layer of a model passes the same offsets, and a check costs a dozen kernel launches."""
-    fingerprint = _fingerprint(offsets, tokens, longest)
-    if fingerprint is not None and fingerprint == _last_checked.get(side):
-        return
+    check = partial(_check_offsets, offsets, tokens, longest, side)
+    check_once(f"offsets of {side}", offsets, (tokens, longest), check)
+
+
+def _check_offsets(offsets: Tensor, tokens: int, longest: int, side: str) -> None:
     name = f"cu_seqlens_{side}"
     lengths = offsets.diff()
     ordered = (lengths >= 0).all(-1) & (offsets[..., 0] == 0) & (offsets[..., -1] <= tokens)
@@ -60,7 +72,6 @@ def _check_side(offsets: Tensor, tokens: int, longest: int, side: str) -> None:
         f"max_seqlen_{side} must be at least the longest sequence in {name}",
         lambda: f"{longest} for a length of {int(lengths.max())}",
     )
-    _last_checked[side] = fingerprint
 
 
 def check_range(indices: Tensor, stop: int, name: str) -> None:

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from .._core.operators import LIBRARY
-from .._core.value_checks import _fingerprint, check_range
+from .._core.value_checks import check_once, check_range
 from .._torch_internals.onnx_export import is_exporting_to_onnx
 from .onnx import in_range
-
-_last_checked: dict[str, object] = {}  # by name
 
 
 def checked_indices(indices: Tensor, stop: int | Tensor, name: str) -> Tensor:
@@ -28,14 +26,10 @@ def checked_indices(indices: Tensor, stop: int | Tensor, name: str) -> Tensor:
 def _checked_indices_kernel(
     indices: Tensor, stop: int, name: str, traced_stop: Tensor | None = None
 ) -> Tensor:
-    """Every layer of a model passes the same indices. Only the check is spared, never the copy, so
-    an edit that torch cannot see still takes effect."""
+    """A repeated check is spared, but never the copy, so an edit that torch cannot see counts."""
     stop = stop if traced_stop is None else int(traced_stop)
     copy = indices.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
-    fingerprint = _fingerprint(indices, stop)
-    if fingerprint is None or fingerprint != _last_checked.get(name):
-        check_range(copy, stop, name)
-        _last_checked[name] = fingerprint
+    check_once(name, indices, (stop,), lambda: check_range(copy, stop, name))
     return copy
 
 
