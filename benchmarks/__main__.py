@@ -11,6 +11,7 @@ import torch
 from . import (
     best_peer,
     exact_layers,
+    generation,
     gpu_host_time,
     growth,
     host_time,
@@ -74,7 +75,7 @@ def main():
     if "targets" in args.parts:
         time_rows("targets", rows.GPU_ROWS if on_gpu else rows.CPU_ROWS, dtype)
     if "calls" in args.parts and not on_gpu:
-        groups = small_calls, host_time, gpu_host_time
+        groups = small_calls, generation, host_time, gpu_host_time
         timed = [row for group in groups for row in group.rows(args.match, args.rounds)]
         publish("calls", "calls", timed, report.timing_table(timed, with_targets=True))
     if "best-peer" in args.parts and not on_gpu:

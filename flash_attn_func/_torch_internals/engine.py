@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from .lookup import first_missing, private, shortcut
+from .stack import frames, module_of
 from .transforms import TRANSFORMS_ARE_KNOWN, any_plain_dual, transforms_active
 
 _Key = shortcut("torch._C.DispatchKey")
@@ -23,12 +23,9 @@ _unwrap_if_dead = shortcut("torch._C._functorch.unwrap_if_dead")
 _transformed_call = shortcut("torch._functorch.autograd_function.custom_function_call")
 _innermost_transform = shortcut("torch._C._functorch.peek_interpreter_stack")
 _in_python = shortcut("torch._functorch.pyfunctorch.coerce_cinterpreter")
-_will_execute = private(
-    "torch._C._will_engine_execute_node", "skipping unused gradients", lambda node: True
-)
-_backward_pass_id = private(
-    "torch._C._current_graph_task_id", "telling a checkpoint's rerun from its first run", lambda: 0
-)
+# No proof for these two: a backward pass at import would start threads, which a fork loses.
+_will_execute = shortcut("torch._C._will_engine_execute_node", lambda node: True)
+_backward_pass_id = shortcut("torch._C._current_graph_task_id", lambda: 0)
 
 _as_bits = shortcut("torch._C.DispatchKeySet.raw_repr")
 _keys_of = shortcut("torch._C._dispatch_keys")
@@ -146,12 +143,9 @@ def may_be_reentrant_rerun() -> bool:
     """Whether a backward pass is running this code, other than for a non-reentrant checkpoint."""
     if _backward_pass_id() == -1:
         return False
-    frame = inspect.currentframe()
-    while frame is not None:
-        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if (module, function) == ("torch.utils.checkpoint", "unpack_hook"):
+    for frame in frames():
+        if (module_of(frame), frame.f_code.co_name) == ("torch.utils.checkpoint", "unpack_hook"):
             return False
-        if module == "torch.autograd.function":
+        if module_of(frame) == "torch.autograd.function":
             return True
-        frame = frame.f_back
     return True

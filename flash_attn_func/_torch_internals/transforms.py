@@ -17,34 +17,85 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from .legacy_vmap import is_legacy_batched
-from .lookup import first_missing, private, require
+from .lookup import first_missing, private, proven, require, sample, shortcut
 
 MAKE_FX_MODULE = "torch.fx.experimental.proxy_tensor"  # slow to import, and loaded if in use
 
+
+def _under_transforms(ask: Callable[[Tensor], object]) -> bool:
+    """Whether `ask` holds of one of three samples of size 2, inside a vjp inside a vmap."""
+    answers = []
+
+    def visit(tensor: Tensor) -> Tensor:
+        answers.append(bool(ask(tensor)))
+        return tensor
+
+    torch.func.vmap(lambda x: torch.func.vjp(visit, x)[0], in_dims=1)(sample(2, 3))
+    return answers[0]
+
+
 _UNWRAPPING = "looking beneath torch.func's wrappers"
-_is_wrapped = private("torch._C._functorch.is_functorch_wrapped_tensor", _UNWRAPPING)
-_is_batched = private("torch._C._functorch.is_batchedtensor", _UNWRAPPING)
-_unwrapped = private("torch._C._functorch.get_unwrapped", _UNWRAPPING)
-_batch_axis = private("torch._C._functorch.maybe_get_bdim", "vmap over a distributed call")
+_unwrapped = proven(
+    "torch._C._functorch.get_unwrapped",
+    _UNWRAPPING,
+    lambda unwrap: _under_transforms(lambda x: unwrap(unwrap(x)).shape == (2, 3)),
+)
+_is_wrapped = proven(
+    "torch._C._functorch.is_functorch_wrapped_tensor",
+    _UNWRAPPING,
+    lambda says: (
+        _under_transforms(lambda x: says(x) and says(_unwrapped(x))) and not says(sample(1))
+    ),
+)
+_is_batched = proven(
+    "torch._C._functorch.is_batchedtensor",
+    _UNWRAPPING,
+    lambda says: _under_transforms(lambda x: says(_unwrapped(x)) and not says(x)),
+)
+_batch_axis = proven(
+    "torch._C._functorch.maybe_get_bdim",
+    "vmap over a distributed call",
+    lambda axis_of: _under_transforms(lambda x: axis_of(_unwrapped(x)) == 1),
+)
 _CAN_UNWRAP = first_missing(_is_wrapped, _is_batched, _unwrapped) is None
 
-_interpreters = private("torch._C._functorch.get_interpreter_stack", "a vendor kernel's dropout")
 _GRAD = private("torch._C._functorch.TransformType.Grad", "a vendor kernel's dropout")
 _JVP = private("torch._C._functorch.TransformType.Jvp", "a vendor kernel's dropout")
 _VMAP = private("torch._C._functorch.TransformType.Vmap", "a vendor kernel's dropout")
+_interpreters = proven(
+    "torch._C._functorch.get_interpreter_stack",
+    "a vendor kernel's dropout",
+    lambda stack: _under_transforms(lambda _: [x.key() for x in stack()] == [_VMAP, _GRAD]),
+)
 _SEES_TRANSFORMS = first_missing(_interpreters, _GRAD, _JVP, _VMAP) is None
 
-_level = private("torch.autograd.forward_ad._current_level", "skipping work outside forward mode")
-_LEVEL_IS_KNOWN = first_missing(_level) is None
 
-_unpack_dual = private(
-    "torch._unpack_dual", "a shorter call", lambda t, level: forward_ad.unpack_dual(t, level=level)
+def _level_follows_forward_mode(_: object) -> bool:
+    with forward_ad.dual_level():
+        return forward_ad._current_level >= 0
+
+
+def _is_off_only_without_autograd(is_enabled: Callable[[], bool]) -> bool:
+    with torch.no_grad():
+        without_grad = is_enabled()
+    with torch.inference_mode():
+        return without_grad and not is_enabled()
+
+
+_level = proven(
+    "torch.autograd.forward_ad._current_level",
+    "skipping work outside forward mode",
+    _level_follows_forward_mode,
 )
-
-_forward_grad_enabled = private(
+_LEVEL_IS_KNOWN = first_missing(_level) is None
+_unpack_dual = shortcut(
+    "torch._unpack_dual", lambda tensor, level: forward_ad.unpack_dual(tensor, level=level)
+)
+_forward_grad_enabled = proven(
     "torch._C._is_fwd_grad_enabled",
     "noticing a Function in a score_mod under no_grad",
-    lambda: True,
+    _is_off_only_without_autograd,
+    fallback=lambda: True,
 )
 
 _TRACING = "telling a compiler's tensors from other subclasses"
@@ -52,7 +103,11 @@ _is_fake = private("torch._subclasses.fake_tensor.is_fake", _TRACING)
 _FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor", _TRACING)
 _FunctionalTensor = private("torch._subclasses.functional_tensor.FunctionalTensor", _TRACING)
 
-_any_active = private("torch._C._are_functorch_transforms_active", "a shorter call")
+_any_active = proven(
+    "torch._C._are_functorch_transforms_active",
+    "a shorter call",
+    lambda are_active: _under_transforms(lambda _: are_active()) and not are_active(),
+)
 TRANSFORMS_ARE_KNOWN = first_missing(_any_active) is None
 transforms_active: Callable[[], bool] = _any_active or (lambda: True)
 # Tensors made inside are plain, and their values can be read, even under torch.func.

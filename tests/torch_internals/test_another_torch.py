@@ -28,6 +28,9 @@ def test_a_newer_torch_loses_nothing(change):
     [
         ("lse in base 2", set()),
         ("softmax's backward pass", set()),
+        ("the nodes that will run", set()),
+        ("the active transforms", set()),
+        ("the keys of a tensor", set()),
         ("the older vmap's order", {"jacobian_penalty"}),
         ("a checkpoint's function", {"blocks", "rerun_in_a_model", "rerun_in_a_block"}),
         (
