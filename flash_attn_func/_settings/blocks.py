@@ -24,6 +24,9 @@ class _UninterruptibleExit:
     """A KeyboardInterrupt can strike before the first line of any Python function. But a `with`
     statement drops its `__exit__` in any case, and that closes what it has left open."""
 
+    # From torch 2.16, Dynamo enters a block only if `isinstance` takes its `__exit__` for this.
+    __class__ = types.FunctionType  # type: ignore[assignment]
+
     def __get__(self, block: Block | None, owner: object = None) -> Callable[..., None]:
         if block is None:
             return _exit

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .lookup import IS_NEWER_THAN_TESTED, first_missing, private, shortcut
+from .lookup import IS_NEWER_THAN_TESTED, private, shortcut
 
 _FEATURE = "noticing what escapes the recording of a compiled score_mod"
 _TRACER = "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"
@@ -102,12 +103,15 @@ def never_a_frame_of_its_own(function: Callable[..., Any]) -> None:
 
     `torch.compiler.disable` would break the graph instead, and load Dynamo.
     """
-    if torch.__version__ < "2.7":
-        if skip := shortcut("torch._C._dynamo.eval_frame.skip_code"):
-            skip(function.__code__)
-        return
-    apply = shortcut("torch._C._dynamo.eval_frame.set_code_exec_strategy")
-    strategy = shortcut("torch._C._dynamo.eval_frame._FrameExecStrategy")
-    action = shortcut("torch._C._dynamo.eval_frame._FrameAction")
-    if first_missing(apply, strategy, action) is None:
-        apply(function.__code__, strategy(action.SKIP, action.SKIP))  # nor what it calls
+
+    def find(name: str) -> Any:
+        return private(f"torch._C._dynamo.eval_frame.{name}", "compiling less after a graph break")
+
+    # Whatever a changed name may do instead, it can at worst have the frame compiled after all.
+    with suppress(AttributeError, RuntimeError, TypeError):
+        if torch.__version__ < "2.7":
+            find("skip_code")(function.__code__)
+        else:
+            apply, strategy = find("set_code_exec_strategy"), find("_FrameExecStrategy")
+            skip = find("_FrameAction").SKIP
+            apply(function.__code__, strategy(skip, skip))  # nor what it calls

@@ -80,6 +80,18 @@ def test_func_attention_is_exact_in_its_parts_and_copies_and_only_while_it_is_ch
     assert (is_exact(ours), is_exact(eager)) == (False, True)
 
 
+def test_the_marks_in_an_older_pickle_load_and_prepare_their_class():
+    class Unprepared(type(model_pair("llama")[0].model)):
+        def forward(self, input_ids, position_ids=None):
+            return input_ids
+
+    before = dict(vars(Unprepared))
+    for module in ("_takeover.marking", "_transformers.positions"):
+        pickle.loads(f"cflash_attn_func.integrations.{module}\n_Mark\n.".encode())(Unprepared)
+    assert vars(Unprepared)["forward"] is not before["forward"]
+    assert "_call_impl" in vars(Unprepared).keys() - before.keys()
+
+
 def test_func_attention_follows_a_dict_that_is_handed_on():
     model, _ = model_pair("gpt2")
 

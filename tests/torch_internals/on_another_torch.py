@@ -100,7 +100,7 @@ class _Attention(nn.Module):
         return run(lambda x: F.scaled_dot_product_attention(x, x.sin(), x.cos(), dropout_p=0.5), x)
 
 
-def _takeover_features(fa):
+def _takeover_features(fa, is_newer):
     x = torch.randn(2, 2, 2, 4, dtype=torch.float64)
     rerun = partial(checkpoints.checkpoint, use_reentrant=False)
 
@@ -112,6 +112,15 @@ def _takeover_features(fa):
     def exact_norm(module):
         norm = norm_of(module)
         return func.jvp(lambda x: func.jvp(norm, (x,), (x.cos(),))[1], (x,), (x.sin(),))[1]
+
+    def autograd_twice_in_func_grad(module):
+        def second_derivative(x):
+            y = norm_of(module)(x).sin().sum()
+            for _ in range(2):
+                y = (torch.autograd.grad(y, x, create_graph=True)[0] * x.detach().cos()).sum()
+            return y
+
+        return func.grad(second_derivative)(x)
 
     def dropout_gradient(attend, module):
         torch.manual_seed(0)
@@ -125,7 +134,9 @@ def _takeover_features(fa):
     def rerun_in_a_block(module):
         return dropout_gradient(fa.replace_sdpa(_Attention().forward), module)
 
-    return exact_norm, rerun_in_a_model, rerun_in_a_block
+    # A tested release refuses the last, by the names of torch's nodes.
+    always = exact_norm, rerun_in_a_model, rerun_in_a_block
+    return (*always, autograd_twice_in_func_grad) if is_newer else always
 
 
 class _Tripled(torch.autograd.Function):
@@ -160,10 +171,10 @@ def _compiled_features(fa):
     return compiled_score_mod, refusing_a_compiled_function
 
 
-def _outcomes(version, change):
-    CHANGES[change](_load_lookup(version))
+def _outcomes(is_newer, change):
+    CHANGES[change](_load_lookup("2.99.0a0" if is_newer else "2.16.9"))
     fa = importlib.import_module("flash_attn_func")
-    chosen = [*features(fa), *_takeover_features(fa)]
+    chosen = [*features(fa), *_takeover_features(fa, is_newer)]
     if change == "none" or "Dynamo" in change:
         chosen += _compiled_features(fa)
     return outcomes_of(chosen, fa)
@@ -172,4 +183,4 @@ def _outcomes(version, change):
 if __name__ == "__main__":
     os.environ["FLASH_ATTN_FUNC_NATIVE_CPU"] = "0"  # which would go round torch's kernels
     release, *changes = sys.argv[1:]
-    each_in_a_child(partial(_outcomes, "2.99.0a0" if release == "newer" else "2.16.9"), changes)
+    each_in_a_child(partial(_outcomes, release == "newer"), changes)

@@ -9,6 +9,7 @@ import pytest
 from ..support.forking import run_forked
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="starts a child for each change")
+RERUNS = {"blocks", "rerun_in_a_model", "rerun_in_a_block"}
 
 
 def lost_features(release, change):
@@ -32,11 +33,8 @@ def test_a_newer_torch_loses_nothing(change):
         ("the active transforms", set()),
         ("the keys of a tensor", set()),
         ("the older vmap's order", {"jacobian_penalty"}),
-        ("a checkpoint's function", {"blocks", "rerun_in_a_model", "rerun_in_a_block"}),
-        (
-            "the layers' namespace",
-            {"blocks", "exact_norm", "rerun_in_a_model", "rerun_in_a_block"},
-        ),
+        ("a checkpoint's function", RERUNS),
+        ("the layers' namespace", RERUNS | {"exact_norm", "autograd_twice_in_func_grad"}),
     ],
 )
 def test_a_changed_meaning_is_noticed(change, refused):
