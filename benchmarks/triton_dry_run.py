@@ -72,8 +72,8 @@ class _Driver:
         return {"max_shared_mem": self.gpu.shared_memory}
 
     def load_binary(self, *arguments):
-        """Module, function, registers, spills and the most threads."""
-        return object(), object(), 0, 0, 1024
+        """Module, function, registers, spills and, in later versions, the most threads."""
+        return (object(), object(), 0, 0, 1024)[: 5 if target.triton_version() >= (3, 4) else 4]
 
     def unload_module(self, module):
         pass

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-_OLDEST_TRITON = (3, 4)
+_OLDEST_TRITON = (3, 3)  # the first that passes tuples and functions to a kernel
 _OLDEST_CAPABILITY = 80
 _AMD_ARCHITECTURES = "gfx942", "gfx950"
 
@@ -26,16 +26,20 @@ def triton_version() -> tuple[int, ...]:
     return tuple(map(int, importlib.import_module("triton").__version__.split(".")[:2]))
 
 
+def _why_too_old(oldest: tuple[int, ...], purpose: str = "") -> str | None:
+    if triton_version() >= oldest:
+        return None
+    needed, found = (".".join(map(str, version)) for version in (oldest, triton_version()))
+    return f"it needs Triton {needed} or later{purpose}, got {found}"
+
+
 @cache
 def why_no_triton() -> str | None:
     try:
         triton_version()
     except Exception as error:  # a broken install raises more than ImportError
         return f"triton cannot be imported ({error})"
-    if triton_version() >= _OLDEST_TRITON:
-        return None
-    needed, found = (".".join(map(str, version)) for version in (_OLDEST_TRITON, triton_version()))
-    return f"it needs Triton {needed} or later, got {found}"
+    return _why_too_old(_OLDEST_TRITON)
 
 
 @cache
@@ -63,8 +67,10 @@ def is_amd(device: torch.device) -> bool:
 
 
 def why_not_for(architecture: str) -> str | None:
-    if architecture.startswith("gfx") and architecture not in _AMD_ARCHITECTURES:
-        return f"on ROCm it needs {' or '.join(_AMD_ARCHITECTURES)}, got {architecture}"
+    if architecture.startswith("gfx"):
+        if architecture not in _AMD_ARCHITECTURES:
+            return f"on ROCm it needs {' or '.join(_AMD_ARCHITECTURES)}, got {architecture}"
+        return _why_too_old((3, 4), " on ROCm")
     if architecture.startswith("sm") and int(architecture[2:]) < _OLDEST_CAPABILITY:
         return f"it needs sm{_OLDEST_CAPABILITY} or later, got {architecture}"
     return None

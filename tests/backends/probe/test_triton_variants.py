@@ -14,7 +14,7 @@ from ...support.cases import offsets_of
 from ...support.compare import curvatures
 from ...support.probing import assert_all_passed, halves
 
-pytest.importorskip("triton", minversion="3.4")
+pytest.importorskip("triton", minversion="3.3")
 
 from flash_attn_func._backends.triton import launch
 

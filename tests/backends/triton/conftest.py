@@ -19,7 +19,7 @@ from .guards import guard_zones
 @pytest.fixture(scope="session")
 def _workers():
     """Each starts when it is first given a test."""
-    pytest.importorskip("triton", minversion="3.4")
+    pytest.importorskip("triton", minversion="3.3")
     # A warm process has imported Triton, so it cannot interpret.
     fresh, warm = multiprocessing.get_context("spawn"), warm_context()
     with (

@@ -13,11 +13,33 @@ import numpy as np
 import torch
 import triton
 import ttsem
-from ttsem import mlir, pidraces, values
+from ttsem import mlir, ops, pidraces, values
 
 from benchmarks.triton_dry_run import dry_run
 
 from .guards import guard_zones
+
+fma_by_fractions = ops.OPS["math.fma"]
+
+
+def fused_multiply_add(a, b, c):
+    """In float32, rounded once. The product is exact in float64, and a sum that is rounded to odd
+    there rounds to float32 as the exact sum would."""
+    with np.errstate(all="ignore"):
+        product, c = np.float64(a) * np.float64(b), np.float64(c)
+        total = np.asarray(product + c)
+        part = total - product
+        error = (product - (total - part)) + (c - part)
+        moves = (np.abs(error) > 0) & (total.view(np.int64) % 2 == 0)
+        return np.where(moves, np.nextafter(total, error * np.inf), total).astype(np.float32)
+
+
+@ops.register("math.fma")
+def _fma(interpreter, op, operands):
+    """ttsem's own has the same bits, but takes one element at a time and most of a test."""
+    if op.result_types[0].scalar.name != "f32":
+        return fma_by_fractions(interpreter, op, operands)
+    return [fused_multiply_add(*operands)]
 
 
 def compile_for_ttsem():

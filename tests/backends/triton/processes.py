@@ -64,11 +64,10 @@ def _truncate_tf32_operands():
 
 
 def _speed_up_interpreter():
-    """Drop work that the interpreter repeats or ignores. No value that it computes changes."""
+    """Spares the interpreter set-up that it repeats, and checks that it ignores. Every operation
+    still goes through Triton's own front end."""
     import triton.language as tl
     from triton.runtime import interpreter
-
-    from .replay import replay_operations
 
     builder, to_numpy, dtypes = interpreter.interpreter_builder, interpreter._get_np_dtype, {}
     # These checks are computed for every integer operation, and read only in debug mode.
@@ -84,10 +83,9 @@ def _speed_up_interpreter():
         if not hasattr(self, "prepared"):
             self.prepared = self.rewrite()
             interpreter._patch_lang(self.fn)
-        # Triton 3.2 calls int() on an array of one element, which NumPy 2.4 refuses.
+        # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
         tl.tensor.__index__ = lambda scalar: scalar.handle.data.item()
         return self.prepared(*arguments, **named)
 
     interpreter._get_np_dtype = numpy_dtype
     interpreter.InterpretedFunction.__call__ = call_helper
-    replay_operations()

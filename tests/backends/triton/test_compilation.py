@@ -14,12 +14,12 @@ from torch.utils._pytree import tree_map_only
 
 import flash_attn_func as fa
 from flash_attn_func._backends import registry, selection
-from flash_attn_func._backends.triton import configs
+from flash_attn_func._backends.triton import configs, target
 
 from ...support.compare import curvatures
 from ...support.tools import qkv
 
-pytest.importorskip("triton", minversion="3.4")
+pytest.importorskip("triton", minversion="3.3")
 
 import triton
 
@@ -31,6 +31,12 @@ pytestmark = pytest.mark.usefixtures("compiler")
 
 def _tensors(length=40, dim=64, dtype=torch.bfloat16, **sizes):
     return qkv(length, dim=dim, dtype=dtype, **sizes)
+
+
+def _needs(architecture, *values):
+    reason = target.why_not_for(architecture)
+    marks = pytest.mark.skipif(bool(reason), reason=str(reason))
+    return pytest.param(architecture, *values, marks=marks)
 
 
 def _assert_sound(kernel, architecture):
@@ -62,10 +68,10 @@ def test_every_kernel_fits_and_uses_tensor_cores(architecture, dtype, dim):
 @pytest.mark.parametrize(
     ("architecture", "kind", "dtype"),
     [
-        ("gfx942", "curvature", torch.bfloat16),
-        ("gfx950", "backward", torch.float16),
-        ("gfx942", "forward", torch.float32),
-        ("gfx950", "forward", torch.float32),
+        _needs("gfx942", "curvature", torch.bfloat16),
+        _needs("gfx950", "backward", torch.float16),
+        _needs("gfx942", "forward", torch.float32),
+        _needs("gfx950", "forward", torch.float32),
     ],
 )
 def test_kernels_compile_for_amd(architecture, kind, dtype):
@@ -81,7 +87,7 @@ def _with_small_tiles():
     return mock.patch.object(configs, "candidates", return_value=[configs.Config(64, 16, 4, 2)])
 
 
-@pytest.mark.parametrize("architecture", ["sm90", "gfx942"])
+@pytest.mark.parametrize("architecture", ["sm90", _needs("gfx942")])
 def test_every_option_compiles(architecture):
     options = {"q_segment_ids": torch.zeros(2, 40, dtype=torch.int64), "q_offset": [0, 1]}
     options |= {"softcap": 5.0, "dropout_p": 0.1}

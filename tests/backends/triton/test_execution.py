@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import func
@@ -18,7 +19,9 @@ from ...support.tools import qkv
 pytest.importorskip("triton")
 pytest.importorskip("ttsem")
 
-from .execution import executed
+from ttsem import mlir
+
+from .execution import executed, fma_by_fractions, fused_multiply_add
 from .test_kernels import launches
 from .test_pages import in_place, paged
 
@@ -124,6 +127,19 @@ def test_huge_scores_in_three_tf32_products():
 
     with executed("sm90"), fa.use_backend("triton"):
         assert relative_errors(gradients, in_values(fa), in_values(fa.reference), (v,)) < 1e-6
+
+
+def test_a_fused_multiply_add_has_the_bits_of_ttsems():
+    """The first triple rounds twice if it is merely summed in float64."""
+    special = np.float32([1 + 2**-12, 2**-60, 0, -0.0, -1, 1e-45, 1e-30, 3e38, np.inf, np.nan])
+    a, b = np.random.default_rng(0).normal(size=(2, 1000)).astype(np.float32)
+    f32 = mlir.Type("float", width=32, name="f32")
+    op = mock.Mock(operand_types=[f32] * 3, result_types=[f32])
+    for operands in (special[[0, 0, 1], None], np.meshgrid(*[special] * 3), (a, b, -a * b)):
+        (expected,) = fma_by_fractions(None, op, list(operands))
+        found = fused_multiply_add(*operands)
+        np.testing.assert_array_equal(found, expected)
+        assert (np.signbit(found) == np.signbit(expected))[~np.isnan(found)].all()
 
 
 def test_paged_keys():

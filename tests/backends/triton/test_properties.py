@@ -4,8 +4,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-import flash_attn_func as fa
-
 from ...support.cases import Case, cases
 from ...support.compare import check, curvatures, gradients, outputs, tangents
 
@@ -69,17 +67,3 @@ def test_many_options_at_once(device, name, derivative):
     shape = {"heads": 2, "kv_heads": 1, "dim": 19, "v_dim": 8}
     case = Case(seed=0, device=device, packing="", strides="heads first", **shape, **fields)
     check(case, derivative, "triton")
-
-
-@pytest.mark.parametrize("device", [pytest.param("cpu", id="interpreted")], indirect=True)
-@pytest.mark.parametrize("name", ["dense", "segments"])
-def test_replaying_changes_no_bit(device, name):
-    from .replay import not_replaying
-
-    fields = {"dtype": torch.float32, "batch": 1, "lengths_q": (33,), "lengths_k": (20,)}
-    fields |= {"heads": 1, "kv_heads": 1, "dim": 19, "v_dim": 8} | _CROWDED[name]
-    function, tensors = Case(0, device=device, packing="", strides="sliced", **fields).bind(fa)
-    with fa.use_backend("triton"):
-        with not_replaying():
-            expected = curvatures(function, tensors)
-        torch.testing.assert_close(curvatures(function, tensors), expected, atol=0, rtol=0)

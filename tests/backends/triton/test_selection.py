@@ -17,7 +17,7 @@ from ...support.tools import qkv
 @pytest.fixture
 def h100(monkeypatch):
     """`explain` takes the CPU for one."""
-    pytest.importorskip("triton", minversion="3.4")
+    pytest.importorskip("triton", minversion="3.3")
     with simulated_gpu(*VENDORS):
         monkeypatch.setattr(target, "of", lambda device: target.Target("sm90", 132))
         with mock.patch.dict(registry.AUTOMATIC, cpu=registry.AUTOMATIC["cuda"]):
@@ -47,15 +47,17 @@ def test_derivatives_of_the_bias_stay_fused(name, shape):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "reason"),
+    ("architecture", "version", "reason"),
     [
-        (None, "needs an NVIDIA or AMD GPU"),
-        ("sm75", "sm80 or later, got sm75"),
-        ("gfx1100", "gfx942 or gfx950, got gfx1100"),
+        (None, (3, 9), "needs an NVIDIA or AMD GPU"),
+        ("sm75", (3, 9), "sm80 or later, got sm75"),
+        ("gfx1100", (3, 9), "gfx942 or gfx950, got gfx1100"),
+        ("gfx942", (3, 3), "Triton 3.4 or later on ROCm, got 3.3"),
     ],
 )
-def test_devices_that_it_declines(monkeypatch, architecture, reason):
-    pytest.importorskip("triton", minversion="3.4")
+def test_devices_that_it_declines(monkeypatch, architecture, version, reason):
+    pytest.importorskip("triton", minversion="3.3")
+    monkeypatch.setattr(target, "triton_version", lambda: version)
     monkeypatch.setattr(
         target, "of", lambda device: architecture and target.Target(architecture, 1)
     )
@@ -66,14 +68,14 @@ def test_devices_that_it_declines(monkeypatch, architecture, reason):
 def test_an_old_triton_is_declined(monkeypatch):
     monkeypatch.setattr(target, "triton_version", lambda: (3, 2))
     monkeypatch.setattr(target, "why_no_triton", target.why_no_triton.__wrapped__)
-    with fa.use_backend("triton"), pytest.raises(RuntimeError, match=r"3\.4 or later, got 3\.2"):
+    with fa.use_backend("triton"), pytest.raises(RuntimeError, match=r"3\.3 or later, got 3\.2"):
         fa.flash_attn_func(*qkv(dtype=torch.float32))
 
 
 @pytest.mark.parametrize(("hip", "expected"), [(None, "sm94"), ("6.4", "gfx942")])
 def test_the_architecture_is_read_from_the_device(monkeypatch, hip, expected):
     """ROCm reports a compute capability too."""
-    pytest.importorskip("triton", minversion="3.4")
+    pytest.importorskip("triton", minversion="3.3")
     gpu = mock.Mock(major=9, minor=4, gcnArchName="gfx942:sramecc+:xnack-", multi_processor_count=7)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

@@ -40,7 +40,7 @@ def _others(value):
 @pytest.mark.parametrize("for_amd", [False, True])
 def test_arguments_share_a_binary_only_if_they_compile_alike(for_amd):
     """Every argument of every kernel is changed in turn. Nothing is compiled."""
-    triton = pytest.importorskip("triton", minversion="3.4")
+    triton = pytest.importorskip("triton", minversion="3.3")
     from benchmarks.triton_dry_run import differentiate
     from flash_attn_func._backends.triton import kernels, launch, target, variants
 

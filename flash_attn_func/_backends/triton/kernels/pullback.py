@@ -140,8 +140,8 @@ def pullback(
     SCORE_MOD: tl.constexpr = program.score_mod is not None
     SCORES_MOVE: tl.constexpr = deltas.t_lse is not None
     TO_MASK: tl.constexpr = d_bias.mask.gradient is not None
-    TO_BIAS: tl.constexpr = TO_MASK or d_bias.key_sums is not None or d_bias.slopes is not None
-    TO_SCORES: tl.constexpr = dx.tensor is not None or TO_BIAS or TO_CAPTURED
+    TO_BIAS: tl.constexpr = TO_MASK or (d_bias.key_sums is not None or d_bias.slopes is not None)
+    TO_SCORES: tl.constexpr = dx.tensor is not None or (TO_BIAS or TO_CAPTURED)
 
     number = tl.program_id(0)
     if TO_MASK:
