@@ -87,7 +87,7 @@ CHANGES = {
         "torch._C._will_engine_execute_node", lambda old: lambda node: not old(node)
     ),
     "the active transforms": _meaning("torch._C._are_functorch_transforms_active", lambda _: bool),
-    "the keys of a tensor": _meaning("torch._C.DispatchKeySet.raw_repr", lambda _: lambda keys: 0),
+    "a dead wrapper": _meaning("torch._C._functorch.unwrap_if_dead", lambda _: torch.detach),
     "a checkpoint's function": _keep_the_first_function,
     "Dynamo's record of Functions": _meaning(
         "torch._dynamo.variables.AutogradFunctionContextVariable", lambda _: bytes

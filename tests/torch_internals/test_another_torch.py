@@ -31,7 +31,7 @@ def test_a_newer_torch_loses_nothing(change):
         ("softmax's backward pass", set()),
         ("the nodes that will run", set()),
         ("the active transforms", set()),
-        ("the keys of a tensor", set()),
+        ("a dead wrapper", set()),
         ("the older vmap's order", {"jacobian_penalty"}),
         ("a checkpoint's function", RERUNS),
         ("the layers' namespace", RERUNS | {"exact_norm", "autograd_twice_in_func_grad"}),
