@@ -19,8 +19,8 @@ from torch.testing import assert_close
 from flash_attn_func import check_derivatives, exact_derivatives, flash_attn_func, replace_sdpa
 from flash_attn_func.integrations.transformers import register
 
-from .integrations.test_diffusers import dit
-from .support.models import model_pair, padded_tokens
+from ..integrations.test_diffusers import dit
+from ..support.models import model_pair, padded_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 
