@@ -1,4 +1,4 @@
-"""replace_sdpa(). It also pins the private torch behaviour in _torch_internals/interception.py."""
+"""replace_sdpa(). It also pins the private torch behaviour in interception.py and reruns.py."""
 
 import copy
 import gc
