@@ -86,13 +86,12 @@ class _Pullback:
         """The sweep by query replaces a suspect's."""
         sweeps, u = self._sweeps, self._u
         through_scores = self._wanted != {"v"}
-        needs_tangent = u.moves_scores or (u.v is not ABSENT and through_scores)
         if self._mending is not None:
             search = outputs.new_search(sweeps, self._mending.witness)
             outputs.find_suspects(sweeps, search)
-            return search.found, Deltas(
-                None, None, sweeps.new_statistic() if through_scores else None
-            )
+            t_delta = sweeps.new_statistic() if through_scores else None
+            return search.found, Deltas(t_lse=None, delta=None, t_delta=t_delta)
+        needs_tangent = u.moves_scores or (u.v is not ABSENT and through_scores)
         at_hand = outputs.saved_tangent(sweeps) if needs_tangent else None
         lacks_tangent = needs_tangent and at_hand is None
         if lacks_tangent or not through_scores or outputs.saved_is_too_coarse(sweeps):
@@ -100,7 +99,7 @@ class _Pullback:
             out, softmax = primal.out, primal.softmax
             if lacks_tangent:
                 at_hand = outputs.find_tangent(sweeps, u, primal)
-        else:  # no sweep comes before the deltas
+        else:  # no sweep needs the suspects yet, so the kernel of the deltas finds them
             search = outputs.new_search(sweeps)
             out, softmax = as_operand(sweeps.problem.saved.out, sweeps.dtype), search.found
         t_out, t_lse = at_hand or (ABSENT, None)

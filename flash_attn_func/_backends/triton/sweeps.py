@@ -71,6 +71,7 @@ class Sweeps:
         self._has_float_mask = mask is not None and mask.is_floating_point()
         stage = self.stage = None if problem.options.program is None else stage_of(problem)
         self._has_score_mod = stage is not None and bool(stage.scores)
+        self._may_fuse = stage is None  # every kernel must round a program's values alike
         self.captured_gradients: Results = {}  # to which the hooks of a pullback add
         found = target.of(self.device)
         assert found is not None
@@ -137,12 +138,11 @@ class Sweeps:
         plan = self._plan(config, pairs, tiles)
         arguments["tiling"] = Tiling(tiles, own_heads, plan, config.own, config.other)
         programs = (matrices or self.batch * own_heads) * tiles
-        options = Options(config.warps, config.stages, self.stage is None)
+        options = Options(config.warps, config.stages, self._may_fuse)
         for part in _in_halves(arguments) if config.split else (arguments,):
             launch.run(kernel, programs, part, self.device, options)
 
     def _program(self, kernel: Any) -> Program:
-        """With one, products are not fused, since every kernel must round its values alike."""
         if self.stage is None:
             return _NO_PROGRAM
         program, sources = hooks.written(self.stage, kernel.__name__)
@@ -218,7 +218,7 @@ class Sweeps:
         seen = self.zeros(rows, heads, self.queries + self.keys, dtype=torch.int32)
         found = Survey(blocks, seen, heads, query_blocks, key_blocks, block)
         arguments = {"found": found, "pairs": pairs, "program": self._program(kernels.survey)}
-        options = Options(enable_fp_fusion=self.stage is None)
+        options = Options(enable_fp_fusion=self._may_fuse)
         launch.run(kernels.survey, rows * heads * query_blocks, arguments, self.device, options)
         return found
 

@@ -4,11 +4,11 @@
 `Program`. Z is the scaled and capped score, and Y = score_mod(Z). Each hook's last arguments are
 the tile's `Coordinates` and the program's `Captured`.
 
-    mask_mod()                                 the pairs that it leaves visible
-    score_mod(z)                               Y
-    faulty_pairs(z)                            the pairs that rest on a bad index or divisor
-    tangent(visible, z, t_z)                   tY, which the captured tensors' tangents move too
-    pullback(visible, z, d_y, ADDS)            dZ; if it ADDS, also the captured tensors' gradients
+    mask_mod()                                    the pairs that it leaves visible
+    score_mod(z)                                  Y
+    faulty_pairs(z)                               the pairs that rest on a bad index or divisor
+    tangent(visible, z, t_z)                      tY, which captured tensors' tangents move too
+    pullback(visible, z, d_y, ADDS)               dZ; it ADDS to captured tensors' gradients
     curvature(visible, z, t_z, d_y, td_y, ADDS)   the tangent of all that `pullback` gives
 
 A derivative is 0 where `visible` is false, whatever the program gives there.
