@@ -128,11 +128,18 @@ def derivative_modes() -> tuple[bool, bool]:
     return torch.is_grad_enabled(), _forward_grad_enabled()
 
 
+def _unpacks_with_tangent(tensor: Tensor) -> bool:
+    try:
+        return _unpack_dual(tensor, 0)[1] is not None
+    except RuntimeError:  # torch cannot tell beneath autograd, as in a `__torch_dispatch__`
+        return True
+
+
 def any_plain_dual(tensors: Iterable[Tensor]) -> bool:
     """`is_dual`, where no transform or tracer is active."""
     if _forward_grad_enabled():
         for tensor in tensors:
-            if tensor.is_floating_point() and _unpack_dual(tensor, 0)[1] is not None:
+            if tensor.is_floating_point() and _unpacks_with_tangent(tensor):
                 return True
     return False
 
@@ -142,7 +149,7 @@ def is_last_derivative(tensors: Iterable[Tensor]) -> bool:
     computes from these tensors."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or transforms_active():
         return False
-    return not any(is_legacy_batched(t) or _unpack_dual(t, 0)[1] is not None for t in tensors)
+    return not any(is_legacy_batched(t) or _unpacks_with_tangent(t) for t in tensors)
 
 
 def only_one_backward_in_sight() -> bool:
@@ -229,11 +236,11 @@ def is_dual(tensor: Tensor) -> bool:
     if not _forward_grad_enabled():  # as in a torch.cond, where the question would fail
         return False
     with outside_transforms(), unrecorded():  # vmap over a graph would fail on this question
-        return _unpack_dual(innermost(tensor), 0)[1] is not None
+        return _unpacks_with_tangent(innermost(tensor))
 
 
 def shows_tangent(tensor: Tensor) -> bool:
-    """Unlike `may_carry_tangent`, it is never true of a tensor without one."""
+    """Unlike `may_carry_tangent`, it is true of a tensor without one only beneath autograd."""
     if not may_carry_tangent(tensor):
         return False
     if is_dual(tensor):

@@ -9,6 +9,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import flash_attn_func as fa
@@ -309,6 +310,18 @@ def test_a_dispatch_wrapper_goes_to_torch(attention, beneath_a_transform):
     with pytest.warns(UserWarning, match="type Negating .* plain tensors"):
         out = func.vjp(attend, Negating(x))[0] if beneath_a_transform else attend(Negating(x))
     assert_close(out.inner, -unfused(x, x, x))
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_dispatch_handler_can_call_attention(has_mask):
+    class Serving(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            return fa.scaled_dot_product_attention(x, x, x, mask)
+
+    x, mask = randn(2, 3, 5, 4), randn(5, 5) if has_mask else None
+    with Serving():
+        out = x.sin()
+    assert_close(out, unfused(x, x, x, mask))
 
 
 def test_the_result_of_a_collective_is_served():
