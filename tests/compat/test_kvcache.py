@@ -1,5 +1,6 @@
 """`flash_attn_with_kvcache` against a loop, on our core and on flash-attn's kernel."""
 
+import weakref
 from contextlib import nullcontext
 from unittest import mock
 
@@ -11,6 +12,7 @@ from torch import func
 
 import flash_attn_func as fa
 from flash_attn_func._backends import selection
+from flash_attn_func._backends.vendor import devices
 from flash_attn_func._torch_internals import cuda_attention
 from flash_attn_func.flash_attn_interface import flash_attn_with_kvcache
 
@@ -201,6 +203,22 @@ def test_num_splits_reaches_flash_attns_kernel_even_where_cudnn_is_preferred(len
     ):
         flash_attn_with_kvcache(**call)
     assert kernel.call_args.args[-1] == 3
+
+
+def test_no_offsets_outlive_a_step_on_the_stream_of_a_cuda_graph():
+    kernel, given = flash_kernels.varlen_fwd, []
+
+    def watched(q, k, v, out, cu_q, cu_k, *rest):
+        given.extend(weakref.ref(offsets.untyped_storage()) for offsets in (cu_q, cu_k))
+        return kernel(q, k, v, out, cu_q, cu_k, *rest)
+
+    with (
+        mock.patch.object(flash_kernels, "varlen_fwd", watched),
+        mock.patch.object(devices, "is_on_default_stream", return_value=False),
+        simulated_gpu("aten_flash"),
+    ):
+        flash_attn_with_kvcache(**simple_call(torch.float16))
+    assert [storage() for storage in given] == [None, None]
 
 
 def simple_call(dtype=torch.float32, **changes):
