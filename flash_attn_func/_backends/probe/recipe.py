@@ -109,7 +109,8 @@ def family_of(problem: Problem) -> Hashable:
         # These lengths have two diagonals, which tell every kind of offset apart.
         (window, _offset(problem, _FEWER_QUERIES, *window)),
         (_sign(options.scale), not options.softcap, not options.dropout_p, _kept(options)),
-        (problem.needs, problem.return_dmask, problem.result_layout, len(problem.inputs)),
+        (problem.needs, problem.return_dmask, problem.result_layout),
+        (len(problem.inputs), problem.earlier_terms),
         *[None if field is None else _form(field) for field in fields],
     )
 

@@ -64,6 +64,12 @@ def test_every_option_that_a_recipe_keeps_parts_families():
         assert family_of(changed) != family_of(problem) or recipes(changed) == recipes(problem)
 
 
+def test_a_pass_that_returns_earlier_terms_has_a_family_of_its_own():
+    forward = dense_request(*halves(6)).problem
+    tangent = forward._replace(inputs=forward.inputs * 2)
+    assert family_of(tangent._replace(earlier_terms=(0,))) != family_of(tangent)
+
+
 @pytest.mark.usefixtures("caught")
 @pytest.mark.parametrize("error", [0.0, 1.0])
 def test_a_new_length_finds_its_verdict_without_a_recipe(error):
