@@ -321,6 +321,7 @@ def fwd_kvcache(
 ):  # fmt: skip
     """Checks no index: an overflow here is an IndexError, where a GPU would corrupt memory."""
     launches.append("fwd_kvcache")
+    require(-INT_RANGE <= num_splits <= 128, "num_splits > 128 not supported")
     batch, length_q = q.shape[:2]
     page = capacity = k_cache.shape[1]
     if table is not None:

@@ -62,10 +62,17 @@ def _is_probed(name: str, problem: Problem) -> bool:
 
 def _subject(name: str, problem: Problem) -> Subject:
     q, v = problem.q, problem.v
-    work = "forward and backward pass" if problem.options.kernel_dropout else f"{problem.kind} pass"
     used = {features.describe(feature) for feature in features.used_by(problem)}
-    subject, options = Subject.of(name, work, q, v, used), problem.options
+    subject, options = Subject.of(name, _work(problem), q, v, used), problem.options
     if options.program is None:
         return subject
     functions = options.program, options.program_floats, options.program_integers
     return subject._replace(functions=functions)
+
+
+def _work(problem: Problem) -> str:
+    if problem.options.kernel_dropout:
+        return "forward and backward pass"
+    if problem.options.cache_step and problem.kind == "forward":  # it has kernels of its own
+        return "KV-cache step"
+    return f"{problem.kind} pass"

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 import flash_attn_func as fa
 
-from ...simulators import flash_kernels, simulated_gpu
-from ...support.probing import assert_all_passed, halves, only_warning
+from ...simulators import flash_attn_3_kernels, flash_kernels, simulated_gpu
+from ...support.probing import assert_all_passed, halves, only_warning, planted
 from ...support.tools import randn
 
 LAYOUTS = {
@@ -39,7 +39,38 @@ def test_a_cache_kernel_that_ignores_an_argument(layout, caught):
         out = fa.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=[5, 3], **options)
     assert_close(out.double(), expected, atol=0.02, rtol=0)
     assert_close([cache.double() for cache in caches], exact, atol=0, rtol=0)
-    assert "failed its probe of a forward pass" in only_warning(caught)
+    assert "failed its probe of a KV-cache step" in only_warning(caught)
+
+
+def test_a_faulty_cache_kernel_leaves_the_forward_kernel_in_use(caught):
+    with (
+        planted(flash_kernels, "fwd_kvcache", lambda out, lse: (out + 1, lse)),
+        simulated_gpu("flash_attn_2") as launches,
+    ):
+        fa.flash_attn_with_kvcache(*halves(1, 12))
+        fa.flash_attn_func(*halves(12))
+    assert launches == ["fwd_kvcache", "fwd", "fwd"]
+
+
+@pytest.mark.usefixtures("caught")
+@pytest.mark.parametrize("num_splits", [-(2**40), 129, 2**40])
+def test_the_kernel_is_not_blamed_for_splits_that_it_cannot_make(num_splits):
+    with simulated_gpu("flash_attn_2") as launches:
+        fa.flash_attn_with_kvcache(*halves(1, 12), num_splits=num_splits)
+    assert launches == ["fwd_kvcache"] * 2
+    assert_all_passed()
+
+
+@pytest.mark.parametrize(
+    ("part", "options"),
+    [("SOFTCAP", {"softcap": 2.0}), ("LOCAL", {"window_size": (2, 0)}), ("PAGEDKV", {})],
+)
+def test_what_a_build_omits_is_not_probed(part, options, caught, monkeypatch):
+    monkeypatch.setattr(flash_attn_3_kernels, "left_out", {part})
+    with simulated_gpu("flash_attn_3") as launches:
+        fa.flash_attn_with_kvcache(*halves(1, 12), cache_seqlens=[5, 9], **options)
+    assert not launches
+    assert "failed its probe" not in only_warning(caught)
 
 
 @pytest.mark.usefixtures("caught")
