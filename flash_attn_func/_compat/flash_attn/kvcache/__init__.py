@@ -40,7 +40,8 @@ def flash_attn_with_kvcache(
     Call it under `torch.no_grad()`. Otherwise autograd records the write like any in-place
     operation, so a derivative is either right or an error, and the cache keeps the graph alive.
     Every argument is checked before anything is written; on a GPU, tensor values are checked by a
-    device-side assert. Slots that are not in use may hold anything, NaN included.
+    device-side assert, which is not repeated until torch sees the tensor change. Slots that are not
+    in use may hold anything, NaN included.
 
     Torch operations rotate and write the new keys. Attention then reads the cache in place where
     the back end can, on flash-attn's KV-cache kernel if that is installed. If it raises, the write
