@@ -11,7 +11,6 @@ own too, is an operator that only allocates its results. The cost of CUDA's laun
 import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from importlib.util import find_spec
 from itertools import product
 from unittest import mock
 
@@ -22,6 +21,7 @@ from torch.nn.attention import SDPBackend
 import flash_attn_func as fa
 from flash_attn_func._backends import probe, registry, selection
 from flash_attn_func._backends.probe import verdicts
+from flash_attn_func._backends.triton.target import why_no_triton
 from flash_attn_func._backends.vendor import devices
 from flash_attn_func._core import value_checks
 from flash_attn_func._torch_internals.cuda_attention import OLD_FLASH
@@ -146,7 +146,7 @@ def rows(match, rounds):
     results = []
     for is_large, (name, (ours, sdpa, target)) in product((False, True), steps().items()):
         work = f"host time as on an H100: {name}{', routed as a large call' * is_large}"
-        if match not in work or not find_spec("triton"):
+        if match not in work or why_no_triton():
             continue
         with as_on_an_h100(), as_large_calls() if is_large else nullcontext():
             ours()  # compiles Triton's kernels

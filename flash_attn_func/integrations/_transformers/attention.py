@@ -20,7 +20,7 @@ _CAPTURING_MODULE = "transformers.utils.output_capturing"
 _LAYER_TYPES = {"sliding_window": "sliding_attention", "attention_chunk_size": "chunked_attention"}
 _UNSUPPORTED = "sinks", "block_table", "k_cache", "v_cache"
 _SPARSE_KEYS = "indices", "block_indices"
-_REFUSED = frozenset(_UNSUPPORTED + _SPARSE_KEYS)
+_REFUSED = _UNSUPPORTED + _SPARSE_KEYS  # no frozenset, on which Dynamo 2.6 cannot guard
 
 
 def attention_forward(
@@ -34,7 +34,7 @@ def attention_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (batch, heads, length, dim). Returns (batch, length, heads, dim), and any weights."""
-    if not _REFUSED.isdisjoint(kwargs):
+    if any(name in kwargs for name in _REFUSED):
         _refuse_what_would_be_ignored(attention_mask, kwargs)
     (batch_q, _, length_q, _), (batch, _, length_k, _) = query.shape, key.shape
     if batch_q != batch and batch_q == 1:  # learned, shared by the batch
