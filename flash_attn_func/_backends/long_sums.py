@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from .._problem import Problem, accumulation_dtype, captured_position, named
+from .._problem import ROLES, Problem, accumulation_dtype, named
 
 MOST_ADDITIONS = 256  # to one float32; a running sum's error grows with their number
 
@@ -19,13 +19,14 @@ def sum_dtype(problem: Problem, name: str, rows_at_once: int) -> torch.dtype:
 
 
 def _is_long_sum(problem: Problem, name: str, rows_at_once: int) -> bool:
-    if name == "slopes" or captured_position(name) is not None:
+    role = ROLES.get(name)  # a captured tensor has none
+    if role in ("sequences", None):
         return True  # one element may sum millions of pairs, one by one
     x, (*batch, tokens, heads, _) = named(problem.inputs[0])[name], problem.q.shape
     additions = sharers = math.prod(batch) // math.prod(x.shape[:-3])
-    if name == "mask":
+    if role == "scores":
         mask_heads, mask_rows = x.shape[-3:-1]
         additions *= heads // mask_heads * math.ceil(tokens / mask_rows / rows_at_once)
-    elif name != "q" and sharers > 1:  # within one batch row, kernels carry the sums of dk and dv
+    elif role == "keys" and sharers > 1:  # within one batch row, kernels carry these sums
         additions *= math.ceil(tokens * heads / x.shape[-2] / rows_at_once)
     return additions > MOST_ADDITIONS
