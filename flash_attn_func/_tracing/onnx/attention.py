@@ -27,14 +27,11 @@ class _Softmax(NamedTuple):
 
 
 def run_in_plain_ops(problem: Problem) -> Results:
+    """For a problem whose tokens come before its heads."""
     _check_is_exportable(problem)
     kind = problem.q.device.type
     with torch.autocast(kind, enabled=False) if is_autocasting(kind) else nullcontext():
-        if not problem.heads_first:
-            return _results(problem)
-        q, k, v = (x.transpose(1, 2) for x in (problem.q, problem.k, problem.v))
-        results = _results(problem.with_inputs(q=q, k=k, v=v)._replace(heads_first=False))
-        return results | {"out": results["out"].transpose(1, 2)}
+        return _results(problem)
 
 
 def _check_is_exportable(problem: Problem) -> None:
