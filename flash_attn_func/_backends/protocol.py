@@ -38,6 +38,8 @@ class Backend:
     # For a feature that it lacks, a reason that tells more than "it has no ...".
     why_lacking: Mapping[str, str] = field(default_factory=dict)
     most_terms: int | None = None  # of the jets in a "higher" pass
+    # The back ends that serve a call which is forced to this one, where it declines.
+    understudies: Callable[[], tuple[str, ...]] = tuple
     cache_features: frozenset[str] = frozenset()  # those that it takes only in a CacheStep
 
     def has_kernel(self, problem: Problem) -> bool:

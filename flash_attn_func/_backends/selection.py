@@ -40,10 +40,10 @@ def load(name: str) -> Backend:
 
 
 def candidates(problem: Problem) -> tuple[str, ...]:
-    """A forced back end is the only candidate for the passes that it has a kernel for."""
+    """A forced back end and its understudies serve the passes that it has a kernel for."""
     forced = problem.options.backend
     if forced is not None and (problem.options.kernel_dropout or load(forced).has_kernel(problem)):
-        return (forced,)
+        return forced, *load(forced).understudies()
     names = preferred(problem.q)
     if "triton" in names and _suits_triton(problem):
         return "triton", *[name for name in names if name != "triton"]

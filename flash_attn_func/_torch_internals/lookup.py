@@ -8,10 +8,11 @@ whose result is checked elsewhere, or whose change could only raise or cost time
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
+from threading import Thread
 from typing import Any, NoReturn
 
 import torch
@@ -84,10 +85,16 @@ def disproof(path: str, feature: str, proof: Callable[[], object]) -> Missing | 
     """
     if not IS_NEWER_THAN_TESTED:
         return None
-    with ThreadPoolExecutor(1) as thread:
-        outcome = thread.submit(lambda: bool(proof()))
-    holds = outcome.exception() is None and outcome.result()
-    return None if holds else Missing(path, feature, has_changed=True)
+    holds: list[bool] = []
+
+    def attempt() -> None:
+        with suppress(Exception):
+            holds.append(bool(proof()))
+
+    thread = Thread(target=attempt)  # an executor would refuse work after the main thread's end
+    thread.start()
+    thread.join()
+    return None if any(holds) else Missing(path, feature, has_changed=True)
 
 
 def sample(*shape: int) -> torch.Tensor:

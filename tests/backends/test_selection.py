@@ -9,6 +9,7 @@ from torch import func
 
 import flash_attn_func as fa
 from flash_attn_func._backends import registry, selection
+from flash_attn_func._backends.triton import target
 
 from ..support.tools import Calls, qkv, randn
 
@@ -105,3 +106,13 @@ def test_explain_gives_every_other_back_ends_reason():
     assert "not aten_cpu: it has no softcap" in str(explanation)
     with fa.use_backend("aten_cpu"):
         assert fa.explain(*qkv(), softcap=1.0).backend is None
+
+
+def test_a_call_forced_to_a_triton_that_is_too_old_runs_on_the_tiled_engine(monkeypatch):
+    monkeypatch.setattr(target, "is_too_old", lambda: True)
+    monkeypatch.setattr(target, "why_no_triton", lambda: "it needs Triton 3.3 or later, got 3.2")
+    tensors = qkv()
+    with fa.use_backend("triton"):
+        explanation, out = fa.explain(*tensors), fa.flash_attn_func(*tensors)
+    assert (explanation.backend, explanation.declined["triton"][-3:]) == ("tiled", "3.2")
+    torch.testing.assert_close(out, fa.reference.flash_attn_func(*tensors))

@@ -81,6 +81,13 @@ def test_a_model_that_has_switched_away_does_not_warn():
     assert not _warnings.warned
 
 
+def test_nor_does_one_whose_config_was_edited():
+    model = llama_with(lambda *_: MHA())
+    model.config._attn_implementation = "eager"
+    model(TOKENS)
+    assert not _warnings.warned
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_subclass_that_calls_its_parent_does_not_warn(is_compiled):
     class Extended(LlamaAttention):

@@ -68,4 +68,5 @@ BACKEND = Backend(
     run=_run_triton,
     unavailable=lambda problem: target.why_not_on(problem.q.device),
     declines=_declines,
+    understudies=lambda: ("tiled",) if target.is_too_old() else (),
 )

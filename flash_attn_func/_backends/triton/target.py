@@ -43,6 +43,15 @@ def why_no_triton() -> str | None:
 
 
 @cache
+def is_too_old() -> bool:
+    """As the Triton that comes with torch 2.6 is."""
+    try:
+        return triton_version() < _OLDEST_TRITON
+    except Exception:
+        return False
+
+
+@cache
 def interpreting() -> bool:
     """Triton reads TRITON_INTERPRET as it defines its own functions, so ask one of those."""
     return type(importlib.import_module("triton.language").zeros).__name__ == "InterpretedFunction"

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -16,14 +17,15 @@ from ..._torch_internals.modules import remove_hook
 from ..._torch_internals.tracers import is_tracing
 
 # The classes whose layers have called us. Not instances, since a compiled layer runs no Python.
-_callers: set[type] = set()
+_callers: WeakSet[type] = WeakSet()
+_names: set[str] = set()  # under which we are registered
 
 _SDPA_REMEDY = (
     'Load the model with attn_implementation="sdpa", and call flash_attn_func.replace_sdpa(model).'
 )
 _EAGER_REMEDY = (
-    'Load the model with attn_implementation="eager" to accept that, or edit the layer to call '
-    "flash_attn_func.scaled_dot_product_attention."
+    'Load the model with attn_implementation="eager". To use our kernels there, edit the layer to '
+    "call flash_attn_func.scaled_dot_product_attention."
 )
 
 
@@ -73,6 +75,7 @@ def watch_first_pass(model: PreTrainedModel, ours: Sequence[PreTrainedModel]) ->
         remove_hook(module, _warn_unless_reached)
     watched = {x for x in ours if x is model or hasattr(x.config, "num_attention_heads")}
     for part in watched:
+        _names.add(part.config._attn_implementation)
         if watched.intersection(part.modules()) == {part}:
             part.register_forward_hook(_warn_unless_reached)
 
@@ -80,7 +83,8 @@ def watch_first_pass(model: PreTrainedModel, ours: Sequence[PreTrainedModel]) ->
 def _warn_unless_reached(model: PreTrainedModel, *_: object) -> None:
     if is_tracing():
         return
-    if _callers.isdisjoint(map(type, model.modules())):
+    has_switched_away = model.config._attn_implementation not in _names
+    if not has_switched_away and _callers.isdisjoint(map(type, model.modules())):
         warn_of_bypass(
             f'attn_implementation="{model.config._attn_implementation}" has no effect on '
             f"{type(model).__name__}, whose forward pass never called it. Attention code of its "

@@ -16,6 +16,7 @@ LAYOUTS = {
     "lengths": {},
     "leftpad": {"cache_leftpad": [0, 2], "window_size": (4, 0)},
     "rows": {"cache_batch_idx": [1, 0]},
+    "rows in a window": {"cache_batch_idx": [1, 0], "window_size": (4, 0)},
     "pages": {"block_table": [[1, 0], [0, 1]]},
 }
 # Places among the arguments of flash-attn's kernel.

@@ -12,6 +12,7 @@ from ...._api.leaf import leaf
 from ...._interface.arguments import Request, as_max_seqlen
 from ...._interface.attend import attend
 from ...._interface.paging import with_pages_copied
+from ...._interface.scalars import LONGEST
 from ...._interface.scale import with_scale
 from ...._interface.tensors import FP8, as_int32, attention_dtype
 from ...._problem import Inputs, Layout, Options, Problem, device_type, is_autocasting
@@ -102,7 +103,10 @@ def _attend_to_pages(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     elif table is None:  # each row is one page
         table = (sequences if step.cache_rows is None else step.cache_rows)[:, None]
     q, slopes = q.flatten(0, 1)[None], None if step.slopes is None else step.slopes[None]
-    promise = _promise(step, is_padded=False) if step.packed_q is None and not step.chunk else ()
+    # Shared pages can hold more keys than offsets can count. Without a promise, that is checked.
+    may_overflow = not step.is_traced and step.batch * longest > LONGEST
+    is_regular = step.packed_q is None and not step.chunk and not may_overflow
+    promise = _promise(step, is_padded=False) if is_regular else ()
     out, lse = attend_checked(
         q, k, v, slopes, step.softmax_scale, step.window, step.softcap, promise, longest_q, longest,
         cu_seqlens_q=as_int32(cu_q)[None], cu_seqlens_k=as_int32(offsets_of(lengths_k))[None],
