@@ -126,12 +126,18 @@ def reads_pages_in_place(name: str, problem: Problem) -> bool:
     return _why_not_as_given(name, problem) is None and probe.why_failed(name, problem) is None
 
 
+def _fuses(name: str, problem: Problem) -> bool:
+    if problem.options.backend not in (None, name):  # which must get the terms that it can give
+        return False
+    return features.SEVERAL_TERMS in load(name).features and not _why_not_as_given(name, problem)
+
+
 def run_on_best(problem: Problem) -> Results:
     """Paged keys go to the first back end that reads them in place, or else are gathered."""
     reasons: dict[str, str] = {}
     is_mapped, is_paged = problem.q.dim() > 4, problem.layout.block_table is not None
     for name in candidates(problem):
-        if problem.earlier_terms and features.SEVERAL_TERMS not in load(name).features:
+        if problem.earlier_terms and not _fuses(name, problem):
             return run_term_by_term(problem, run_on_best)
         if is_mapped and features.MAPPED_AXES not in load(name).features:
             return (run_gathered if is_paged else run_folded)(problem, run_on_best)

@@ -39,6 +39,7 @@ from .._torch_internals import (
 )
 from .._torch_internals.legacy_vmap import is_legacy_batched
 from .batching import Mapped, legacy_vmap_rule, vmap_rule
+from .fusion import Fusion
 from .kernels import run_kernel, uncompiled
 from .operators import call_operator
 from .rules import jvp_problem, vjp
@@ -100,7 +101,7 @@ class FlashAttnFunc(LeanFunction):
         *tensors, out, lse = ctx.saved_tensors
         problem = ctx.header.problem(tensors)
         problem = problem._replace(saved=Saved(out=out, lse=lse), return_dmask=False)
-        tout, tlse = apply_function(*flatten(jvp_problem(problem, ctx.header.problem(tangents))))
+        tout, tlse = _apply_jvp(ctx.header, problem, tangents)
         return tout, tlse, *[None for name in ctx.header.results if name in AUXILIARY]
 
     @staticmethod
@@ -150,8 +151,7 @@ class FlashAttnDerivative(LeanFunction):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Gradients:
-        problem = jvp_problem(_saved_problem(ctx), ctx.header.problem(tangents))
-        return tuple(apply_function(*flatten(problem)))
+        return tuple(_apply_jvp(ctx.header, _saved_problem(ctx), tangents))
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], header: Header, *tensors: Tensor) -> Mapped:
@@ -173,6 +173,7 @@ def apply_function(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor
         return legacy_vmap_rule(apply_function, header, tensors)
     function = FlashAttnFunc if header.kind == "forward" else FlashAttnDerivative
     try:
+        header.fusion = header.fusion or Fusion.if_it_pays(header, tensors)
         return function.apply(header, *tensors)
     except BaseException:
         # A checkpoint's rerun ends so. torch then keeps what was to be saved, and a saved output
@@ -182,19 +183,37 @@ def apply_function(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor
                 ctx.save_for_backward()
                 ctx.save_for_forward()
         raise
+    finally:
+        header.fusion = None  # the contexts keep the header
+
+
+def _apply_jvp(
+    header: Header, problem: Problem, tangents: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    derivative, tensors = flatten(jvp_problem(problem, header.problem(tangents)))
+    derivative.fusion = header.fusion
+    return apply_function(derivative, tensors)
 
 
 def _below_autograd(header: Header, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Tracers, profilers, dispatch modes and subclasses see the pass as an operator."""
     if is_dynamo_compiling():
         return uncompiled(_below_autograd, header, tensors)
     problem = header.problem(tensors)
+    results = (
+        _run_plain(problem) if header.fusion is None else header.fusion.run(problem, _run_plain)
+    )
+    return tuple(results.values())
+
+
+def _run_plain(problem: Problem) -> Results:
+    """Tracers, profilers, dispatch modes and subclasses see the pass as an operator."""
+    tensors = problem.tensors()
     if dispatch_is_idle(tensors) or (not below_autograd and all(map(has_values, tensors))):
-        return tuple(run_kernel(problem).values())
+        return run_kernel(problem)
     with below_autograd():
         results = call_operator(with_tokens_first(problem))
     with plain_tensor_ops(problem.q):
-        return tuple(in_order_of(problem, results).values())
+        return in_order_of(problem, results)
 
 
 def _saved_problem(ctx: Any) -> Problem:

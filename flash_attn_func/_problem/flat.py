@@ -75,6 +75,7 @@ class Header:
             self.earlier_terms = tuple(dict.fromkeys(terms_named))
         self.kind = pass_kind(terms, self.returns_gradients)
         self.contexts: list[weakref.ref[Any]] = []  # of the Functions applied to it
+        self.fusion: Any = None  # while a Function is being applied: see _core/fusion.py
 
     def problem(self, tensors: Iterable[Tensor | None]) -> Problem:
         """Put the tensors, or their tangents, back in their slots."""

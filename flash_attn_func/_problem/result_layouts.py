@@ -46,6 +46,7 @@ def _like_inputs(problem: Problem) -> Results:
 
 def as_wanted(problem: Problem, name: str, result: Tensor) -> Tensor:
     """A result that is not contiguous: itself if its caller can use it so, else a copy that is."""
+    name, _, _ = name.partition(".")  # every term is stored alike
     if problem.result_layout == "like_inputs":
         is_usable = name in _SOURCES and result.transpose(-3, -2).is_contiguous()
     else:

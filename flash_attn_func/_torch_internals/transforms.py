@@ -135,6 +135,16 @@ def _unpacks_with_tangent(tensor: Tensor) -> bool:
         return True
 
 
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    """As the innermost transform sees it, if torch can tell."""
+    if not (_forward_grad_enabled() and tensor.is_floating_point()):
+        return None
+    try:
+        return _unpack_dual(tensor, 0)[1]
+    except RuntimeError:  # as above
+        return None
+
+
 def any_plain_dual(tensors: Iterable[Tensor]) -> bool:
     """`is_dual`, where no transform or tracer is active."""
     if _forward_grad_enabled():
@@ -160,16 +170,17 @@ def only_one_backward_in_sight() -> bool:
     return transforms in ([], [_GRAD])
 
 
-def transform_stack() -> str:
+def transform_stack(with_idle: bool = False) -> str:
     """torch.func's active transforms, outermost first.
 
-    F is forward mode, R is reverse mode, V is vmap, and ? is one that we do not know.
+    F is forward mode, R is reverse mode, V is vmap, and ? is one that we do not know. Under
+    no_grad, reverse mode is idle.
     """
     if not transforms_active():
         return ""
     if not _SEES_TRANSFORMS:
         return "?"
-    letters = {_JVP: "F", _GRAD: "R" if torch.is_grad_enabled() else "", _VMAP: "V"}
+    letters = {_JVP: "F", _GRAD: "R" if with_idle or torch.is_grad_enabled() else "", _VMAP: "V"}
     return "".join([letters.get(interpreter.key(), "?") for interpreter in _interpreters() or []])
 
 

@@ -88,7 +88,9 @@ def _pairs_in_window(problem: Problem) -> int:
 def _formula(pairs: Callable[[Problem], int]) -> Callable[..., int]:
     def count(*args: Any, **_: Any) -> int:
         problem = decode(args)
-        depth = sum(_depth(term.problem) for term in terms_of(problem))
+        # Its terms share the scores, and the weights' cotangents.
+        shared = problem.q.shape[-1] + bool(problem.cotangents) * problem.v.shape[-1]
+        depth = shared + sum(_depth(term.problem) - shared for term in terms_of(problem))
         return 2 * pairs(problem) * problem.q.shape[-2] * depth
 
     return count
@@ -110,6 +112,8 @@ def unmasked_flop_mapping() -> dict[Any, Callable[..., int]]:
     | backward | 5 |
     | tangent | 5, less those of absent tangents |
     | curvature | 12, less those of absent tangents |
+    | forward with tangent, as under `jvp` | 6, likewise |
+    | backward with curvature, as under `jvp(grad)` | 15, likewise |
     | higher, in n directions | the bound 3^n times forward's or backward's |
 
     Example:

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts as selec
 
 import flash_attn_func as fa
 from flash_attn_func._backends import selection
+from flash_attn_func._core import fusion
 from flash_attn_func._core.operators import ANY_PASS, decode
 
 from ..support.tools import randn
@@ -150,8 +151,14 @@ class FailingAt(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("kind", ["backward", "tangent", "curvature"])
-def test_a_pass_that_fails(kind, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "fuses"),
+    [("backward", False), ("tangent", False), ("curvature", False), ("curvature", True)],
+)
+def test_a_pass_that_fails(kind, fuses, monkeypatch):
+    if not fuses:
+        monkeypatch.setattr(fusion, "coming_tangents", lambda tensors: None)
+
     def run():
         x = randn(1, 6, 2, 4, requires_grad=True)
         with forward_ad.dual_level(), FailingAt(kind):

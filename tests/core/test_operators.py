@@ -17,7 +17,7 @@ from flash_attn_func._interface.arguments import packed_request
 from flash_attn_func._problem import Pass
 
 from ..support.cases import cases, offsets_of
-from ..support.compare import curvatures, tangents
+from ..support.compare import curvatures, gradients, tangents
 from ..support.tools import Calls, qkv, randn
 
 RELEASED = (Path(__file__).parents[1] / "released_schemas.txt").read_text().splitlines()
@@ -30,10 +30,13 @@ def operator_calls(function, tensors):
         tangents(lambda *t: curvatures(function, t), tensors)
     with first:
         curvatures(function, tensors)
+        gradients(function, tensors)
     return third.operators | first.operators
 
 
-@pytest.mark.parametrize("kind", [*get_args(Pass), "forward with S_dmask"])
+@pytest.mark.parametrize(
+    "kind", [*get_args(Pass), "tangent+", "curvature+", "forward with S_dmask"]
+)
 def test_opcheck(kind):
     def function(q, k, v, slopes):
         options = {"dropout_p": 0.3, "return_attn_probs": "S_dmask" in kind}

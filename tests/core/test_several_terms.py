@@ -128,7 +128,7 @@ def test_a_direction_in_which_nothing_moves(backend):
 def test_its_own_out_serves_its_backward_pass():
     with Calls() as calls:
         gradients(out_and_tangent, qkv())
-    assert calls.counts == {"tangent": 1, "backward": 2, "curvature": 1}
+    assert calls.counts == {"forward": 1, "tangent": 1, "backward": 2, "curvature": 1}
 
 
 def test_with_heads_first():

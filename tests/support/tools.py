@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash_attn_func as fa
 from flash_attn_func._core.operators import OPERATORS, decode
+from flash_attn_func._problem import terms_of
 
 from .forking import ROOT as ROOT
 from .forking import script_environment
@@ -32,21 +33,25 @@ def assert_like_reference(compute, **tolerances):
 
 
 class Calls(TorchDispatchMode):
-    """Counts the passes that reach our operators by kind, and keeps the last of each kind."""
+    """Counts the passes that reach our operators by kind, and keeps the last of each kind.
+
+    One that returns several terms counts as a pass for each.
+    """
 
     def __init__(self):
         super().__init__()
         self.counts, self.problems, self.operators = Counter(), {}, {}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "flash_attn_func":
-            name = func.overloadpacket.__name__
-            if func in OPERATORS:
-                problem = decode(args)
-                name = problem.kind
-                self.problems[name] = problem
-            self.counts[name] += 1
-            self.operators[name] = func, args
+        if func in OPERATORS:
+            problem = decode(args)
+            self.operators[problem.kind + "+" * len(problem.earlier_terms)] = func, args
+            for term in terms_of(problem):
+                self.counts[term.problem.kind] += 1
+                self.problems[term.problem.kind] = term.problem
+        elif func.namespace == "flash_attn_func":
+            self.counts[func.overloadpacket.__name__] += 1
+            self.operators[func.overloadpacket.__name__] = func, args
         return func(*args, **(kwargs or {}))
 
 

@@ -58,17 +58,20 @@ def test_under_transforms(device):
     tensors = inputs(device)
     gradient = func.grad(lambda *t: fa.flash_attn_func(*t).square().sum(), argnums=(0, 1, 2))
     stacked = [torch.stack([t] * 3) for t in tensors]
-    products = {"forward": 2, "backward": 5, "tangent": 5, "curvature": 12}
+    products = {"tangent": 6, "curvature": 15}  # each with the pass that it differentiates
     hvp = count(lambda: func.jvp(gradient, tensors, tensors))
     assert hvp == {name: n * PRODUCT for name, n in products.items()}
+    directions = count(lambda: func.vmap(lambda *u: func.jvp(gradient, tensors, u)[1])(*stacked))
+    products = {"forward": 2, "backward": 5, "tangent": 3 * 5, "curvature": 3 * 12}
+    assert directions == {name: n * PRODUCT for name, n in products.items()}
     per_sample = count(lambda: func.vmap(gradient)(*stacked))
     assert per_sample == {"forward": 3 * FORWARD, "backward": 7.5 * FORWARD}
 
 
-def test_a_tangent_in_v_alone_is_two_products():
+def test_a_tangent_in_v_alone_is_one_more_product():
     q, k, v = inputs()
     counts = count(lambda: func.jvp(lambda v: fa.flash_attn_func(q, k, v), (v,), (v,)))
-    assert counts["tangent"] == 2 * PRODUCT
+    assert counts == {"tangent": FORWARD + PRODUCT}
 
 
 @pytest.mark.parametrize(("device", "pairs"), [("cpu", 3 * 4 + 5 * 2), ("meta", 2 * 5 * 4)])

@@ -9,27 +9,42 @@ from ..._problem import Problem, Results, captured_position, features
 from ..folding import run_folded
 from ..protocol import Backend, Declined
 from ..tiled.dmask import dropout_mask
-from .binding import MOST_TERMS
+from .binding import MOST_TERMS, NeedsFloats
 from .formulas import source_of
 from .loading import Kernels, is_switched_off
 from .passes import launch_pass
-from .toolchain import VARIANTS, Unavailable, Variant, has_amx
+from .toolchain import (
+    BFLOAT16_VARIANTS,
+    VARIANTS,
+    Unavailable,
+    Variant,
+    has_amx,
+    has_bfloat16_dot_products,
+)
 
 kernels = Kernels()
-_VARIANTS = {variant[:3]: variant for variant in VARIANTS}  # faster to find than to make
+# Faster to find than to make.
+_VARIANTS = {variant[:3]: variant for variant in VARIANTS + BFLOAT16_VARIANTS}
+_FEWEST_BFLOAT16_ROWS = 16  # for a kv head; with fewer, coupling the keys costs more than it saves
 
 
 def run_native(problem: Problem) -> Results:
+    if problem.return_dmask and len(problem.batch_shape) > 1:
+        return run_folded(problem, run_native)
     try:
-        kernel = kernels.get(_variant(problem))
+        results = _run_variant(_variant(problem), problem)
+    except NeedsFloats:
+        results = _run_variant(_float_variant(problem), problem)
+    return results | {"dmask": dropout_mask(problem)} if problem.return_dmask else results
+
+
+def _run_variant(variant: Variant, problem: Problem) -> Results:
+    try:
+        kernel = kernels.get(variant)
         program = None if problem.options.program is None else kernels.get(_program(problem))
     except Unavailable as error:
         raise Declined(str(error)) from None
-    if not problem.return_dmask:
-        return launch_pass(kernel, program, problem)
-    if len(problem.batch_shape) > 1:
-        return run_folded(problem, run_native)
-    return launch_pass(kernel, program, problem) | {"dmask": dropout_mask(problem)}
+    return launch_pass(kernel, program, problem)
 
 
 def _unavailable(problem: Problem) -> str | None:
@@ -51,7 +66,14 @@ def _declines(problem: Problem) -> str | None:
         return "it does not add gradients into pages"
     if problem.options.program is not None and stage_of(problem).fault_needs_scores:
         return "it cannot check an index or an integer divisor that depends on the score"
+    if problem.earlier_terms and not _can_fuse(problem):
+        return "it adds only term 0 of out, lse, dq, dk and dv, and none with score_mod or mask_mod"
     return _leaves_to_amx(problem)
+
+
+def _can_fuse(problem: Problem) -> bool:
+    has_other_gradients = not problem.needs <= {"q", "k", "v"}
+    return problem.earlier_terms == (0,) and not has_other_gradients and not problem.options.program
 
 
 def _leaves_to_amx(problem: Problem) -> str | None:
@@ -68,6 +90,16 @@ def _leaves_to_amx(problem: Problem) -> str | None:
 
 
 def _variant(problem: Problem) -> Variant:
+    q = problem.q
+    if q.dtype is torch.bfloat16 and has_bfloat16_dot_products():
+        *_, queries, heads, _ = q.shape
+        queries = min(queries, problem.options.max_seqlen_q) if problem.packed else queries
+        if queries * heads >= _FEWEST_BFLOAT16_ROWS * problem.k.shape[-2]:
+            return _VARIANTS["bfloat16", len(problem.inputs), bool(problem.cotangents)]
+    return _float_variant(problem)
+
+
+def _float_variant(problem: Problem) -> Variant:
     real = "double" if problem.q.dtype is torch.float64 else "float"
     return _VARIANTS[real, len(problem.inputs), bool(problem.cotangents)]
 
@@ -78,7 +110,7 @@ def _program(problem: Problem) -> Variant:
         for term, inputs in enumerate(problem.inputs)
         for name, tensor in (inputs.captured or {}).items()
     )
-    return _variant(problem)._replace(program=source_of(stage_of(problem), dtypes))
+    return _float_variant(problem)._replace(program=source_of(stage_of(problem), dtypes))
 
 
 BACKEND = Backend(
@@ -90,7 +122,8 @@ BACKEND = Backend(
     | features.DROPOUT
     | features.PROGRAM
     | {features.DERIVATIVE_IN_CAPTURED}
-    | {"q_offsets", "block_table", "softcap", "deterministic", features.MAPPED_AXES}
+    | {"q_offsets", "block_table", "softcap", "deterministic"}
+    | {features.MAPPED_AXES, features.SEVERAL_TERMS}
     | {"mask", features.derivative_in("mask"), "slopes", features.derivative_in("slopes")},
     run=run_native,
     unavailable=_unavailable,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._mods.program import FAULT, MOST_AXES, MOST_TENSORS, check_operands, read_program
-from ..._problem import Problem, Results, captured_name, captured_position, named
+from ..._problem import Problem, Results, captured_name, captured_position, named, term_name
 from .. import dropout_hash
 from . import threads
 from .loading import Kernel
@@ -29,7 +29,7 @@ _DTYPES = {
     **dict.fromkeys((torch.uint8, torch.int8, torch.int16), 7),
 }
 MOST_TERMS = 4
-_DONE, _OUT_OF_MEMORY, _BAD_OPERANDS, _POOL_FAILED, _PROGRAM_FAULT = range(5)
+_DONE, _OUT_OF_MEMORY, _BAD_OPERANDS, _POOL_FAILED, _PROGRAM_FAULT, _NEEDS_FLOATS = range(6)
 
 
 _ABSENT, _PRESENT = (0,), 1
@@ -39,6 +39,10 @@ _layout_of = attrgetter(
     *("q_segments", "kv_segments", "q_offsets", "cu_seqlens_q", "cu_seqlens_k", "seeds"),
     *("block_table", "sequence_ids"),
 )
+
+
+class NeedsFloats(Exception):
+    """A bfloat16 build has met a result that is not finite. The float build says what it is."""
 
 
 def operands_of(problem: Problem) -> tuple[Tensor | None, ...]:
@@ -70,9 +74,13 @@ def describe(
     ]
     for tensor in operands_of(problem):
         words += _ABSENT if tensor is None else _operand(tensor, is_summed=False)
-    names = _INPUT_NAMES + _captured_names(problem) if problem.cotangents else _OUTPUT_NAMES
-    for name in names:
-        words += _operand(results[name], name in schedule.copies) if name in results else _ABSENT
+    last = _INPUT_NAMES if problem.cotangents else _OUTPUT_NAMES
+    names = {term_name(name, 0): name for name in last}
+    names |= {
+        name: name for name in last + (_captured_names(problem) if problem.cotangents else ())
+    }
+    for full, name in names.items():
+        words += _operand(results[full], name in schedule.copies) if full in results else _ABSENT
     words += options.program_integers
     description = struct.pack(
         f"7q3d{len(words)}q",
@@ -140,6 +148,8 @@ def _check_captured(problem: Problem) -> None:
 
 
 def _error(status: int, problem: Problem) -> Exception:
+    if status == _NEEDS_FLOATS:
+        return NeedsFloats()
     if status == _OUT_OF_MEMORY:
         return MemoryError("the native_cpu kernel could not allocate its scratch memory")
     if status == _PROGRAM_FAULT:

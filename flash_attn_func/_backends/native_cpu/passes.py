@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._problem import Problem, Results, flatten, new_results_as_wanted
+from ..._problem import Problem, Results, flatten, new_results_as_wanted, term_name, terms_of
 from ..long_sums import sum_dtype
 from . import binding
 from .loading import Kernel
@@ -42,7 +42,7 @@ def launch_pass(kernel: Kernel, program: Kernel | None, problem: Problem) -> Res
         return launch_pass(kernel, program, header.problem([x.resolve_neg() for x in flat]))
 
     key = (
-        *(problem.options, problem.needs, problem.result_layout, is_present),
+        *(problem.options, problem.needs, problem.result_layout, problem.earlier_terms, is_present),
         *(torch.get_num_threads(), os.getpid()),  # a fork has lost torch's threads
         *map(_shape_of, tensors),
         *map(Tensor.stride, tensors),
@@ -61,12 +61,19 @@ def launch_pass(kernel: Kernel, program: Kernel | None, problem: Problem) -> Res
     binding.launch(kernel, program, problem, prepared.description, tensors)
 
     for name, copies in schedule.copies.items():
-        total = results[name].sum(0) if copies > 1 else results[name][0]
-        results[name] = total.to(input_named(problem, name).dtype)
+        for full in (name, *[term_name(name, term) for term in problem.earlier_terms]):
+            total = results[full].sum(0) if copies > 1 else results[full][0]
+            results[full] = total.to(input_named(problem, name).dtype)
     return results
 
 
 def _new_results(problem: Problem, schedule: Schedule) -> Results:
+    if problem.earlier_terms:
+        return {
+            term.names[name]: result
+            for term in terms_of(problem)
+            for name, result in _new_results(term.problem, schedule).items()
+        }
     written = problem
     if schedule.copies:
         written = problem._replace(needs=problem.needs.difference(schedule.copies))

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 
 from .cache import folder
 from .loading import Kernels
-from .toolchain import VARIANTS, Unavailable, Variant
+from .toolchain import BFLOAT16_VARIANTS, VARIANTS, Unavailable, Variant, has_bfloat16_dot_products
 
 
 def build_all(with_progress: Callable[[Sequence[Variant]], Iterable[Variant]]) -> tuple[bool, str]:
     """Whether every kernel is in the cache and loads, and a sentence that says where or why not."""
-    kernels = Kernels()
+    kernels, variants = Kernels(), VARIANTS + BFLOAT16_VARIANTS * has_bfloat16_dot_products()
     try:
-        for variant in with_progress(VARIANTS):
+        for variant in with_progress(variants):
             kernels.get(variant)
     except Unavailable as error:
         return False, f"Cannot build the back end 'native_cpu', as {error}"
-    return True, f"All {len(VARIANTS)} CPU kernels are in {folder()}."
+    return True, f"All {len(variants)} CPU kernels are in {folder()}."

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,9 +29,9 @@ class Unavailable(Exception):
 
 
 class Variant(NamedTuple):
-    """What one build of the kernel computes. Half types use the float builds."""
+    """What one build of the kernel computes. Half types can use the float builds."""
 
-    real: str  # "float" or "double"
+    real: str  # "float" or "double"; or "bfloat16", for products in that type and all else in float
     terms: int  # of each jet
     pullback: bool
     program: str | None = None  # generated source, to build in place of the kernel that calls it
@@ -45,11 +46,9 @@ class Variant(NamedTuple):
         return name if self.program is None else f"program-{name}"
 
 
-VARIANTS = tuple(
-    Variant(real, terms, pullback)
-    for real in ("float", "double")
-    for terms in (1, 2, 4)
-    for pullback in (False, True)
+VARIANTS, BFLOAT16_VARIANTS = (
+    tuple(Variant(*choice) for choice in product(reals, (1, 2, 4), (False, True)))
+    for reals in (("float", "double"), ("bfloat16",))
 )
 
 
@@ -93,11 +92,28 @@ def has_amx() -> bool:
     return "amx_bf16" in describe_machine()
 
 
+@cache
+def has_bfloat16_dot_products() -> bool:
+    """Processors with AMX have them too, but are not known to gain by them."""
+    try:
+        features = describe_machine().replace("\\n", " ").split()
+    except Unavailable:
+        return False
+    return ("avx512_bf16" in features or "bf16" in features) and not has_amx()
+
+
+def _arithmetic(variant: Variant) -> list[str]:
+    if variant.real != "bfloat16":
+        return [f"-DVARIANT_REAL={variant.real}"]
+    on_arm = platform.machine() == "aarch64" and has_bfloat16_dot_products()
+    return ["-DVARIANT_REAL=float", "-DVARIANT_COUPLES", *["-march=armv8.2-a+bf16"] * on_arm]
+
+
 def flags(variant: Variant) -> list[str]:
     return [
         *_FLAGS,
         *(["-march=native"] if platform.machine() == "x86_64" else []),
-        f"-DVARIANT_REAL={variant.real}",
+        *_arithmetic(variant),
         f"-DVARIANT_TERMS={variant.terms}",
         f"-DVARIANT_PULLBACK={int(variant.pullback)}",
         # Every pass, and the bounds, must round a mask's arithmetic alike.

@@ -14,7 +14,11 @@ from flash_attn_func.__main__ import main
 from flash_attn_func._backends import native_cpu, selection
 from flash_attn_func._backends.native_cpu import cache, toolchain
 from flash_attn_func._backends.native_cpu.loading import SWITCH_VARIABLE, Kernels
-from flash_attn_func._backends.native_cpu.toolchain import VARIANTS
+from flash_attn_func._backends.native_cpu.toolchain import (
+    BFLOAT16_VARIANTS,
+    VARIANTS,
+    has_bfloat16_dot_products,
+)
 
 from ...support.compare import gradients, tangents
 from ...support.forking import run_forked
@@ -264,7 +268,11 @@ def test_what_a_build_depends_on(machine, monkeypatch, tmp_path, changed):
 
 def test_the_build_command(machine, capsys):
     assert main(["build"]) == main(["build"]) == 0
-    assert machine.compilations == len(machine.files) == len(VARIANTS)
+    assert (
+        machine.compilations
+        == len(machine.files)
+        == len(VARIANTS + BFLOAT16_VARIANTS * has_bfloat16_dot_products())
+    )
     assert str(machine.folder) in capsys.readouterr().out
 
 

@@ -89,13 +89,23 @@ struct Call {
   Layout<const Operand*> layout;
   Outputs<const Operand*> outputs;
   Inputs<const Operand*> gradients;
+  // Term 0 of the results, if it is wanted beside the last. Only q, k and v have such a gradient.
+  Outputs<const Operand*> first_outputs;
+  Inputs<const Operand*> first_gradients;
   Options options;
   Schedule schedule;
   ThreadPool pool;
   const ProgramCall* program;  // or null
 };
 
-enum class Status : int32_t { DONE, OUT_OF_MEMORY, BAD_OPERANDS, POOL_FAILED, PROGRAM_FAULT };
+enum class Status : int32_t {
+  DONE,
+  OUT_OF_MEMORY,
+  BAD_OPERANDS,
+  POOL_FAILED,
+  PROGRAM_FAULT,
+  NEEDS_FLOATS
+};
 
 extern "C" __attribute__((visibility("default"))) Status attend(const Index* description,
                                                                 const Index* values);

@@ -105,6 +105,7 @@ Status attend(const Index* description, const Index* values) {
   const Real factor = Real(call.options.scale) * INVERSE_LIFT;
   try {
     for (bool lifts = __builtin_isnormal(factor);; lifts = false) {
+      if (COUPLES && !lifts) return Status::NEEDS_FLOATS;  // which know what to do with NaN
       Lift lift(lifts);
       const Status status = attempt(call, lift);
       if (status != Status::DONE || !lift.has_failed()) return status;

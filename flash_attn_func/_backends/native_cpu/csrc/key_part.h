@@ -7,6 +7,19 @@
 #include "products.h"
 #include "sizes.h"
 
+// One term of the gradients of k and v.
+struct KeyGradients {
+  KeyGradients(int term, const Inputs<const Operand*>& wanted, const Inputs<View>& views,
+               const Call& call, const Unit& unit, const Sizes& sizes, Lift& lift,
+               Prefetcher& prefetcher)
+      : k(term, unit, views.k, unit.dim, sizes.rows, wanted.k ? call.options.longest_k : 0,
+          sizes.blocks, sizes.has_room_for_sums, lift, prefetcher),
+        v(term, unit, views.v, unit.value_dim, sizes.rows, wanted.v ? call.options.longest_k : 0,
+          sizes.blocks, sizes.has_room_for_sums, lift, prefetcher) {}
+
+  KeySums k, v;
+};
+
 struct KeyPart {
   KeyPart(const Call& call, const Unit& unit, const Sizes& sizes, bool needs_d_scores, Lift* lift)
       : k_for_pairs(unit, unit.inputs.k, unit.dim, form(sizes, KeyTiles::TRANSPOSED), sizes.slots,
@@ -17,10 +30,14 @@ struct KeyPart {
                      PULLBACK ? unit.dim : unit.value_dim, form(sizes, KeyTiles::BY_KEY),
                      sizes.slots, prefetcher),
         row_sums(sizes.rows, summed_tiles.dim(), *lift, prefetcher),
-        dk(unit, unit.gradients.k, unit.dim, call.gradients.k ? call.options.longest_k : 0,
-           sizes.blocks, sizes.has_room_for_sums, *lift, prefetcher),
-        dv(unit, unit.gradients.v, unit.value_dim, call.gradients.v ? call.options.longest_k : 0,
-           sizes.blocks, sizes.has_room_for_sums, *lift, prefetcher) {}
+        first(0, call.first_gradients, unit.first_gradients, call, unit, sizes, *lift, prefetcher),
+        last(LAST, call.gradients, unit.gradients, call, unit, sizes, *lift, prefetcher) {}
+
+  template <class Visit>
+  void for_each_term(Visit visit) {
+    if constexpr (TERMS > 1) visit(first);
+    visit(last);
+  }
 
   static KeyTiles::Form form(const Sizes& sizes, KeyTiles::Form for_many_rows) {
     return sizes.has_few_rows ? KeyTiles::IN_PLACE : for_many_rows;
@@ -31,5 +48,5 @@ struct KeyPart {
   KeyTiles k_for_pairs, v_for_pairs;
   KeyTiles summed_tiles;  // V, which sums to out, or K, which sums to dQ
   RowSums row_sums;
-  KeySums dk, dv;
+  KeyGradients first, last;
 };

@@ -1,10 +1,16 @@
 // Tiles of k or v in the form that products read: contiguous, padded, and of the accumulation
 // type. A tile is copied when a block first needs it, and kept for later blocks if there is room.
 // For a few rows, as in decoding, a copy would cost more than the products, so it is avoided.
+//
+// With couples, a transposed tile couples the halves of each key. In any other, each group of two
+// vectors' worth of keys couples its first half with its second.
 #pragma once
 
 #include "block.h"
+#include "couples.h"
 #include "prefetcher.h"
+
+constexpr Index KEY_GROUP = 2 * LANES;
 
 class KeyTiles {
  public:
@@ -22,7 +28,8 @@ class KeyTiles {
         slots_(slots),
         tiles_(TERMS * slots * TILE * padded_dim_),
         contents_(TERMS * slots),
-        staging_(form == TRANSPOSED && slots ? LANES * padded_dim_ : 0) {
+        staging_(slots && (COUPLES || form == TRANSPOSED) ? (COUPLES ? 3 : 1) * LANES * padded_dim_
+                                                          : 0) {
     for (Index slot = 0; slot < TERMS * slots; slot++) contents_[slot] = {};
   }
 
@@ -30,7 +37,7 @@ class KeyTiles {
   bool is_transposed() const { return form_ == TRANSPOSED; }
   Support support() const { return support_of(tensor_); }
 
-  // Term s, from `key` to the end of its tile.
+  // Term s, from `key` to the end of its tile. Coupled keys must begin with a group.
   NEVER_INLINE RowsOf<const Real> from(int s, Index key) {
     if (form_ == IN_PLACE && is_stored_as_tiles(tensor_[s])) return in_place(s, key);
     const Index tile = key / TILE, slot = slot_of(s, tile);
@@ -43,7 +50,7 @@ class KeyTiles {
     if (is_new || tile != latest_[s]) prefetch_after(s, tile, is_new);
     latest_[s] = tile;
     if (is_transposed()) return {data(slot) + key % TILE, TILE};
-    return {data(slot) + key % TILE * padded_dim_, padded_dim_};
+    return {data(slot) + key % TILE / (COUPLES ? 2 : 1) * padded_dim_, padded_dim_};
   }
 
  private:
@@ -117,6 +124,7 @@ class KeyTiles {
   }
 
   void copy(const View& view, Range keys, Real* to) const {
+    if (COUPLES && !is_transposed()) return copy_coupled(view, keys, to);
     for (Index first = keys.begin; first < keys.end; first += LANES) {
       const Range some = keys.within({first, first + LANES});
       if (unit_.rows() < ROWS_TO_HIDE_A_FETCH) {
@@ -132,12 +140,28 @@ class KeyTiles {
     }
   }
 
-  // At most a vector's worth of keys.
-  void copy_transposed(const View& view, Range keys, Real* to) const {
+  void copy_coupled(const View& view, Range keys, Real* to) const {
+    const Index half = LANES * padded_dim_;
+    for (Index first = keys.begin; first < keys.end; first += KEY_GROUP, to += half) {
+      const Rows group = staged(view, keys.within({first, first + KEY_GROUP}), KEY_GROUP);
+      couple_rows(group.data, group.data + half, half, to);
+    }
+  }
+
+  // So many rows of scratch memory, with zeros after the keys.
+  Rows staged(const View& view, Range keys, Index rows) const {
     const Rows staging = {staging_.data(), padded_dim_};
     read(view, keys, staging.data);
-    fill(staging[keys.size()], (LANES - keys.size()) * staging.stride, 0);
-    for (Index d = 0; d < staging.stride; d += LANES) {
+    fill(staging[keys.size()], (rows - keys.size()) * staging.stride + COUPLES * LANES, 0);
+    return staging;
+  }
+
+  // At most a vector's worth of keys.
+  void copy_transposed(const View& view, Range keys, Real* to) const {
+    const Rows staging = staged(view, keys, LANES);
+    // A key's couples overwrite only what has been read.
+    for (int i = 0; COUPLES && i < LANES; i++) couple_halves(staging[i], dim_, staging[i]);
+    for (Index d = 0; d < depth_of(dim_); d += LANES) {
       Vector square[LANES];
       UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(staging[i] + d);
       transpose(square);

@@ -1,6 +1,7 @@
 // The matrix product, blocked for registers.
 #pragma once
 
+#include "couples.h"
 #include "prefetcher.h"
 
 // The left operand is read one number at a time, so it may have any strides.
@@ -19,6 +20,7 @@ struct Product {
   RowsOf<const Real> b;
   Rows c;
   bool adds;
+  Real factor;  // of A B, only with couples, which a scale would round
 };
 
 constexpr int PANEL_VECTORS = VECTOR_REGISTERS / 8;
@@ -34,8 +36,8 @@ ALWAYS_INLINE void multiply_in_registers(const Product& p, Index first_row,
     Vector b_row[VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; v++) b_row[v] = load(b + v * LANES);
     UNROLLED for (int r = 0; r < ROWS; r++) {
-      const Vector factor = splat(a[r * p.a.row_stride]);
-      UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += factor * b_row[v];
+      const Vector factor = broadcast(a + r * p.a.row_stride);
+      UNROLLED for (int v = 0; v < VECTORS; v++) add_product(sums[r][v], factor, b_row[v]);
     }
     a += p.a.depth_stride;
     b += p.b.stride;
@@ -54,7 +56,9 @@ ALWAYS_INLINE void multiply_in_registers(const Product& p, Index first_row,
   Real* c = p.c[first_row];
   const Index c_stride = p.c.stride;
   const bool adds = p.adds;
+  const Real factor = p.factor;
   UNROLLED for (int r = 0; r < ROWS; r++, c += c_stride) {
+    UNROLLED for (int v = 0; COUPLES && v < VECTORS; v++) sums[r][v] *= factor;
     if (adds) {
       UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += load(c + v * LANES);
     }

@@ -45,7 +45,7 @@ class Message {
   const Call& call() const { return call_; }
 
  private:
-  static constexpr Index MOST_FIELDS = (TERMS + 1) * (MOST_CAPTURED + 7) + 8;
+  static constexpr Index MOST_FIELDS = (TERMS + 1) * (MOST_CAPTURED + 7) + 16;
 
   void read_schedule(Cursor& words) {
     Schedule& x = call_.schedule;
@@ -83,9 +83,14 @@ class Message {
     for (int s = 0; s < TERMS; s++) {
       for (Index i = 0; i < captured; i++) visit(program_.captured[s][i]);
     }
-    if (!PULLBACK) return for_each_in(call_.outputs, visit);
-    for_each_in(call_.gradients, visit);
-    for (Index i = 0; i < captured; i++) visit(program_.gradients[i]);
+    if (PULLBACK) {
+      for_each_in(call_.first_gradients, visit);
+      for_each_in(call_.gradients, visit);
+      for (Index i = 0; i < captured; i++) visit(program_.gradients[i]);
+    } else {
+      for_each_in(call_.first_outputs, visit);
+      for_each_in(call_.outputs, visit);
+    }
   }
 
   template <class T, class Visit>

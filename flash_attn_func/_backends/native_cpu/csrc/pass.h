@@ -6,8 +6,8 @@
 //     dQ = scale dZ K   dK = scale dZ' Q                   dV = (P M)' G
 //
 // M holds the dropout factors, G is the cotangent of O, and r is a row sum. The result is the last
-// term of O and the lse, or of the gradients. Nothing depends on a saved out or lse. P and dS are
-// lifted, as lift.h explains.
+// term of O and the lse, or of the gradients, and on request term 0 too. Nothing depends on a saved
+// out or lse. P and dS are lifted, as lift.h explains.
 #pragma once
 
 #include "dropout.h"
@@ -39,7 +39,9 @@ class Pass {
       }
     }
     if constexpr (PULLBACK) {
-      in_each_part([](KeyPart& each) { each.dk.finish_unit(), each.dv.finish_unit(); });
+      in_each_part([](KeyPart& each) {
+        each.for_each_term([](KeyGradients& sums) { sums.k.finish_unit(), sums.v.finish_unit(); });
+      });
       if (program_.get()) program_.get()->finish_unit();
     }
   }
@@ -57,7 +59,9 @@ class Pass {
       const Index end = i + 1 == count ? unit_.k_tokens.size()
                                        : block_.tile_start(block_.columns() * (i + 1) / count);
       part.keys = {std::exchange(begin, end), end};
-      if constexpr (PULLBACK) part.dk.start_unit(part.keys), part.dv.start_unit(part.keys);
+      if (!PULLBACK) continue;
+      part.for_each_term(
+          [&](KeyGradients& sums) { sums.k.start_unit(part.keys), sums.v.start_unit(part.keys); });
     }
   }
 
@@ -111,7 +115,9 @@ class Pass {
       request_next(unit_.inputs.q[s], unit_.dim);
       if (PULLBACK) request_next(unit_.cotangents.out[s], unit_.value_dim);
     }
+    if (TERMS > 1) request(unit_.first_outputs.out, first, unit_.value_dim);
     if (!PULLBACK) return request(unit_.outputs.out, first, unit_.value_dim);
+    if (TERMS > 1) request(unit_.first_gradients.q, first, unit_.dim);
     request(unit_.gradients.q, first, unit_.dim);
     if (first > 0 || unit_.k_tokens.size() > TILES_IN_CACHE * TILE) return;
     prefetcher.request(unit_.gradients.k, unit_.k_tokens, unit_.kv_head, unit_.dim);
@@ -183,29 +189,31 @@ class Pass {
   }
 
   void push_forward() {
-    // Without derivatives, it is cheaper to normalise the output than the weights.
-    constexpr bool NORMALISES_WEIGHTS = TERMS > 1;
     in_groups_of_rows([&](Range rows) {
       start_softmax(rows);
       for (Index r = rows.begin; r < rows.end; r++) {
-        if (NORMALISES_WEIGHTS) softmax_[r].store_weights(weights_.row(r), block_.columns());
+        if (TERMS > 1) softmax_[r].store_numerators(weights_.row(r), block_.columns());
         dropout_.apply(block_.row(r), weights_.row(r));
       }
     });
-    in_each_part([&](KeyPart& part) {
-      part.row_sums.compute(block_, part.keys, weights_, weight_support_, part.summed_tiles);
-    });
+    if (TERMS > 1 && unit_.first_outputs.out) write_outputs(0, unit_.first_outputs);
+    write_outputs(LAST, unit_.outputs);
+  }
 
+  // It is cheaper to normalise the output than the weights.
+  void write_outputs(int term, const Outputs<View>& outputs) {
+    in_each_part([&](KeyPart& part) {
+      part.row_sums.compute(term, block_, part.keys, weights_, weight_support_, part.summed_tiles);
+    });
     RowSums& sums = total_row_sums();
-    const View lse = unit_.outputs.lse;
     for (Index r = 0; r < block_.rows(); r++) {
       const Row row = block_.row(r);
-      if (!NORMALISES_WEIGHTS) sums.scale_row(r, softmax_[r].normaliser());
-      const Real term = softmax_[r].last_term_of_lse();
-      if (TERMS > 1) lift_.expect_finite(__builtin_isfinite(term));
-      *reinterpret_cast<Real*>(lse.address(row.head, unit_.token(row))) = term;
+      sums.scale_row(r, softmax_[r].normaliser());
+      const Real lse = softmax_[r].lse(term);
+      if (term > 0) lift_.expect_finite(__builtin_isfinite(lse));
+      *reinterpret_cast<Real*>(outputs.lse.address(row.head, unit_.token(row))) = lse;
     }
-    sums.write(block_, unit_.outputs.out, 1);
+    sums.write(block_, outputs.out, 1);
   }
 
   void pull_back(bool is_last_block) {
@@ -219,13 +227,22 @@ class Pass {
         if (!softmax_[r].has_key()) q_.clear_row(r), d_out_.clear_row(r);
       }
     });
+    if (COUPLES) q_.finish(block_.rows()), d_out_.finish(block_.rows());
+    if (TERMS > 1) add_gradients(0, &KeyPart::first, unit_.first_gradients, is_last_block);
+    add_gradients(LAST, &KeyPart::last, unit_.gradients, is_last_block);
+  }
+
+  void add_gradients(int term, KeyGradients KeyPart::* sums, const Inputs<View>& gradients,
+                     bool is_last_block) {
+    if (!gradients.q && !gradients.k && !gradients.v) return;
     in_each_part([&](KeyPart& part) {
-      part.dv.add(block_, weights_, weight_support_, d_out_, is_last_block);
-      part.dk.add(block_, d_scores_, d_score_support_, q_, is_last_block);
-      if (!unit_.gradients.q) return;
-      part.row_sums.compute(block_, part.keys, d_scores_, d_score_support_, part.summed_tiles);
+      (part.*sums).v.add(block_, weights_, weight_support_, d_out_, is_last_block);
+      (part.*sums).k.add(block_, d_scores_, d_score_support_, q_, is_last_block);
+      if (!gradients.q) return;
+      part.row_sums.compute(term, block_, part.keys, d_scores_, d_score_support_,
+                            part.summed_tiles);
     });
-    if (unit_.gradients.q) total_row_sums().write(block_, unit_.gradients.q, scale_);
+    if (gradients.q) total_row_sums().write(block_, gradients.q, scale_);
   }
 
   // Finishes P in `weights_`, and takes `d_scores_` from G V' to dZ.

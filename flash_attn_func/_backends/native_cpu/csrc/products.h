@@ -24,9 +24,14 @@ inline Real lowering_for(const View& result, const Lift& lift) {
 class QueryRows {
  public:
   QueryRows(const ViewJet& tensor, Index dim, Index most_rows)
-      : tensor_(tensor), dim_(dim), matrix_(most_rows, dim) {}
+      : tensor_(tensor),
+        dim_(dim),
+        matrix_(most_rows + COUPLES, dim),  // coupling reads past the last row
+        by_halves_(COUPLES ? most_rows : 0, depth_of(dim)),
+        by_rows_(COUPLES && PULLBACK ? depth_of(most_rows) : 0, dim) {}
 
   NEVER_INLINE void read(const Block& block, Real factor) {
+    factor_ = COUPLES ? std::exchange(factor, 1) : 1;
     const Index stride = matrix_.stride();
     for (int s = 0; s < TERMS; s++) {
       if (!tensor_[s]) continue;
@@ -34,6 +39,16 @@ class QueryRows {
         const Rows to = {matrix_.term(s) + first_row * stride, step * stride};
         tensor_[s].read_rows(tokens, head, dim_, to, factor);
       });
+      for (Index r = 0; COUPLES && r < block.rows(); r++) {
+        couple_halves(matrix_.row(r)[s], dim_, by_halves_.row(r)[s]);
+      }
+    }
+  }
+
+  // Call this before `as_right`, once no more rows will be cleared.
+  NEVER_INLINE void finish(Index rows) {
+    for (int s = 0; COUPLES && s < TERMS; s++) {
+      if (tensor_[s]) couple_neighbours(term(matrix_, s), rows, dim_, term(by_rows_, s));
     }
   }
 
@@ -55,12 +70,20 @@ class QueryRows {
   }
 
   Support support() const { return support_of(tensor_); }
-  Rows term(int s) const { return {matrix_.term(s), matrix_.stride()}; }
+  Real factor() const { return factor_; }  // what the products have yet to apply
+  Left as_left(int s) const { return as_is(term(COUPLES ? by_halves_ : matrix_, s)); }
+  RowsOf<const Real> as_right(int s) const {
+    const Rows rows = term(COUPLES ? by_rows_ : matrix_, s);
+    return {rows.data, rows.stride};
+  }
 
  private:
+  static Rows term(const JetMatrix& matrix, int s) { return {matrix.term(s), matrix.stride()}; }
+
   const ViewJet& tensor_;
   const Index dim_;
-  JetMatrix matrix_;
+  JetMatrix matrix_, by_halves_, by_rows_;
+  Real factor_ = 1;
 };
 
 // pairs = rows keys', in every term from `first_term` on.
@@ -70,7 +93,8 @@ NEVER_INLINE void multiply_into_pairs(const Block& block, Range part, const Quer
   const Support left = rows.support(), right = keys.support();
   Product product = {};
   product.rows = block.rows();
-  product.depth = keys.dim();
+  product.depth = depth_of(keys.dim());
+  product.factor = rows.factor();
   for (const Run tile : block.tiles(part)) {
     const Range padded = tile.padded();
     product.columns = padded.size();
@@ -80,9 +104,9 @@ NEVER_INLINE void multiply_into_pairs(const Block& block, Range part, const Quer
       prefetch_pairs_after(tile, block, pairs, s, prefetcher);
       for (int t = 0; t <= s; t++) {
         if (!is_subset(t, s) || !left.has(t) || !right.has(s ^ t)) continue;
-        product.a = as_is(rows.term(t));
+        product.a = rows.as_left(t);
         product.b = keys.from(s ^ t, padded.begin);
-        if (keys.is_transposed()) {
+        if (COUPLES || keys.is_transposed()) {
           multiply(product, prefetcher);
         } else {
           multiply_by_transposed(product, tile.keys.end - padded.begin);
@@ -95,7 +119,7 @@ NEVER_INLINE void multiply_into_pairs(const Block& block, Range part, const Quer
   }
 }
 
-// The last term of pairs keys: a block's rows of out or of q's gradient.
+// One term of pairs keys: a block's rows of out or of q's gradient.
 class RowSums {
  public:
   RowSums(Index most_rows, Index dim, Lift& lift, Prefetcher& prefetcher)
@@ -104,14 +128,16 @@ class RowSums {
         dim_(dim),
         stride_(round_up(dim, LANES)),
         sums_(most_rows * stride_),
-        totals_(most_rows * stride_) {}
+        totals_(most_rows * stride_),
+        coupled_(COUPLES ? most_rows * TILE / 2 : 0) {}
 
-  void compute(const Block& block, Range part, const JetMatrix& pairs, Support support,
+  void compute(int term, const Block& block, Range part, const JetMatrix& pairs, Support support,
                KeyTiles& keys) {
-    sum_over_tiles(block, part, pairs, support, keys, false);
+    sum_over_tiles(term, block, part, pairs, support, keys, false);
     if (is_finite(block)) return;
+    if (COUPLES) return lift_.expect_finite(false);
     // The cause may be 0 * NaN, from a key that its row does not see.
-    sum_over_tiles(block, part, pairs, support, keys, true);
+    sum_over_tiles(term, block, part, pairs, support, keys, true);
     lift_.expect_finite(is_finite(block));
   }
 
@@ -135,25 +161,28 @@ class RowSums {
  private:
   static constexpr Index TILES_PER_CARRY = 32;
 
-  NEVER_INLINE void sum_over_tiles(const Block& block, Range part, const JetMatrix& pairs,
+  NEVER_INLINE void sum_over_tiles(int term, const Block& block, Range part, const JetMatrix& pairs,
                                    Support support, KeyTiles& keys, bool skips_zeros) {
     Product product = {};
     product.rows = block.rows();
     product.columns = stride_;
     product.c = {sums_.data(), stride_};
+    product.factor = 1;
     const Index count = block.rows() * stride_;
     Index tiles = 0;
     for (const Run tile : block.tiles(part)) {
       if (product.adds && ++tiles % TILES_PER_CARRY == 0) {
         carry(totals_.data(), sums_.data(), count, tiles == TILES_PER_CARRY);
       }
-      product.depth = tile.keys.size();
+      const Range summed = COUPLES ? in_whole_groups(tile.keys) : tile.keys;
+      product.depth = depth_of(summed.size());
       for (int t = 0; t < TERMS; t++) {
-        if (!support.has(t) || !keys.support().has(LAST ^ t)) continue;
+        if (!is_subset(t, term) || !support.has(t) || !keys.support().has(term ^ t)) continue;
         prefetch_pairs_after(tile, block, pairs, t, prefetcher_);
-        product.a = as_is({pairs.term(t) + tile.column(tile.keys.begin), pairs.stride()});
-        product.b = keys.from(LAST ^ t, tile.keys.begin);
-        if (skips_zeros) {
+        const Rows weights = {pairs.term(t) + tile.column(tile.keys.begin), pairs.stride()};
+        product.a = as_is(COUPLES ? coupled(weights, block.rows(), tile) : weights);
+        product.b = keys.from(term ^ t, summed.begin);
+        if (!COUPLES && skips_zeros) {
           multiply_skipping_zeros(product);
         } else {
           multiply(product, prefetcher_);
@@ -165,6 +194,26 @@ class RowSums {
     if (tiles >= TILES_PER_CARRY) add_to(sums_.data(), count, totals_.data(), 1);
   }
 
+  static Range in_whole_groups(Range keys) {
+    return {keys.begin / KEY_GROUP * KEY_GROUP, round_up(keys.end, KEY_GROUP)};
+  }
+
+  // As KeyTiles couples the keys. `weights` begins at the tile's first live key.
+  Rows coupled(Rows weights, Index rows, Run tile) const {
+    const Range groups = in_whole_groups(tile.keys), stored = tile.padded();
+    const Rows to = {coupled_.data(), TILE / 2};
+    for (Index key = groups.begin; key < groups.end; key += KEY_GROUP) {
+      for (Index r = 0; r < rows; r++) {
+        const auto at = [&](Index first) INLINED {
+          const bool is_stored = stored.begin <= first && first < stored.end;
+          return is_stored ? load(weights[r] + (first - tile.keys.begin)) : Vector{};
+        };
+        store(to[r] + (key - groups.begin) / 2, couple(at(key), at(key + LANES)));
+      }
+    }
+    return to;
+  }
+
   bool is_finite(const Block& block) const {
     return all_finite(sums_.data(), block.rows() * stride_);
   }
@@ -172,17 +221,18 @@ class RowSums {
   Lift& lift_;
   Prefetcher& prefetcher_;
   const Index dim_, stride_;
-  Buffer<Real> sums_, totals_;
+  Buffer<Real> sums_, totals_, coupled_;
 };
 
-// The last term of pairs' rows, summed over a unit's blocks: the gradient of k or v. Scratch memory
+// One term of pairs' rows, summed over a unit's blocks: the gradient of k or v. Scratch memory
 // is faster to add to, as its rows are adjacent. A backward pass sums in the gradient itself where
 // that makes no difference, or where it has no room, since a training step's memory peaks there.
 class KeySums {
  public:
-  KeySums(const Unit& unit, const View& gradient, Index dim, Index most_keys, Index most_blocks,
-          bool has_room, Lift& lift, Prefetcher& prefetcher)
-      : unit_(unit),
+  KeySums(int term, const Unit& unit, const View& gradient, Index dim, Index most_rows,
+          Index most_keys, Index most_blocks, bool has_room, Lift& lift, Prefetcher& prefetcher)
+      : term_(term),
+        unit_(unit),
         gradient_(gradient),
         lift_(lift),
         prefetcher_(prefetcher),
@@ -191,6 +241,7 @@ class KeySums {
         has_room_(has_room),
         scratch_(most_keys * padded_dim_),
         totals_(most_blocks >= BLOCKS_PER_CARRY ? most_keys * padded_dim_ : 0),
+        coupled_(COUPLES && most_keys ? depth_of(most_rows) * TILE : 0),
         blocks_(totals_.data() ? divide_up(most_keys, TILE) : 0) {}
 
   NEVER_INLINE void start_unit(Range part) {
@@ -215,19 +266,20 @@ class KeySums {
     const bool skips_zeros = !lift_.is_on() && !rows.is_finite(block.rows());
     Product product = {};
     product.columns = padded_dim_;
-    product.depth = block.rows();
+    product.depth = depth_of(block.rows());
+    product.factor = rows.factor();
     for (const Run tile : block.tiles(part_)) {
       prefetch_from(tile.keys.end);
       product.rows = tile.keys.size();
       product.c = {sums_[tile.keys.begin], sums_.stride};
       for (int t = 0; t < TERMS; t++) {
-        if (!support.has(t) || !rows.support().has(LAST ^ t)) continue;
+        if (!is_subset(t, term_) || !support.has(t) || !rows.support().has(term_ ^ t)) continue;
         prefetch_pairs_after(tile, block, pairs, t, prefetcher_);
-        product.a = transposed({pairs.term(t) + tile.column(tile.keys.begin), pairs.stride()});
-        product.b = {rows.term(LAST ^ t).data, rows.term(LAST ^ t).stride};
+        product.a = transposed(left_operand(pairs, t, block.rows(), tile));
+        product.b = rows.as_right(term_ ^ t);
         product.adds = tile.keys.begin < started_;
         start_up_to(product.adds ? tile.keys.end : tile.keys.begin);
-        if (skips_zeros) {
+        if (!COUPLES && skips_zeros) {
           multiply_skipping_zeros(product);
         } else {
           multiply(product, prefetcher_);
@@ -247,6 +299,16 @@ class KeySums {
  private:
   // Carrying takes as much memory again, which steps of up to some 10,000 tokens are spared.
   static constexpr Index BLOCKS_PER_CARRY = 256;
+
+  Rows left_operand(const JetMatrix& pairs, int t, Index rows, Run tile) const {
+    const Range padded = tile.padded();
+    Rows weights = {pairs.term(t) + tile.column(padded.begin), pairs.stride()};
+    if (COUPLES) {
+      const Rows coupled = {coupled_.data(), TILE};
+      couple_neighbours(std::exchange(weights, coupled), rows, padded.size(), coupled);
+    }
+    return {weights.data + (tile.keys.begin - padded.begin), weights.stride};
+  }
 
   Range keys_of(Index tile) const { return part_.within({tile * TILE, (tile + 1) * TILE}); }
   Real* totals_of(Index key) const { return totals_.data() + key * padded_dim_; }
@@ -316,13 +378,14 @@ class KeySums {
     prefetcher_.request(sums_[key], tokens.size() * padded_dim_);
   }
 
+  const int term_;
   const Unit& unit_;
   const View& gradient_;
   Lift& lift_;
   Prefetcher& prefetcher_;
   const Index dim_, padded_dim_;
   const bool has_room_;
-  Buffer<Real> scratch_, totals_;
+  Buffer<Real> scratch_, totals_, coupled_;
   Buffer<Index> blocks_;  // that have added to each tile, if there can be enough for a carry
   Range part_ = {};
   Rows sums_ = {};

@@ -38,7 +38,7 @@ struct Sizes {
     const Index dims = (PULLBACK ? 2 : 1) * unit.dim + unit.value_dim;
     const bool is_reused = blocks > schedule.row_parts || unit.shares_keys();
     if (!is_reused || slots * TILE * dims * TERMS * REAL_BYTES > TILE_BYTES) slots = 1;
-    has_few_rows = !is_reused && rows <= FEW_ROWS;
+    has_few_rows = !COUPLES && !is_reused && rows <= FEW_ROWS;
     has_room_for_sums = slots > 1 && options.longest_k * dims * REAL_BYTES <= TILE_BYTES;
 
     const bool keeps = schedule.shares_weights && all_rows <= KEPT_BYTES / (columns * REAL_BYTES);

@@ -55,9 +55,19 @@ class RowSoftmax {
     }
   }
 
+  // Replaces the scores with P / normaliser(). Term 0 is that already.
+  ALWAYS_INLINE void store_numerators(JetRow scores, Index columns) const {
+    const Jet<Real> lse = lse_;  // no store can alias a copy
+    for (Index column = 0; column < columns; column += LANES) {
+      const VectorJet x = scores.at(column);
+      const VectorJet numerators = only_where(x[0] != 0, exp_from(x[0], x - lse));
+      UNROLLED for (int s = 1; s < TERMS; s++) store(scores[s] + column, numerators[s]);
+    }
+  }
+
   // Replaces the scores with P.
   ALWAYS_INLINE void store_weights(JetRow scores, Index columns) const {
-    const RowSoftmax row = *this;  // no store can alias a copy
+    const RowSoftmax row = *this;
     for (Index column = 0; column < columns; column += LANES) {
       const VectorJet x = scores.at(column);
       scores.set(column, only_where(x[0] != 0, row.weights(x)));
@@ -91,8 +101,8 @@ class RowSoftmax {
   bool has_key() const { return total_ != 0; }
   Real normaliser() const { return normaliser_; }
 
-  Real last_term_of_lse() const {
-    if (LAST > 0) return lse_[LAST];
+  Real lse(int term) const {
+    if (term > 0) return lse_[term];
     if (!has_key()) return -INFINITE;
     return peak_ + (IS_DOUBLE ? Real(__builtin_log(total_)) : __builtin_logf(float(total_)));
   }

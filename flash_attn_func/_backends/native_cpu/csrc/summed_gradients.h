@@ -42,6 +42,8 @@ class SummedGradients {
     };
     const Inputs<const Operand*>& all = call_.gradients;
     for (const Operand* x : {all.q, all.k, all.v, all.mask, all.slopes}) if_summed(x);
+    const Inputs<const Operand*>& first = call_.first_gradients;
+    for (const Operand* x : {first.q, first.k, first.v}) if_summed(x);
     if (!call_.program) return;
     for (const Operand* x : call_.program->gradients) if_summed(x);
   }

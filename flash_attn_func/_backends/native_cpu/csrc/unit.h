@@ -51,6 +51,13 @@ class Unit {
     point(gradients.v, call_.gradients.v);
     point(gradients.mask, call_.gradients.mask);
     point(gradients.slopes, call_.gradients.slopes);
+    if constexpr (TERMS > 1) {
+      point(first_outputs.out, call_.first_outputs.out);
+      point(first_outputs.lse, call_.first_outputs.lse);
+      point(first_gradients.q, call_.first_gradients.q);
+      point(first_gradients.k, call_.first_gradients.k);
+      point(first_gradients.v, call_.first_gradients.v);
+    }
     point(layout.q_segments, call_.layout.q_segments);
     point(layout.kv_segments, call_.layout.kv_segments);
     point(layout.q_offsets, call_.layout.q_offsets);
@@ -129,8 +136,8 @@ class Unit {
 
   Inputs<ViewJet> inputs;
   Outputs<ViewJet> cotangents;
-  Outputs<View> outputs;
-  Inputs<View> gradients;
+  Outputs<View> outputs, first_outputs;
+  Inputs<View> gradients, first_gradients;
   Layout<View> layout;
   Index group, dim, value_dim;
   Index sequence = 0, kv_head = 0;

@@ -6,6 +6,13 @@ constexpr int TERMS = VARIANT_TERMS;         // of each jet: 1, 2 or 4
 constexpr bool PULLBACK = VARIANT_PULLBACK;  // computes gradients, rather than out and lse
 constexpr int LAST = TERMS - 1;
 
+// Products take their operands in bfloat16: see couples.h.
+#if defined(VARIANT_COUPLES)
+constexpr bool COUPLES = true;
+#else
+constexpr bool COUPLES = false;
+#endif
+
 #if defined(VARIANT_VECTOR_BYTES)
 constexpr int VECTOR_BYTES = VARIANT_VECTOR_BYTES;
 #elif defined(__AVX512F__)
