@@ -40,7 +40,8 @@ def _like_inputs(problem: Problem) -> Results:
             along = getattr(problem.inputs[0], _SOURCES[name]).stride()
             if along[-2] > along[-3]:  # the heads lie farther apart than the tokens
                 *_, length, _, dim = shape = result.shape
-                result.as_strided_(shape, (*result.stride()[:-3], dim, length * dim, 1))
+                strides = *result.stride()[:-3], dim, length * dim, 1
+                results[name] = result.as_strided(shape, strides)
     return results
 
 
