@@ -12,10 +12,12 @@ from collections.abc import Callable, Sequence
 from operator import is_
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._problem import Header, Problem, Results, Saved, all_zero, flatten, term_name
 from .._torch_internals import forward_mode_active
 from .._torch_internals.foresight import coming_tangents
+from .._torch_internals.tracers import is_compiling_only, is_tracing
 from .rules import jvp_problem
 
 Run = Callable[[Problem], Results]
@@ -30,7 +32,7 @@ class Fusion:
 
     @staticmethod
     def if_it_pays(header: Header, tensors: Sequence[Tensor]) -> Fusion | None:
-        if header.terms > 1 or not forward_mode_active() or header.options.kernel_dropout:
+        if header.terms > 1 or header.options.kernel_dropout or not _may_fuse():
             return None
         tangents = None if "dmask" in header.results else coming_tangents(tensors)
         moving = None if tangents is None else header.problem(tangents)
@@ -48,6 +50,14 @@ class Fusion:
             return run_plain(problem)
         (_, results), self._foreseen = self._foreseen, None
         return results
+
+
+def _may_fuse() -> bool:
+    """In a graph, a fused pass makes out depend on the tangents. Nothing else sees torch.compile's
+    graph, but one that the user keeps may be differentiated, mapped, or folded by `linearize`."""
+    if is_compiling_only():  # its graph opens forward mode without telling Python
+        return not is_dynamo_compiling()
+    return forward_mode_active() and not is_tracing()
 
 
 def _are_one_pass(foreseen: Problem, asked: Problem) -> bool:

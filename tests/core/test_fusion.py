@@ -135,6 +135,44 @@ def test_a_graph_of_it_keeps_every_derivative(inner):
     assert_close(gradients(graph, tensors), expected)
 
 
+def test_in_a_graph_out_does_not_depend_on_the_tangent():
+    def along(direction):
+        return func.jvp(lambda x: fa.flash_attn_func(x, k, v), (q,), (direction,))
+
+    q, k, v = qkv()
+    graph = make_fx(along)(q.cos())
+    assert not graph(q.sin().requires_grad_())[0].requires_grad
+    out, _ = func.vmap(graph, out_dims=(None, 0))(torch.stack([q.sin(), q.cos()]))
+    assert_close(out, fa.flash_attn_func(q, k, v))
+
+
+def test_linearize_does_not_repeat_the_forward_pass(sweeps):
+    q, k, v = qkv()
+    _, along = func.linearize(lambda x: fa.flash_attn_func(x, k, v).sin(), q)
+    along(q.cos())
+    sweeps.clear()
+    along(q.sin())
+    assert sweeps == ["tangent"]
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.compiler, "is_exporting"), reason="torch cannot tell compiling from exporting"
+)
+@pytest.mark.parametrize(
+    ("is_hvp", "expected"), [(False, ["tangent+"]), (True, ["tangent+", "curvature+"])]
+)
+def test_the_sweeps_of_a_compiled_graph(is_hvp, expected, sweeps):
+    def moving(function, *tensors):
+        inner = func.grad(lambda *x: function(*x)[0].sin().sum()) if is_hvp else function
+        return func.jvp(inner, tensors, tuple(x.cos() for x in tensors))
+
+    tensors = qkv(70)
+    compiled = torch.compile(moving, backend="aot_eager", fullgraph=True)
+    results = compiled(lambda *x: fa.flash_attn_func(*x, return_lse=True), *tensors)
+    assert sweeps == expected
+    assert_close(results, moving(partial(fa.reference.flash_attn_func, return_lse=True), *tensors))
+
+
 def test_the_graph_of_out_keeps_no_tangent():
     q, k, v = qkv(requires_grad=True)
     with forward_ad.dual_level():
