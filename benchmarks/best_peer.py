@@ -10,7 +10,7 @@ from . import peers, work
 from .contest import Contest, Row
 from .work import Data
 
-PLAIN, COMPILED = "plain torch", "compiled plain torch"
+FUSED, PLAIN, COMPILED = "fused SDPA", "plain torch", "compiled plain torch"
 
 
 def _compiled(kind, attend, data):
@@ -21,25 +21,45 @@ def _compiled(kind, attend, data):
     return torch.compile(kind(attend, data), dynamic=False, fullgraph=True)
 
 
-def _against(names, kind, shape, device, dtype, causal=False, rivals=None, **more):
-    """`shape` is (batch, heads, tokens, dim)."""
+def against(
+    names,
+    kind,
+    shape,
+    device,
+    dtype,
+    *,
+    causal=False,
+    padded=False,
+    kv_heads=None,
+    compiled=False,
+    rivals=None,
+):
+    """`shape` is (batch, heads, tokens, dim). `padded` hides the last keys, and `compiled` compiles
+    our side."""
     batch, heads, tokens, dim = shape
-    data = Data((batch, tokens, heads, dim), device, dtype, **more)
-    bias = torch.full((tokens, tokens), -torch.inf).triu(1).to(device, dtype) if causal else None
+    data = Data((batch, tokens, heads, dim), device, dtype, kv_heads)
+    mask, bias = None, None
+    if causal:
+        bias = torch.full((tokens, tokens), -torch.inf).triu(1).to(device, dtype)
+    elif padded:
+        lengths = _lengths(batch, tokens, device).view(-1, 1, 1, 1)
+        mask = torch.arange(tokens, device=device) < lengths
+        bias = mask.to(dtype).log()
     plain = partial(peers.unfused, bias=bias)
     builders = {
-        "fused SDPA": lambda: kind(partial(peers.sdpa, is_causal=causal), data),
-        "math SDPA": lambda: kind(partial(peers.math_sdpa, is_causal=causal), data),
+        FUSED: lambda: kind(partial(peers.sdpa, is_causal=causal, attn_mask=mask), data),
+        "math SDPA": lambda: kind(partial(peers.math_sdpa, is_causal=causal, attn_mask=mask), data),
         PLAIN: lambda: kind(plain, data),
         COMPILED: lambda: _compiled(kind, plain, data),
     }
-    ours = kind(partial(fa.flash_attn_func, causal=causal), data)
+    attend = partial(fa.flash_attn_func, causal=causal, attn_mask=mask)
+    ours = _compiled(kind, attend, data) if compiled else kind(attend, data)
     return Contest(ours, {name: builders[name]() for name in names}, rivals=rivals or len(names))
 
 
-fused = partial(_against, ["fused SDPA"], work.step)
-_unfused = partial(_against, ["math SDPA", PLAIN])
-_unfused_and_compiled = partial(_against, ["math SDPA", PLAIN, COMPILED], rivals=2)
+fused = partial(against, [FUSED], work.step)
+_unfused = partial(against, ["math SDPA", PLAIN])
+_unfused_and_compiled = partial(against, ["math SDPA", PLAIN, COMPILED], rivals=2)
 
 
 def _lengths(batch, tokens, device):
@@ -47,12 +67,7 @@ def _lengths(batch, tokens, device):
 
 
 def key_padding(device, dtype, tokens=128):
-    data = Data((16, tokens, 12, 64), device, dtype)
-    mask = torch.arange(tokens, device=device) < _lengths(16, tokens, device).view(-1, 1, 1, 1)
-    ours, peer = (
-        work.step(partial(f, attn_mask=mask), data) for f in (fa.flash_attn_func, peers.sdpa)
-    )
-    return Contest(ours, {"fused SDPA": peer})
+    return fused((16, 12, tokens, 64), device, dtype, padded=True)
 
 
 def _learned_bias(device, dtype):
@@ -71,14 +86,14 @@ def decoding(device, dtype, kv_heads=16):
     mask = torch.arange(2048, device=device) < lengths.view(-1, 1, 1, 1)
     return Contest(
         lambda: (fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths),),
-        {"fused SDPA": lambda: (peers.sdpa(q, k, v, attn_mask=mask),)},
+        {FUSED: lambda: (peers.sdpa(q, k, v, attn_mask=mask),)},
     )
 
 
 def one_query(device, dtype):
     q, k, v = Data((1, 65_536, 1, 64), device, dtype).qkv
     ours, peer = (partial(f, q[:, :1], k, v) for f in (fa.flash_attn_func, peers.sdpa))
-    return Contest(lambda: (ours(),), {"fused SDPA": lambda: (peer(),)})
+    return Contest(lambda: (ours(),), {FUSED: lambda: (peer(),)})
 
 
 def _in_float64(build, device, dtype):
@@ -103,7 +118,7 @@ TARGET_ROWS = [
         Row(
             f"{name}, causal {_LONG}",
             1 / speed_up,
-            partial(_against, [COMPILED], _SINGLE[name], _LONG, causal=True),
+            partial(against, [COMPILED], _SINGLE[name], _LONG, causal=True),
         )
         for name, speed_up in (("jvp", 4.5), ("HVP", 3.2))
     ),
@@ -130,8 +145,6 @@ NEIGHBOUR_ROWS = [
         partial(fused, (1, 1, 4000, 64), causal=True),
     ),
     Row("one query, one head over 65,536 keys", None, one_query),
-    Row("step (8, 8, 333, 16)", None, partial(fused, (8, 8, 333, 16))),
-    Row("step (8, 4, 150, 128)", None, partial(fused, (8, 4, 150, 128))),
     Row("step with a learned bias for each head (32, 12, 49, 32)", None, _learned_bias),
     Row("one query over 2048 padded keys, 4 kv heads", None, partial(decoding, kv_heads=4)),
     Row(
@@ -148,14 +161,14 @@ NEIGHBOUR_ROWS = [
 _SWEPT_SHAPES = [(1024 // n, 8, n, 64) for n in (16, 64, 256, 1024)]
 _SWEPT_SHAPES += [(1, 4, 4096, 64), (1, 1, 8192, 64)]
 _SWEPT_WORK = {
-    "step": (work.step, ["fused SDPA", COMPILED]),
+    "step": (work.step, [FUSED, COMPILED]),
     "jvp": (work.jvp, [PLAIN, COMPILED]),
     "HVP": (work.hvp, [PLAIN, COMPILED]),
 }
 # By (work, tokens).
 SWEEP_ROWS = {
     (name, shape[2]): Row(
-        f"{name}, causal {shape}", None, partial(_against, names, kind, shape, causal=True)
+        f"{name}, causal {shape}", None, partial(against, names, kind, shape, causal=True)
     )
     for name, (kind, names) in _SWEPT_WORK.items()
     for shape in _SWEPT_SHAPES

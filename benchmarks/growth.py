@@ -4,8 +4,6 @@ Cost should follow the visible pairs. But every token is still read and written,
 with the length where the pairs grow by less.
 """
 
-import ctypes
-import gc
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +14,7 @@ import torch
 import flash_attn_func as fa
 
 from . import work
+from .allocator import return_freed_memory
 from .memory import peak_bytes
 
 HEADS, DIM = 1, 16  # small, so that arithmetic does not hide the cost of planning
@@ -88,19 +87,10 @@ def _packed(lengths_q, lengths_k, paged, device, **named):
     return attend
 
 
-def _return_free_memory():
-    """glibc keeps freed memory resident, where a later call could use it unseen."""
-    gc.collect()
-    try:
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
-    except (OSError, AttributeError):
-        return
-
-
 def _measure(function, device, rounds):
     """The peak memory that the first call adds, and the least time of any call."""
     synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
-    _return_free_memory()
+    return_freed_memory()
     before, times = peak_bytes(device, reset=True), []
     while len(times) < rounds and sum(times) < 3:
         start = time.perf_counter()

@@ -64,7 +64,7 @@ def _empty(q, k, v):
 
 
 @contextmanager
-def _without_kernels():
+def without_kernels():
     """The back end is still chosen, but it only allocates its results."""
     backend = selection.load(registry.AUTOMATIC["cpu"][0])
     with (
@@ -92,7 +92,7 @@ def rows(match, rounds):
             work = f"host time: {transform} of {name}"
             if match not in work:
                 continue
-            with _without_kernels():
+            with without_kernels():
                 seconds, least = timing.median_times([ours, floor[transform]], "cpu", 9 * rounds)
             peers = {"an empty Function": least}
             results.append({"work": work, "seconds": seconds, "peers": peers, "target": TARGET})

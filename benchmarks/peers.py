@@ -27,6 +27,8 @@ def flash_sdpa(q, k, v, **options):
 
 def unfused(q, k, v, bias=None, softcap=0.0, dropout_p=0.0):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = (x.repeat_interleave(group, 1) for x in (k, v))
     scores = (q * q.shape[-1] ** -0.5) @ k.mT
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
@@ -35,7 +37,7 @@ def unfused(q, k, v, bias=None, softcap=0.0, dropout_p=0.0):
     return (F.dropout(scores.softmax(-1), dropout_p) @ v).transpose(1, 2)
 
 
-def _installed(name):
+def installed(name):
     try:
         return importlib.import_module(name)
     except (ImportError, OSError):
@@ -43,7 +45,7 @@ def _installed(name):
 
 
 def flash_attn():
-    module = _installed("flash_attn")
+    module = installed("flash_attn")
     return module and module.flash_attn_func
 
 
@@ -61,7 +63,7 @@ def causal_flex_attention(length, device, score_mod=None):
 
 
 def causal_jvp_flash_attention():
-    module = _installed("jvp_flash_attention.jvp_attention")
+    module = installed("jvp_flash_attention.jvp_attention")
 
     def attend(q, k, v):
         q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))

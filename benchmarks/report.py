@@ -10,29 +10,37 @@ def _table(header, rows):
 
 
 def _ratio(ratio):
-    return f"{1 / ratio:.2f}x faster" if ratio < 0.8 else f"{ratio:.2f}x its time"
+    return f"{ratio:.2f}x its time" + f" ({1 / ratio:.2f}x faster)" * (ratio < 0.8)
+
+
+def _verdict(result, ratio):
+    target = result["target"]
+    outcome = "met" if ratio <= target else "MISSED"
+    if "lacking" in result:
+        outcome = f"unmeasured, as it presumes {result['lacking']}"
+    return f"at most {target:.2f}x: {outcome}"
 
 
 def timing_table(results, with_targets):
     rows = []
     for result in results:
-        target = result["target"] if with_targets else None
+        is_judged = with_targets and result["target"] is not None
         for peer, seconds in result["peers"].items():
             ratio = result["seconds"] / seconds
-            verdict = (
-                ""
-                if target is None
-                else f"{_ratio(target)}: {'met' if ratio <= target else 'MISSED'}"
-            )
+            verdict = _verdict(result, ratio) if is_judged else ""
             times = [f"{1e3 * t:.4g}" for t in (result["seconds"], seconds)]
             rows.append([result["work"], peer, *times, _ratio(ratio), verdict])
-            target = None
+            is_judged = False
     return _table(["work", "peer", "ours, ms", "peer, ms", "ours is", "target"], rows)
 
 
-def rates_table(rates, ceiling):
-    rows = [[name, f"{rate / 1e9:.0f}", f"{rate / ceiling:.0%}"] for name, rate in rates.items()]
-    return _table(["pass", "GFLOP/s", f"of a matrix product's {ceiling / 1e9:.0f}"], rows)
+def rates_table(rates, ceiling_name, ceiling):
+    rows = []
+    for rate in rates:
+        share, target = rate["flops"] / ceiling, rate["target"]
+        verdict = target and f"{target:.0%}: {'met' if share >= target else 'MISSED'}"
+        rows.append([rate["work"], f"{rate['flops'] / 1e9:.0f}", f"{share:.0%}", verdict or ""])
+    return _table(["pass", "GFLOP/s", f"of {ceiling / 1e9:.0f}, by {ceiling_name}", "target"], rows)
 
 
 def peaks_table(peaks):
@@ -84,7 +92,7 @@ def plot(points, title, path):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.6), layout="constrained")
-    figure.suptitle(title, fontsize=10)
+    figure.suptitle(title, fontsize=10, wrap=True)
     panels = figure.subplots(1, 2)
     measures = {"seconds": "time, s", "mebibytes": "added peak memory, MiB"}
     for axes, (measure, label) in zip(panels, measures.items(), strict=True):
@@ -120,7 +128,7 @@ def plot_speed_ups(results, title, path):
     axes.set_xticks(lengths, map(str, lengths))
     axes.set_xticks([], minor=True)
     axes.set(xlabel="tokens", ylabel="speed-up over the fastest peer", ylim=(0, None))
-    axes.set_title(title, fontsize=9)
+    axes.set_title(title, fontsize=8, wrap=True)
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=110)

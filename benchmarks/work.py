@@ -31,7 +31,7 @@ class Data:
         (self.cotangent,) = random(self.shape)
 
 
-def _leaves(data):
+def leaves_of(data):
     return [x.detach().requires_grad_() for x in data.qkv]
 
 
@@ -45,12 +45,12 @@ def forward(attend, data):
 
 
 def step(attend, data):
-    leaves = _leaves(data)
+    leaves = leaves_of(data)
     return lambda: torch.autograd.grad(attend(*leaves), leaves, data.cotangent)
 
 
 def batched_loss_step(attend, data):
-    leaves = _leaves(data)
+    leaves = leaves_of(data)
     return lambda: torch.autograd.grad((attend(*leaves) * data.cotangent).sum(), leaves)
 
 
@@ -70,8 +70,13 @@ def hvp(attend, data):
     return lambda: func.jvp(_gradient(attend, data), data.qkv, data.tangents)[1]
 
 
+def squared_hvp(attend, data):
+    gradient = func.grad(lambda *qkv: attend(*qkv).square().sum(), argnums=(0, 1, 2))
+    return lambda: func.jvp(gradient, data.qkv, data.tangents)[1]
+
+
 def double_backward(attend, data):
-    leaves = _leaves(data)
+    leaves = leaves_of(data)
 
     def run():
         gradients = torch.autograd.grad(attend(*leaves), leaves, data.cotangent, create_graph=True)

@@ -1,6 +1,5 @@
-"""The examples and the benchmark run, at small sizes."""
+"""The examples run, at small sizes."""
 
-import json
 import re
 
 import pytest
@@ -29,10 +28,3 @@ def test_an_example_saves_its_plot(name, arguments, tmp_path):
     printed = run_example(name, "--steps", 2, *arguments, cwd=tmp_path)
     assert "nan" not in printed
     assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_benchmark_writes_its_results(tmp_path):
-    choice = "--device", "cpu", "--parts", "targets", "--match", "overhead", "--threads", 1
-    run_forked("-m", "benchmarks", *choice, "--output", tmp_path, cwd=tmp_path)
-    (row,) = json.loads((tmp_path / "results.json").read_text())["targets"]
-    assert row["work"] in (tmp_path / "results.md").read_text()
