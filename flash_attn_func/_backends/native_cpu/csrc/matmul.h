@@ -30,17 +30,24 @@ constexpr Index PANEL_DEPTH = 96;  // keeps a panel of B in the first-level cach
 template <int ROWS, int VECTORS>
 ALWAYS_INLINE void multiply_in_registers(const Product& p, Index first_row,
                                          Prefetcher& prefetcher) {
-  const Real *a = p.a.data + first_row * p.a.row_stride, *b = p.b.data;
+  // An address reaches three rows. Left to itself, GCC keeps an offset for each, and spills some.
+  constexpr int REACH = 3, BASES = (ROWS + REACH - 1) / REACH;
+  const Index row_stride = p.a.row_stride, a_step = p.a.depth_stride, b_step = p.b.stride;
+  const Real *a[BASES], *b = p.b.data;
+  UNROLLED for (int i = 0; i < BASES; i++) a[i] = p.a.data + (first_row + i * REACH) * row_stride;
   Vector sums[ROWS][VECTORS] = {};
   const auto step = [&]() INLINED {
     Vector b_row[VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; v++) b_row[v] = load(b + v * LANES);
     UNROLLED for (int r = 0; r < ROWS; r++) {
-      const Vector factor = broadcast(a + r * p.a.row_stride);
+      const Vector factor = broadcast(a[r / REACH] + r % REACH * row_stride);
       UNROLLED for (int v = 0; v < VECTORS; v++) add_product(sums[r][v], factor, b_row[v]);
     }
-    a += p.a.depth_stride;
-    b += p.b.stride;
+    UNROLLED for (const Real*& base : a) {
+      base += a_step;
+      __asm__("" : "+r"(base));
+    }
+    b += b_step;
   };
   Index remaining = p.depth;
   while (ROWS > 4 && remaining >= STEPS_PER_PREFETCH && prefetcher.has_pending()) {
@@ -48,10 +55,10 @@ ALWAYS_INLINE void multiply_in_registers(const Product& p, Index first_row,
     remaining -= strip.pieces * STEPS_PER_PREFETCH;
     do {
       strip.fetch_one();
-      UNROLLED for (int i = 0; i < STEPS_PER_PREFETCH; i++) step();
+      IN_TWOS for (int i = 0; i < STEPS_PER_PREFETCH; i++) step();
     } while (--strip.pieces);
   }
-  for (; remaining; remaining--) step();
+  IN_TWOS for (; remaining; remaining--) step();
 
   Real* c = p.c[first_row];
   const Index c_stride = p.c.stride;

@@ -33,3 +33,4 @@ constexpr int VECTOR_REGISTERS = 16;
 #define INLINED __attribute__((always_inline))  // for a lambda
 #define NEVER_INLINE inline __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define IN_TWOS _Pragma("GCC unroll 2")  // further unrolled, a product's sums leave their registers
