@@ -21,9 +21,10 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CSRC)/*
-	for variant in "float 1 0" "float 2 1 -DVARIANT_COUPLES" "double 2 0" "double 4 1"; do set -- $$variant; \
+	for variant in "float 1 0" "float 2 1 -DVARIANT_COUPLES -DPORTABLE_COUPLES" "double 2 0" \
+			"double 4 1"; do set -- $$variant; \
 		$(CXX) -std=c++17 -O2 $(CXX_WARNINGS) -DVARIANT_REAL=$$1 -DVARIANT_TERMS=$$2 \
-			-DVARIANT_PULLBACK=$$3 $$4 -c $(CSRC)/kernel.cpp -o /dev/null || exit; \
+			-DVARIANT_PULLBACK=$$3 $$4 $$5 -c $(CSRC)/kernel.cpp -o /dev/null || exit; \
 	done
 	$(BIN)/python -m tests.backends.native_cpu.every_operation | $(CXX) -std=c++17 -O2 $(CXX_WARNINGS) \
 		-DVARIANT_REAL=float -DVARIANT_TERMS=1 -DVARIANT_PULLBACK=1 -I$(CSRC) -x c++ -c - -o /dev/null

@@ -32,7 +32,7 @@ class Fusion:
 
     @staticmethod
     def if_it_pays(header: Header, tensors: Sequence[Tensor]) -> Fusion | None:
-        if header.terms > 1 or header.options.kernel_dropout or not _may_fuse():
+        if header.terms > 1 or header.options.kernel_dropout or not _may_fuse(header):
             return None
         tangents = None if "dmask" in header.results else coming_tangents(tensors)
         moving = None if tangents is None else header.problem(tangents)
@@ -52,11 +52,12 @@ class Fusion:
         return results
 
 
-def _may_fuse() -> bool:
+def _may_fuse(header: Header) -> bool:
     """In a graph, a fused pass makes out depend on the tangents. Nothing else sees torch.compile's
     graph, but one that the user keeps may be differentiated, mapped, or folded by `linearize`."""
     if is_compiling_only():  # its graph opens forward mode without telling Python
-        return not is_dynamo_compiling()
+        # It drops a backward pass whose gradients nobody uses, unless that has been fused.
+        return header.kind == "forward" and not is_dynamo_compiling()
     return forward_mode_active() and not is_tracing()
 
 

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from .._torch_internals import (
     backward_will_reach,
@@ -28,6 +27,7 @@ from .._torch_internals import (
 from .._torch_internals.modules import CALL
 from .._torch_internals.stack import first_argument, frames, is_forward
 from .._torch_internals.tracers import is_tracing
+from .._torch_internals.transforms import tangent_of
 from .._warnings import warn_once
 from .rules import FusedLayer
 
@@ -58,7 +58,7 @@ def warn_at_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if _WRONG_FOR_A_NORM.fullmatch(order) and _runs_beside_a_layer_norm():
             _warn("LayerNorm")
     elif tensors and transform_stack()[-1:] in ("", "F") and torch.is_grad_enabled():
-        tangent = forward_ad.unpack_dual(tensors[0]).tangent
+        tangent = tangent_of(tensors[0])
         node = None if tangent is None else innermost(tangent).grad_fn
         if node is not None and _runs_beside_a_layer_norm():
             node.register_prehook(lambda _: _warn("LayerNorm"))

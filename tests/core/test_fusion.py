@@ -159,12 +159,17 @@ def test_linearize_does_not_repeat_the_forward_pass(sweeps):
     not hasattr(torch.compiler, "is_exporting"), reason="torch cannot tell compiling from exporting"
 )
 @pytest.mark.parametrize(
-    ("is_hvp", "expected"), [(False, ["tangent+"]), (True, ["tangent+", "curvature+"])]
+    ("is_hvp", "kept", "expected"),
+    [
+        (False, slice(None), ["tangent+"]),
+        (True, slice(None), ["tangent+", "backward", "curvature"]),
+        (True, 1, ["tangent+", "curvature"]),
+    ],
 )
-def test_the_sweeps_of_a_compiled_graph(is_hvp, expected, sweeps):
+def test_the_sweeps_of_a_compiled_graph(is_hvp, kept, expected, sweeps):
     def moving(function, *tensors):
         inner = func.grad(lambda *x: function(*x)[0].sin().sum()) if is_hvp else function
-        return func.jvp(inner, tensors, tuple(x.cos() for x in tensors))
+        return func.jvp(inner, tensors, tuple(x.cos() for x in tensors))[kept]
 
     tensors = qkv(70)
     compiled = torch.compile(moving, backend="aot_eager", fullgraph=True)

@@ -1,5 +1,7 @@
 """Tensor subclasses in the public functions, and the warnings when attention goes round us."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -313,13 +315,14 @@ def test_a_dispatch_wrapper_goes_to_torch(attention, beneath_a_transform):
 
 
 @pytest.mark.parametrize("has_mask", [False, True])
-def test_a_dispatch_handler_can_call_attention(has_mask):
+@pytest.mark.parametrize("level", [nullcontext, forward_ad.dual_level])
+def test_a_dispatch_handler_can_call_attention(level, has_mask):
     class Serving(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             return fa.scaled_dot_product_attention(x, x, x, mask)
 
     x, mask = randn(2, 3, 5, 4), randn(5, 5) if has_mask else None
-    with Serving():
+    with level(), Serving():
         out = x.sin()
     assert_close(out, unfused(x, x, x, mask))
 

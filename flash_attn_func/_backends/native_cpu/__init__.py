@@ -31,9 +31,12 @@ _FEWEST_BFLOAT16_ROWS = 16  # for a kv head; with fewer, coupling the keys costs
 def run_native(problem: Problem) -> Results:
     if problem.return_dmask and len(problem.batch_shape) > 1:
         return run_folded(problem, run_native)
+    variant = _variant(problem)
     try:
-        results = _run_variant(_variant(problem), problem)
-    except NeedsFloats:
+        results = _run_variant(variant, problem)
+    except (NeedsFloats, Declined):  # an old compiler may fail on the bfloat16 build alone
+        if variant.real != "bfloat16":
+            raise
         results = _run_variant(_float_variant(problem), problem)
     return results | {"dmask": dropout_mask(problem)} if problem.return_dmask else results
 
@@ -50,7 +53,7 @@ def _run_variant(variant: Variant, problem: Problem) -> Results:
 def _unavailable(problem: Problem) -> str | None:
     if not problem.q.is_cpu:
         return f"it runs on cpu, not {problem.q.device.type}"
-    obstacle = kernels.obstacle(_variant(problem))
+    obstacle = kernels.obstacle(_variant(problem)) and kernels.obstacle(_float_variant(problem))
     if obstacle is not None or problem.options.program is None:
         return obstacle
     return kernels.obstacle(_program(problem))

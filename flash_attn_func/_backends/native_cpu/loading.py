@@ -88,7 +88,8 @@ class Kernels:
             if variant.program is not None:  # which says nothing of other programs
                 _log.warning("flash_attn_func: 'native_cpu' declines a function, as %s", error)
                 raise
-            self._failed_build = str(error)
+            if variant.real != "bfloat16":  # nor does that say anything of the float builds
+                self._failed_build = str(error)
             raise
 
 

@@ -105,8 +105,10 @@ def has_bfloat16_dot_products() -> bool:
 def _arithmetic(variant: Variant) -> list[str]:
     if variant.real != "bfloat16":
         return [f"-DVARIANT_REAL={variant.real}"]
-    on_arm = platform.machine() == "aarch64" and has_bfloat16_dot_products()
-    return ["-DVARIANT_REAL=float", "-DVARIANT_COUPLES", *["-march=armv8.2-a+bf16"] * on_arm]
+    couples = ["-DVARIANT_REAL=float", "-DVARIANT_COUPLES"]
+    if not has_bfloat16_dot_products():
+        return [*couples, "-DPORTABLE_COUPLES"]
+    return [*couples, "-march=armv8.2-a+bf16"] if platform.machine() == "aarch64" else couples
 
 
 def flags(variant: Variant) -> list[str]:

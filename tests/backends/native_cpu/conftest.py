@@ -34,6 +34,7 @@ def at_each_width(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param != _NATIVE_BYTES:
             flags = [os.environ.get(FLAGS_VARIABLE, ""), f"-DVARIANT_VECTOR_BYTES={request.param}"]
+            flags += ["-DPORTABLE_COUPLES"]
             flags += [_X86_FLAGS[request.param]] * (platform.machine() == "x86_64")
             patch.setenv(FLAGS_VARIABLE, " ".join(flags))
             patch.setattr(native_cpu, "kernels", _kernels_for(request.param))

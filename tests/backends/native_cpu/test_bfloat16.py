@@ -11,7 +11,8 @@ from torch.testing import assert_close
 
 import flash_attn_func as fa
 from flash_attn_func._backends import native_cpu
-from flash_attn_func._backends.native_cpu import toolchain
+from flash_attn_func._backends.native_cpu import cache, toolchain
+from flash_attn_func._backends.native_cpu.loading import Kernels
 
 from ...support.cases import cases
 from ...support.compare import check, gradients
@@ -98,6 +99,29 @@ def test_what_is_not_finite_gets_the_float_builds_results(trouble, builds, monke
     monkeypatch.setattr(native_cpu, "has_bfloat16_dot_products", lambda: False)
     expected = [derivative(attention(fa, **options), (q, k, v)) for derivative in PASSES[:4]]
     assert_close(results, expected, atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_product_that_only_its_scale_keeps_finite(builds):
+    q = torch.full((1, 16, 1, 16), 1e19, dtype=torch.bfloat16)
+    assert fa.flash_attn_func(q, -q / 2, torch.ones_like(q)).eq(1).all()
+    assert builds == ["bfloat16"]
+
+
+def test_a_compiler_without_the_instructions_leaves_the_float_builds(builds, monkeypatch):
+    def build(variant, compiler):
+        assert variant.real == "bfloat16"
+        raise toolchain.Unavailable("its build failed")
+
+    tensors = bfloat16_qkv(20)
+    with monkeypatch.context() as floats:
+        floats.setattr(native_cpu, "has_bfloat16_dot_products", lambda: False)
+        expected = gradients(attention(fa), tensors)
+    find = cache.find
+    monkeypatch.setattr(cache, "find", lambda x, y: None if x.real == "bfloat16" else find(x, y))
+    monkeypatch.setattr(cache, "build", build)
+    monkeypatch.setattr(native_cpu, "kernels", Kernels())
+    assert_close(gradients(attention(fa), tensors), expected, atol=0, rtol=0)
+    assert builds[-1] == "float"
 
 
 def test_huge_scores(builds):

@@ -68,8 +68,10 @@ ALWAYS_INLINE void add_product(Sums& sums, Sums a, Sums b) {
   } else {
 #if defined(__AVX512BF16__) && defined(__AVX512VL__)
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && !defined(VARIANT_VECTOR_BYTES)
     __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));
+#elif defined(VARIANT_COUPLES) && !defined(PORTABLE_COUPLES)
+#error "this compiler does not know the processor's bfloat16 dot products"
 #else  // slower than floats, but lets any machine test the rest
     const Words x = bit_cast<Words>(a), y = bit_cast<Words>(b);
     sums += bit_cast<Sums>(x & 0xffff0000) * bit_cast<Sums>(y & 0xffff0000);

@@ -31,7 +31,11 @@ class QueryRows {
         by_rows_(COUPLES && PULLBACK ? depth_of(most_rows) : 0, dim) {}
 
   NEVER_INLINE void read(const Block& block, Real factor) {
-    factor_ = COUPLES ? std::exchange(factor, 1) : 1;
+    if (COUPLES) {  // its power of two rounds nothing, and keeps a product below the score
+      int exponent;
+      factor_ = Real(2 * __builtin_frexp(factor, &exponent));
+      factor /= factor_;
+    }
     const Index stride = matrix_.stride();
     for (int s = 0; s < TERMS; s++) {
       if (!tensor_[s]) continue;
