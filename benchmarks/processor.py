@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ import torch
 
 from flash_attn_func._backends.native_cpu import toolchain
 
-_STEPS, _TRIES = 2**24, 10  # a try takes about 40 ms
+_STEPS, _TRIES = 2**25, 9  # a try takes under 0.1 s
 
 
 def _model_name():
@@ -60,14 +61,17 @@ def multiply_add_loop(real):
 
 
 def peak(dtype):
-    """The instructions that native_cpu multiplies `dtype` with, and their best FLOP/s on as many
+    """The instructions that native_cpu multiplies `dtype` with, and their FLOP/s on as many
     threads as torch has."""
     on_dot_products = dtype is torch.bfloat16 and toolchain.has_bfloat16_dot_products()
     loop = multiply_add_loop("bfloat16" if on_dot_products else "float")
-    threads, rates = torch.get_num_threads(), []
+    threads = torch.get_num_threads()
+
+    def rate_of_a_thread(_):
+        start = time.thread_time()  # so that other processes cannot lower the peak
+        return loop(_STEPS, 0.0) / (time.thread_time() - start)
+
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(_TRIES):
-            start = time.perf_counter()
-            operations = sum(pool.map(lambda _: loop(_STEPS, 0.0), range(threads)))
-            rates.append(operations / (time.perf_counter() - start))
-    return "bfloat16 dot products" if on_dot_products else "float32 multiply-adds", max(rates)
+        rates = [sum(pool.map(rate_of_a_thread, range(threads))) for _ in range(_TRIES)]
+    name = "bfloat16 dot products" if on_dot_products else "float32 multiply-adds"
+    return name, statistics.median(rates)
