@@ -14,6 +14,8 @@ import flash_attn_func as fa
 from ..support.compare import assert_accurate
 from .ranks import on_ranks
 
+pytestmark = pytest.mark.torchscript  # which that package needs
+
 LENGTH, BOUNDS = 24, (0, 8, 24)
 
 

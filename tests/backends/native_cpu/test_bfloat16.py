@@ -15,7 +15,7 @@ from flash_attn_func._backends.native_cpu import cache, toolchain
 from flash_attn_func._backends.native_cpu.loading import Kernels
 
 from ...support.cases import cases
-from ...support.compare import check, gradients
+from ...support.compare import check, curvatures, gradients, tangents
 from ...support.tools import qkv
 from .passes import PASSES
 
@@ -99,6 +99,20 @@ def test_what_is_not_finite_gets_the_float_builds_results(trouble, builds, monke
     monkeypatch.setattr(native_cpu, "has_bfloat16_dot_products", lambda: False)
     expected = [derivative(attention(fa, **options), (q, k, v)) for derivative in PASSES[:4]]
     assert_close(results, expected, atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_large_part_common_to_all_values():
+    """It costs the gradients nothing. It magnifies the rounding of the weights' tangents."""
+    q, k, v = bfloat16_qkv(40, dim=16)
+    tensors, reference = (q, k, v + 100), attention(fa.reference)
+    wide = tuple(x.double() for x in tensors)
+    for derivative in (gradients, curvatures):
+        results = derivative(attention(fa), tensors), derivative(reference, wide)
+        for ours, expected in zip(*results, strict=True):
+            assert (ours - expected).abs().max() <= 2**-7 * expected.abs().max()
+    ours, plain = (tangents(function, tensors)[0] for function in (attention(fa), reference))
+    exact = tangents(reference, wide)[0]
+    assert (ours - exact).norm() <= (plain - exact).norm()
 
 
 def test_a_product_that_only_its_scale_keeps_finite(builds):

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from torch.testing import assert_close
 
 import flash_attn_func as fa
+from flash_attn_func._backends import native_cpu
 
 from ...support.cases import cases
 from ...support.compare import assert_accurate, check, gradients, outputs
@@ -122,8 +123,9 @@ def test_rows_masked_throughout_with_a_finite_value(fill):
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
-def test_a_rounded_output_costs_the_derivatives_nothing(dtype):
+def test_a_rounded_output_costs_the_derivatives_nothing(dtype, monkeypatch):
     """With a large part common to all values, out has lost most of what dq and dk depend on."""
+    monkeypatch.setattr(native_cpu, "has_bfloat16_dot_products", lambda: False)  # tested apart
     q, k, v = qkv(40, dim=16, dtype=dtype)
     tensors = q, k, v + 100
     for derivative in PASSES[1:4]:
