@@ -6,6 +6,7 @@ import flash_attn_func as fa
 
 from . import peers, work
 from .contest import Contest, Row
+from .triton_unfused import unfused
 from .work import Data
 
 BATCH, TOKENS, WIDTH = 4, 4096, 2048  # the width is heads times head dim
@@ -31,6 +32,7 @@ def _step(ours, data, causal, more_peers):
 def _derivative(kind, peer_kind, ours, data, causal, more_peers):
     name, flash = _flash_attention_2(causal)
     rivals = {f"{name}, {peer_kind.__name__}": peer_kind(flash, data)}
+    rivals["ours, in separate passes"] = unfused()(kind(ours, data))
     small = Data((1, CHECKED_TOKENS, 4, data.shape[3]), data.device, data.dtype)
     checks = [(kind(ours, small), kind(partial(peers.math_sdpa, is_causal=causal), small))]
     if more_peers and causal and kind is work.jvp and (other := peers.causal_jvp_flash_attention()):
@@ -55,7 +57,7 @@ def rows(more_peers):
         for causal in (True, False)
         for name, target, build in (
             ("step", 1.03, _step),
-            ("jvp", 3.0, partial(_derivative, work.jvp, work.forward)),
+            ("jvp", 2.0, partial(_derivative, work.jvp, work.forward)),
             ("HVP", 3.5, partial(_derivative, work.hvp, work.step)),
         )
         for dim in (64, 128)

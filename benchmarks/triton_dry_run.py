@@ -4,7 +4,7 @@ A stand-in for Triton's driver names the architecture and its shared memory, and
 The rest is real: the public call, the choice of a binary, and Triton's compiler.
 """
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 from unittest import mock
 
@@ -18,7 +18,9 @@ import flash_attn_func as fa
 from flash_attn_func._backends.triton import configs, launch, target
 from flash_attn_func._backends.triton.sweeps import Sweeps
 
-SWEEPING = "forward", "tangent", "pullback"
+from .triton_unfused import unfused
+
+SWEEPING = "forward", "tangent", "fused_tangent", "pullback"
 
 
 class Gpu(NamedTuple):
@@ -132,6 +134,10 @@ def differentiate(kind, q, k, v, learned=None, **options):
     return torch.func.jvp(function, primals, primals)
 
 
+def kind_of(sweep):
+    return sweep.removeprefix("fused ").split()[0]
+
+
 def compile_sweep(sweep, config, architecture, dtype, dim, **options):
     """The kernels of one sweep in one configuration, whether or not they fit the GPU."""
     run = Sweeps.run
@@ -145,6 +151,7 @@ def compile_sweep(sweep, config, architecture, dtype, dim, **options):
         dry_run(architecture, shared_memory=2**30) as launched,
         mock.patch.object(configs, "candidates", return_value=[config]),
         mock.patch.multiple(Sweeps, run=only_this_sweep, run_small=mock.DEFAULT),
+        nullcontext() if sweep in configs.FUSED_SWEEPS else unfused(),
     ):
-        differentiate(sweep.split()[0], *tensors, **options)
+        differentiate(kind_of(sweep), *tensors, **options)
     return launched

@@ -13,6 +13,7 @@ import torch
 from flash_attn_func._backends.triton import BACKEND, mend
 
 from .triton_dry_run import differentiate, dry_run
+from .triton_unfused import unfused
 
 _CALLS, _REPEATS = 40, 15
 
@@ -24,7 +25,7 @@ def _row(name, function, launched):
 
 
 def _passes(kind, **options):
-    tensors = [torch.zeros(1, 256, 2, 128, dtype=torch.bfloat16) for _ in range(3)]
+    tensors = [torch.zeros(1, 256, 2, 64, dtype=torch.bfloat16) for _ in range(3)]
     with mock.patch.object(BACKEND, "run", wraps=BACKEND.run) as run:
         differentiate(kind, *tensors, **options)
     return [call.args[0] for call in run.call_args_list]
@@ -33,8 +34,11 @@ def _passes(kind, **options):
 def main():
     print("| pass | launches | µs |\n|---|---|---|")
     with dry_run("sm90") as launched:
-        for problem in _passes("curvature"):
-            _row(problem.kind, partial(BACKEND.run, problem), launched)
+        with unfused():
+            separate = _passes("curvature")
+        for problem in separate + _passes("curvature"):
+            name = "fused " * bool(problem.earlier_terms) + problem.kind
+            _row(name, partial(BACKEND.run, problem), launched)
         for note, mask in (("", None), (", padded", torch.arange(256) < 200)):
             for problem in _passes("backward", attn_mask=mask, causal=True):
                 check = partial(mend, problem, BACKEND.run(problem), None, 2.0**13)

@@ -21,7 +21,7 @@ import triton
 from flash_attn_func._backends.triton import configs, target
 
 from .triton_binaries import resources
-from .triton_dry_run import GPUS, compile_sweep
+from .triton_dry_run import GPUS, compile_sweep, kind_of
 
 # float16 compiles as bfloat16 does. "tf32" is float32 with torch's TF32 setting on.
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "tf32": torch.float32}
@@ -53,7 +53,7 @@ def _options():
         ("arch", _architecture, tuple(GPUS)),
         ("dtype", str, tuple(DTYPES)),
         ("dim", int, configs.WIDTHS),
-        ("sweep", str, configs.SWEEPS),
+        ("sweep", str, configs.SWEEPS + configs.FUSED_SWEEPS),
     ):
         parser.add_argument(f"--{name}", nargs="+", type=kind, choices=choices, default=choices)
     return parser.parse_args()
@@ -64,7 +64,8 @@ def _tabulate(architecture, dtype_name, dim, sweep, options):
     dtype, usable = DTYPES[dtype_name], False
     torch.set_float32_matmul_precision("high" if dtype_name == "tf32" else "highest")
     call = {"softcap": options.softcap, "dropout_p": options.dropout}
-    for config in options.tiles or configs.candidates(sweep, architecture, dtype.itemsize, dim):
+    candidates = options.tiles or configs.candidates(sweep, architecture, dtype.itemsize, dim)
+    for config in candidates:
         kernels = compile_sweep(sweep, config, architecture, dtype, dim, **call)
         launches = [resources(kernel) for kernel in kernels]  # two if it is split
         shared = max(launch.shared for launch in launches)
@@ -79,7 +80,7 @@ def _tabulate(architecture, dtype_name, dim, sweep, options):
         usable = usable or (fits and launches[0].product is not None)
         if usable and options.first:
             break
-    return usable
+    return usable or not candidates  # separate sweeps serve in place of a fused one
 
 
 def main():
@@ -97,7 +98,7 @@ def main():
         for dtype, dim, architecture, sweep in product(
             options.dtype, options.dim, architectures, options.sweep
         )
-        if dim <= configs.largest_dim(sweep.split()[0], DTYPES[dtype].itemsize)
+        if dim <= configs.largest_dim(kind_of(sweep), DTYPES[dtype].itemsize)
         and not _tabulate(architecture, dtype, dim, sweep, options)
     ]
     for architecture, reason in reasons.items():

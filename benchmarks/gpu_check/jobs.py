@@ -14,6 +14,7 @@ from flash_attn_func._diagnostics import measure
 from flash_attn_func._diagnostics.info import info
 
 from .. import timing
+from ..triton_unfused import unfused
 from . import timed
 from .cases import calls
 from .programs import MODELS, PROGRAMS
@@ -74,7 +75,7 @@ def _compare(call, forced, kind, device):
     _set_probe(forced is None)
     if forced is not None and (reason := measure.why_not_served(call, forced, kind)):
         return {"status": "declined", "detail": reason}
-    result = _judged(lambda: measure.Yardstick(call, kind, device).error_ratio(forced))
+    result = _judged(lambda: _worst_error(measure.Yardstick(call, kind, device), forced))
     if forced is None:
         explained = measure.explained(call, None).passes
         return result | ({"served_by": explained[kind].backend} if kind in explained else {})
@@ -83,6 +84,15 @@ def _compare(call, forced, kind, device):
     result |= _probed(call, forced, kind)
     is_false_alarm = result["status"] == "ok" and "detail" in result
     return result | {"status": "PROBE FAILED"} if is_false_alarm else result
+
+
+def _worst_error(yardstick, forced):
+    """Under `jvp` Triton fuses two passes, which other transforms get separately."""
+    ratio = yardstick.error_ratio(forced)
+    if forced != "triton" or yardstick.kind not in ("tangent", "curvature"):
+        return ratio
+    with unfused():
+        return max(ratio, yardstick.error_ratio(forced))
 
 
 def _probed(call, backend, kind):

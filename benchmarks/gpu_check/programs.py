@@ -64,12 +64,12 @@ def _step(module, kind, wrap):
         out, pull_back = func.vjp(attend, *values)
         return pull_back(out)
 
-    def tangent_of(function, q, k, v):
-        return func.jvp(function, (q, k, v), (q.flip(1), k.flip(1), v.flip(1)))[1]
+    def with_tangents(function, q, k, v):
+        return func.jvp(function, (q, k, v), (q.flip(1), k.flip(1), v.flip(1)))
 
     function = {
-        "tangent": lambda *values: (tangent_of(attend, *values),),
-        "curvature": lambda *values: tangent_of(gradients, *values),
+        "tangent": lambda *values: with_tangents(attend, *values),
+        "curvature": lambda *values: sum(with_tangents(gradients, *values), ()),
     }.get(kind, lambda *values: (attend(*values),))
     return partial(PASSES["backward" if kind == "backward" else "forward"], wrap(function))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import NoReturn, get_args
 
@@ -126,19 +127,36 @@ def reads_pages_in_place(name: str, problem: Problem) -> bool:
     return _why_not_as_given(name, problem) is None and probe.why_failed(name, problem) is None
 
 
-def _fuses(name: str, problem: Problem) -> bool:
-    if problem.options.backend not in (None, name):  # which must get the terms that it can give
-        return False
-    return features.SEVERAL_TERMS in load(name).features and not _why_not_as_given(name, problem)
+def _first_to_fuse(problem: Problem) -> str | None:
+    """The first back end with a kernel for the last term, if it takes several. None fuses in place
+    of a forced one, which must get the terms that it can give."""
+    for name in candidates(problem):
+        if load(name).has_kernel(problem):
+            may_serve = problem.options.backend in (None, name)
+            return name if may_serve and features.SEVERAL_TERMS in load(name).features else None
+    return None
+
+
+def _run_several_terms(problem: Problem) -> Results:
+    """Whatever keeps a fused kernel from serving, even a forced one, leaves a pass for each."""
+    if (name := _first_to_fuse(problem)) is not None:
+        backend = load(name)
+        if problem.q.dim() == 4 or features.MAPPED_AXES in backend.features:
+            if why_not_after_probe(name, problem) is None:
+                with suppress(Declined):
+                    return backend.run(problem)
+        elif not problem.cotangents and problem.layout.block_table is None:
+            return run_folded(problem, run_on_best)
+    return run_term_by_term(problem, run_on_best)
 
 
 def run_on_best(problem: Problem) -> Results:
     """Paged keys go to the first back end that reads them in place, or else are gathered."""
+    if problem.earlier_terms:
+        return _run_several_terms(problem)
     reasons: dict[str, str] = {}
     is_mapped, is_paged = problem.q.dim() > 4, problem.layout.block_table is not None
     for name in candidates(problem):
-        if problem.earlier_terms and not _fuses(name, problem):
-            return run_term_by_term(problem, run_on_best)
         if is_mapped and features.MAPPED_AXES not in load(name).features:
             return (run_gathered if is_paged else run_folded)(problem, run_on_best)
         reason = why_not_after_probe(name, problem)

@@ -64,7 +64,7 @@ def test_each_planted_failure_costs_one_result(tmp_path):
     timings = [result["timing"] for result in results if result["stage"] == "timings"]
     assert [(timing["target"], next(iter(timing["peers"]))) for timing in timings] == [
         (1.03, "default SDPA, step"),
-        (3.0, "FlashAttention-2 in torch, forward"),
+        (2.0, "FlashAttention-2 in torch, forward"),
         (3.5, "FlashAttention-2 in torch, step"),
     ]
     assert re.search(r"aten_flash +lse +ok \S+ +CRASH +- +-", report)

@@ -6,7 +6,16 @@ from torch import func
 import flash_attn_func as fa
 from flash_attn_func._backends import selection
 from flash_attn_func._interface.arguments import dense_request, packed_request
-from flash_attn_func._problem import Inputs, Outputs, Saved, features, flatten, grouped, named
+from flash_attn_func._problem import (
+    Inputs,
+    Outputs,
+    Saved,
+    features,
+    flatten,
+    grouped,
+    named,
+    term_name,
+)
 
 from .compare import assert_accurate, probes
 
@@ -127,6 +136,16 @@ def assert_conforms(name, feature, device):
     def curvature(x):
         return func.jvp(pulled_back, (x, g), (probes(x, 2), tg))[1]
 
+    def assert_fused_right(derived, keys, value, derivative):
+        if features.SEVERAL_TERMS not in backend.features:
+            return
+        results = _run(name, derived._replace(earlier_terms=(0,)))
+        if results is not None:
+            assert_right(results, keys, derivative)
+            assert_right(results, [term_name(key, 0) for key in keys], value)
+        elif feature == "plain":
+            assert derived.cotangents  # a back end need not fuse gradients
+
     assert_right(forward, ("out", "lse"), lambda x: reference(*x))
     g, tg = (probes((forward["out"], forward["lse"]), seed) for seed in (1, 3))
     jet = problem.inputs[0], grouped(Inputs, dict(zip(names, probes(x, 2), strict=True)))
@@ -134,20 +153,21 @@ def assert_conforms(name, feature, device):
         saved = Saved(source["out"], source["lse"].contiguous(), rng_state=source.get("rng_state"))
         later = problem._replace(saved=saved)
         pullback = later._replace(cotangents=(Outputs(*g),), needs=frozenset(names))
+        moving_pullback = pullback._replace(inputs=jet, cotangents=(Outputs(*g), Outputs(*tg)))
         for derived, keys, derivative in (
             (pullback, names, lambda x: pulled_back(x, g)),
             (later._replace(inputs=jet), ("out", "lse"), tangent),
-            (
-                pullback._replace(inputs=jet, cotangents=(Outputs(*g), Outputs(*tg))),
-                names,
-                curvature,
-            ),
+            (moving_pullback, names, curvature),
         ):
             results = _run(name, derived)
             if results is not None:
                 assert_right(results, keys, derivative)
             elif feature == "plain":
                 assert derived.kind not in backend.passes
+    assert_fused_right(
+        problem._replace(inputs=jet), ("out", "lse"), lambda x: reference(*x), tangent
+    )
+    assert_fused_right(moving_pullback, names, lambda x: pulled_back(x, g), curvature)
 
 
 def assert_declines_the_unknown(name, device):

@@ -75,4 +75,4 @@ def _work(problem: Problem) -> str:
         return "forward and backward pass"
     if problem.options.cache_step and problem.kind == "forward":  # it has kernels of its own
         return "KV-cache step"
-    return f"{problem.kind} pass"
+    return f"{'fused ' * bool(problem.earlier_terms)}{problem.kind} pass"

@@ -110,6 +110,13 @@ def with_a_common_score(problem: Problem) -> Problem:
     return problem
 
 
+def with_a_nan_query(problem: Problem) -> Problem:
+    """A fused kernel then computes the rows near it again, as it does for huge scores."""
+    problem = converted(problem, torch.clone)
+    compact(problem.q)[..., problem.q.shape[-3] // 2, 0, 0] = torch.nan
+    return problem
+
+
 def converted(problem: Problem, convert: Callable[[Tensor], Tensor]) -> Problem:
     """What was expanded stays so, and what was one tensor stays one."""
     header, tensors = flatten(problem)

@@ -16,7 +16,7 @@ from . import dropout
 from .comparison import Fault, errors_as_faults, require_close, uses_tf32
 from .isolation import borrowed_generator
 from .recipe import Recipe
-from .sample import converted, sample, with_a_common_score
+from .sample import converted, sample, with_a_common_score, with_a_nan_query
 
 # A mask's or a slope's gradient sums the errors of many pairs, and may itself cancel to zero.
 _ALLOWANCE_FOR_SUMS = 4.0
@@ -84,6 +84,8 @@ class _Trial(NamedTuple):
         is_plain = problem.options.program is None and problem.scale != 0
         if problem.kind != "forward" and is_plain and uses_tf32(problem.q.dtype):
             self._compare_pass(with_a_common_score(problem))
+        if problem.earlier_terms and not problem.cotangents and is_plain:
+            self._compare_pass(with_a_nan_query(problem))
 
     def _compare_pass(self, problem: Problem) -> None:
         problem = problem._replace(saved=self._saved(problem))
@@ -100,7 +102,9 @@ class _Trial(NamedTuple):
         wanted = named(problem.saved)
         if not wanted:
             return problem.saved
-        earlier = problem._replace(saved=Saved(), cotangents=(), needs=frozenset())
+        earlier = problem._replace(
+            saved=Saved(), cotangents=(), needs=frozenset(), earlier_terms=()
+        )
         found = self.expected(earlier._replace(inputs=problem.inputs[:1]))
         if wanted.keys() - found.keys():
             tangent = earlier._replace(inputs=problem.inputs[:2], saved=grouped(Saved, found))
@@ -134,10 +138,10 @@ def _compare(
     for name in problem.result_names:
         if name in AUXILIARY:
             continue
-        size = size_of(expected[name])
-        if name == "lse" and problem.kind == "forward":
+        size, (result, _, term) = size_of(expected[name]), name.partition(".")
+        if result == "lse" and (problem.kind == "forward" or term == "0"):
             size = 1.0  # its error is a relative one in every weight
-        elif ROLES.get(name) not in ("rows", "keys", "statistics"):
+        elif ROLES.get(result) not in ("rows", "keys", "statistics"):
             size = _ALLOWANCE_FOR_SUMS * max(1.0, size)
         label = f"d{name}" if problem.cotangents else name
         slack = 0.0

@@ -9,7 +9,7 @@ from ..._mods.program import stage_of
 from ..._problem import Problem, Results, features
 from ..protocol import Backend
 from ..tiled.dmask import dropout_mask
-from . import pages, target
+from . import fusing, pages, target
 from .configs import largest_dim
 from .spellings import is_spelled
 
@@ -34,6 +34,8 @@ def _declines(problem: Problem) -> str | None:
     is_repeatable = problem.options.deterministic or torch.are_deterministic_algorithms_enabled()
     if is_repeatable and problem.options.program is not None and stage_of(problem).gradients:
         return "it sums a captured tensor's gradient with atomics, which is not deterministic"
+    if problem.earlier_terms and (reason := fusing.declines(problem)):
+        return reason
     return None if table is None else pages.declines(problem)
 
 
@@ -64,7 +66,7 @@ BACKEND = Backend(
     | features.PROGRAM
     | {"q_offsets", "block_table", "softcap", "deterministic", "mask", "slopes"}
     | {features.derivative_in("mask"), features.derivative_in("slopes")}
-    | {features.DERIVATIVE_IN_CAPTURED},
+    | {features.DERIVATIVE_IN_CAPTURED, features.SEVERAL_TERMS},
     run=_run_triton,
     unavailable=lambda problem: target.why_not_on(problem.q.device),
     declines=_declines,

@@ -172,6 +172,15 @@ class Search(NamedTuple):
     heeds_mark: tl.int32 = 0  # if so, an lse of TF32 scores is suspect
 
 
+class Retry(NamedTuple):
+    """What one launch of kernels/fused_tangent.py leaves for the next, for each query."""
+
+    suspects: tl.tensor
+    peak: tl.tensor
+    limit: tl.float32  # of an lse that is no suspect
+    resumes: tl.int32 = 0  # if so, the launch starts from `peak` and t_lse
+
+
 class Deltas(NamedTuple):
     """The terms of a pullback that have one value for each query."""
 

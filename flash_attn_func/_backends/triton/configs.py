@@ -13,6 +13,7 @@ from typing import NamedTuple
 from .target import INTERPRETER
 
 SWEEPS = "forward", "tangent", "backward dq", "backward dk dv", "curvature dq", "curvature dk dv"
+FUSED_SWEEPS = "fused tangent", "fused curvature dq", "fused curvature dk dv"
 WIDTHS = 64, 128, 256  # a head dim takes the row of the next width up
 
 
@@ -85,6 +86,18 @@ _GFX950: _Table = _GFX942 | {  # 160 KiB
     (2, 128): ((128, 64, 4, 2), (128, 32, 4, 2), (128, 32, 4, 2), (128, 32, 4, 1),
                (64, 16, 4, 2), (64, 16, 4, 1)),
 }
+# For each of FUSED_SWEEPS, as far as its loop costs less than the loops that it replaces.
+_FUSED: dict[str, _Table] = {
+    "sm80": {(2, 64): ((128, 64, 8, 2),)},
+    "sm86": {(2, 64): ((128, 64, 8, 2),)},
+    "sm90": {
+        (2, 64): ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 2)),
+        (2, 128): ((128, 64, 8, 2),),
+        (4, 64): ((64, 16, 4, 2),),
+    },
+    "sm100": {(2, 64): ((128, 64, 8, 2),), (2, 128): ((128, 64, 8, 2),)},
+    "gfx942": {(2, 64): ((128, 32, 4, 2),), (2, 128): ((128, 32, 4, 1),)},
+}
 # fmt: on
 TABLES = {
     "sm80": _SM80,
@@ -101,9 +114,11 @@ def largest_dim(kind: str, itemsize: int) -> int:
     return 128 if (kind, itemsize) == ("curvature", 4) else 256
 
 
-def _table(architecture: str) -> _Table:
+def _family(architecture: str) -> str:
     """sm89, sm120 and any NVIDIA GPU that is not known here are treated as sm86."""
-    return _SM100 if architecture[:-1] == "sm10" else TABLES.get(architecture, _SM86)
+    if architecture[:-1] == "sm10":
+        return "sm100"
+    return architecture if architecture in TABLES else "sm86"
 
 
 def survey_block(architecture: str) -> int:
@@ -115,16 +130,29 @@ def survey_block(architecture: str) -> int:
 def candidates(
     sweep: str, architecture: str, itemsize: int, width: int, has_score_mod: bool = False
 ) -> tuple[Config, ...]:
-    """Best first. A mask, or another Triton version, can make one too large for the device."""
+    """Best first. A mask, or another Triton version, can make one too large for the device.
+
+    A fused sweep has none where it would not pay, and no small ones: separate sweeps do better."""
     if architecture == INTERPRETER.architecture:
         return (_INTERPRETED,)
-    row = itemsize, next(size for size in WIDTHS if size >= width)
+    family, row = _family(architecture), (itemsize, next(n for n in WIDTHS if n >= width))
+    if sweep in FUSED_SWEEPS:
+        entries, column = _FUSED.get(family, {}).get(row, ()), FUSED_SWEEPS.index(sweep)
+        return _at_two_depths(entries[column], has_score_mod) if column < len(entries) else ()
     best, modest = (
-        Config(*table[row][SWEEPS.index(sweep)])  # type: ignore[arg-type]
-        for table in (_table(architecture), _GFX942 if architecture.startswith("gfx") else _SM86)
+        table[row][SWEEPS.index(sweep)]
+        for table in (TABLES[family], _GFX942 if family.startswith("gfx") else _SM86)
     )
+    smallest = _SMALLEST._replace(split=sweep.endswith("dk dv"))
+    return tuple(dict.fromkeys((*_at_two_depths(best, has_score_mod), _config(modest), smallest)))
+
+
+def _config(entry: tuple[int, ...]) -> Config:
+    return Config(*entry)  # type: ignore[arg-type]
+
+
+def _at_two_depths(entry: tuple[int, ...], has_score_mod: bool) -> tuple[Config, ...]:
+    best = _config(entry)
     if has_score_mod and best.own * best.other > _MOST_MODIFIED_PAIRS * best.warps:
         best = best._replace(other=best.other // 2)
-    shallower = best._replace(stages=max(1, best.stages - 1))
-    smallest = _SMALLEST._replace(split=sweep.endswith("dk dv"))
-    return tuple(dict.fromkeys((best, shallower, modest, smallest)))
+    return (best, best._replace(stages=best.stages - 1)) if best.stages > 1 else (best,)

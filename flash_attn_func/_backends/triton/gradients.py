@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._problem import Inputs, Outputs, Problem, Results, all_zero, named, present
+from ..._problem import Inputs, Outputs, Problem, Results, all_zero, named, present, term_name
 from . import bias_gradients, captured, kernels, outputs
 from .arguments import Arguments, BiasGradients, Deltas, Operand, Search, Softmax
 from .bias_gradients import MatrixGradient
@@ -14,6 +14,7 @@ from .outputs import STILL, Mending
 from .sweeps import Sweeps
 
 _OPERANDS = {"q", "k", "v"}
+_DQ_0, _DK_0, _DV_0 = (term_name(name, 0) for name in "qkv")
 _DELTA_TILE = 4096  # elements
 _FEWEST_VISITS = 8  # tiles that a program must be left with for a kv head to be shared out
 _NO_INPUTS, _NO_OUTPUTS, _NO_SEARCH, _NO_BIAS = Inputs(), Outputs(), Search(), BiasGradients()
@@ -47,6 +48,10 @@ def pull_back(problem: Problem, mending: Mending | None = None) -> Results:
     return results
 
 
+def _input_of(result: str) -> str:
+    return result.partition(".")[0]
+
+
 class _Pullback:
     """A sweep by query, a sweep by key, and the statistics that both read."""
 
@@ -62,12 +67,18 @@ class _Pullback:
     ) -> None:
         self._sweeps, self._wanted, self._mending = sweeps, wanted, mending
         self._name = "curvature" if is_moving else "backward"
+        if sweeps.problem.earlier_terms:
+            self._name = "fused curvature"
         self._mask_form = bias_gradients.wanted_mask_form(sweeps.problem)
         self._u = outputs.read_direction(sweeps, u) if is_moving else STILL
         self._g, self._tg = as_operand(g.out, sweeps.dtype), as_operand(tg.out, sweeps.dtype)
         self._dlse, self._t_dlse = in_float32(g.lse), in_float32(tg.lse)
         found = mending.results if mending else sweeps.new_results(frozenset(wanted & _OPERANDS))
-        self._gradients = {n: as_operand(found[n], sweeps.dtype) for n in wanted & _OPERANDS}
+        self._gradients = {
+            name: as_operand(x, sweeps.dtype)
+            for name, x in found.items()
+            if _input_of(name) in wanted & _OPERANDS
+        }
         for name in captured.with_gradients(sweeps.stage) if sweeps.stage else ():
             shape = named(sweeps.problem.inputs[0])[name].shape
             sweeps.captured_gradients[name] = sweeps.zeros(*shape, dtype=torch.float64)
@@ -79,7 +90,9 @@ class _Pullback:
         for name, total in self._sweeps.captured_gradients.items():
             results[name] = total.to(given[name].dtype)
         for name, gradient in self._gradients.items():
-            results[name] = without_padding(gradient.tensor, getattr(problem, name).shape[3])
+            results[name] = without_padding(
+                gradient.tensor, getattr(problem, _input_of(name)).shape[3]
+            )
         return results
 
     def _statistics(self) -> tuple[Softmax, Deltas]:
@@ -137,6 +150,7 @@ class _Pullback:
         has_no_result = dq is ABSENT and slope_terms is None and not (mask_gradient or to_captured)
         arguments: Arguments = {"x": sweeps.q, "y": self._g, "tx": u.q, "ty": self._tg}
         arguments.update(a=sweeps.k, b=sweeps.v, ta=u.k, tb=u.v, dx=dq, dy=ABSENT)
+        arguments.update(dx_0=self._gradients.get(_DQ_0, ABSENT), dy_0=ABSENT)
         d_bias = _NO_BIAS if slope_terms is None else BiasGradients(slopes=slope_terms)
         arguments.update(t_bias=u.bias, d_bias=d_bias)
         deltas = self._deltas._replace(dlse=self._dlse, t_dlse=self._t_dlse)
@@ -157,7 +171,7 @@ class _Pullback:
     def _by_key(self) -> Results:
         """Writes dk and dv, and returns the mask's gradient if this sweep finds it."""
         sweeps, u, sweep = self._sweeps, self._u, f"{self._name} dk dv"
-        parts = totals = {name: t for name, t in self._gradients.items() if name != "q"}
+        parts = totals = {n: t for n, t in self._gradients.items() if _input_of(n) != "q"}
         key_sums = None
         if self._mask_form == "keys":
             key_sums = sweeps.empty(sweeps.batch, sweeps.heads, 2, sweeps.keys)
@@ -171,6 +185,7 @@ class _Pullback:
         arguments: Arguments = {"x": sweeps.k, "y": sweeps.v, "tx": u.k, "ty": u.v}
         arguments.update(a=sweeps.q, b=self._g, ta=u.q, tb=self._tg)
         arguments.update(dx=parts.get("k", ABSENT), dy=parts.get("v", ABSENT))
+        arguments.update(dx_0=parts.get(_DK_0, ABSENT), dy_0=parts.get(_DV_0, ABSENT))
         d_bias = _NO_BIAS if key_sums is None else BiasGradients(key_sums=key_sums)
         arguments.update(t_bias=u.bias, d_bias=d_bias)
         arguments.update(softmax=self._softmax, deltas=self._deltas, TO_CAPTURED=False)

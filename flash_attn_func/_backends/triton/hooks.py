@@ -167,6 +167,7 @@ _CALLED_BY = {
     "survey": ("mask_mod",),
     "forward": ("mask_mod", "score_mod", "faulty_pairs"),
     "tangent": ("mask_mod", "score_mod", "tangent"),
+    "fused_tangent": ("mask_mod", "score_mod", "tangent"),
     "pullback": ("mask_mod", "score_mod", "tangent", "pullback", "curvature"),
 }
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..._mods.program import FAULT
-from ..._problem import Inputs, Results, all_zero, present
+from ..._problem import Inputs, Results, all_zero, present, term_name
 from ..._torch_internals import assert_on_device
 from ..lse_limits import LARGEST_LSE, may_have_approximate_lse
 from . import kernels
-from .arguments import Arguments, BiasTangent, Check, Operand, Search, Softmax
+from .arguments import Arguments, BiasTangent, Check, Operand, Retry, Search, Softmax
 from .operands import ABSENT, as_mask, as_operand, in_float32, new_operand
 from .sweeps import Sweeps
 
@@ -104,6 +104,21 @@ def tangent(sweeps: Sweeps, u: Direction, primal: Primal, t_out: Tensor, t_lse: 
     sweeps.run("tangent", kernels.tangent, arguments | {"only_suspects": 0})
     if u.moves_scores:
         sweeps.run("tangent", kernels.tangent, arguments | {"only_suspects": 1})
+
+
+def fused_tangent(sweeps: Sweeps, u: Direction, results: Results) -> None:
+    """Writes both terms of out and lse."""
+    arguments: Arguments = {"q": sweeps.q, "k": sweeps.k, "v": sweeps.v}
+    arguments.update(tq=u.q, tk=u.k, tv=u.v, t_bias=u.bias, SCORES_MOVE=u.moves_scores)
+    arguments.update(t_out=new_operand(results["out"]), t_lse=results["lse"])
+    arguments.update(out=new_operand(results[term_name("out", 0)]))
+    arguments.update(lse=results[term_name("lse", 0)])
+    retry = Retry(sweeps.new_statistic(), sweeps.new_statistic(), LARGEST_LSE[sweeps.dtype])
+    launches = [{"only_suspects": 0, "retry": retry}]
+    if u.moves_scores:
+        launches += [{"only_suspects": 1, "retry": retry._replace(resumes=n)} for n in (0, 1)]
+    for changes in launches:
+        sweeps.run("fused tangent", kernels.fused_tangent, arguments | changes)
 
 
 def saved_is_too_coarse(sweeps: Sweeps) -> bool:

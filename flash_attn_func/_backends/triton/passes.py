@@ -8,15 +8,18 @@ the passes take this many matrix products of size Sq Sk D:
     backward    3 by query for dq, and 4 by key for dk and dv; 5 if those take a launch each
     curvature   8 and 10, or 13, likewise; after a tangent sweep, unless its result is at hand
 
-Each derivative first repeats the softmax for the heads that kernels/suspects.py finds.
+Fused with the pass before it, a tangent pass takes 6, and a curvature pass 9 and 12.
+
+A derivative that reads a saved lse first repeats the softmax for the suspects that
+kernels/suspects.py finds.
 """
 
 from __future__ import annotations
 
-from ..._problem import Problem, Results, all_zero, present
+from ..._problem import Problem, Results, all_zero, present, term_name
 from .gradients import pull_back
 from .operands import as_operand, new_operand, without_padding
-from .outputs import Mending, check_of, find_primal, forward, read_direction, tangent
+from .outputs import Mending, check_of, find_primal, forward, fused_tangent, read_direction, tangent
 from .sweeps import Sweeps
 
 
@@ -33,10 +36,14 @@ def launch_pass(problem: Problem) -> Results:
         forward(sweeps, new_operand(out), lse, check=check_of(lse))
     elif problem.kind == "forward":
         forward(sweeps, new_operand(out), lse)
+    elif problem.earlier_terms:
+        fused_tangent(sweeps, read_direction(sweeps, problem.inputs[1]), results)
     else:
         direction = read_direction(sweeps, problem.inputs[1])
         tangent(sweeps, direction, find_primal(sweeps, for_tangent=True), out, lse)
-    return {"out": without_padding(out, problem.v.shape[3]), "lse": lse}
+    for name in results.keys() & {"out", term_name("out", 0)}:
+        results[name] = without_padding(results[name], problem.v.shape[3])
+    return results
 
 
 def mend_pass(problem: Problem, mending: Mending, largest_forward_lse: float) -> Results:

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from ..._mods.program import stage_of
-from ..._problem import UNBOUNDED, Inputs, Problem, Results, new_results_as_wanted, present
+from ..._problem import (
+    UNBOUNDED,
+    Inputs,
+    Problem,
+    Results,
+    new_results_as_wanted,
+    present,
+    term_name,
+)
 from .. import dropout_hash
 from ..protocol import Declined
 from . import captured, configs, hooks, kernels, launch, target
@@ -53,7 +61,8 @@ def _in_halves(arguments: Arguments) -> tuple[Arguments, ...]:
     """A launch for dk and one for dv, if both are wanted."""
     if any(arguments.get(name, ABSENT).tensor is None for name in ("dx", "dy")):
         return (arguments,)
-    return arguments | {"dy": ABSENT}, arguments | {"dx": ABSENT, "d_bias": BiasGradients()}
+    only_dv = {"dx": ABSENT, "dx_0": ABSENT, "d_bias": BiasGradients()}
+    return arguments | {"dy": ABSENT, "dy_0": ABSENT}, arguments | only_dv
 
 
 class Sweeps:
@@ -104,7 +113,11 @@ class Sweeps:
     def new_results(self, gradients: frozenset[str] = frozenset()) -> Results:
         """The pass's outputs or these gradients, with padded head dims, stored as wanted."""
         inputs = Inputs(self.q.tensor, self.k.tensor, self.v.tensor)
-        return new_results_as_wanted(self.problem._replace(inputs=(inputs,), needs=gradients))
+        one_term = self.problem._replace(inputs=(inputs,), needs=gradients, earlier_terms=())
+        results = new_results_as_wanted(one_term)
+        for term in self.problem.earlier_terms:
+            results |= {term_name(n, term): x for n, x in new_results_as_wanted(one_term).items()}
+        return results
 
     def candidates(self, sweep: str) -> tuple[Config, ...]:
         """`sweep` names a column of the configuration tables."""

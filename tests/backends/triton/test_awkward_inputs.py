@@ -6,11 +6,13 @@ import torch
 from ...support.awkward import KINDS, explore_awkward
 from ...support.cases import ALL_FEATURES
 from ...support.compare import curvatures, gradients, outputs, tangents
+from .terms import separate_tangents
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("derivative", "examples"), [(outputs, 15), (gradients, 10), (tangents, 4), (curvatures, 3)]
+    ("derivative", "examples"),
+    [(outputs, 15), (gradients, 10), (tangents, 4), (separate_tangents, 3), (curvatures, 3)],
 )
 def test_awkward_inputs(device, derivative, examples, kind):
     if device == "cpu":

@@ -25,12 +25,19 @@ import triton
 
 from benchmarks.triton_binaries import resources
 from benchmarks.triton_dry_run import GPUS, SWEEPING, compile_sweep, differentiate, dry_run
+from benchmarks.triton_unfused import unfused
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
 
 def _tensors(length=40, dim=64, dtype=torch.bfloat16, **sizes):
     return qkv(length, dim=dim, dtype=dtype, **sizes)
+
+
+def _fused_and_not(kind, *arguments, **options):
+    differentiate(kind, *arguments, **options)
+    with unfused():
+        differentiate(kind, *arguments, **options)
 
 
 def _needs(architecture, *values):
@@ -53,8 +60,10 @@ def _assert_sound(kernel, architecture):
 )
 def test_every_kernel_fits_and_uses_tensor_cores(architecture, dtype, dim):
     with dry_run(architecture) as launched:
-        differentiate("curvature", *_tensors(dim=dim, dtype=dtype))
-    assert {kernel.name for kernel in launched} == {*SWEEPING, "row_deltas", "find_suspects"}
+        _fused_and_not("curvature", *_tensors(dim=dim, dtype=dtype))
+    absent = {"fused_tangent"} if architecture == "sm86" else set()  # it would not pay
+    expected = {*SWEEPING, "row_deltas", "find_suspects"} - absent
+    assert {kernel.name for kernel in launched} == expected
     for kernel in launched:
         _assert_sound(kernel, architecture)
         assert not re.search(r"(ld|st)\.global\S*\.[bu]16", kernel.asm["ptx"]), "not vectorised"
@@ -76,7 +85,7 @@ def test_every_kernel_fits_and_uses_tensor_cores(architecture, dtype, dim):
 )
 def test_kernels_compile_for_amd(architecture, kind, dtype):
     with dry_run(architecture) as launched:
-        differentiate(kind, *_tensors(dtype=dtype))
+        _fused_and_not(kind, *_tensors(dtype=dtype))
     assert launched
     for kernel in launched:
         _assert_sound(kernel, architecture)
@@ -93,7 +102,7 @@ def test_every_option_compiles(architecture):
     options |= {"softcap": 5.0, "dropout_p": 0.1}
     learned = {"attn_mask": torch.zeros(40, 40), "alibi_slopes": torch.ones(4)}
     with dry_run(architecture) as launched, _with_small_tiles():
-        differentiate("curvature", *_tensors(dim=12), learned, **options)
+        _fused_and_not("curvature", *_tensors(dim=12), learned, **options)
     small = {"row_deltas", "find_suspects", "survey", "plan_tiles", "hash_tokens"}
     assert {kernel.name for kernel in launched} == {*SWEEPING, *small}
     for kernel in launched:
@@ -118,13 +127,30 @@ def test_a_program_compiles_once_for_any_numbers_and_tensors():
         binaries.add(tuple(kernel.hash for kernel in launched))
     assert len(binaries) == 1
     assert {kernel.name for kernel in launched} == {
-        *SWEEPING,
+        *{*SWEEPING} - {"fused_tangent"},  # since the table's indices need checking
         "row_deltas",
         "find_suspects",
         "survey",
         "plan_tiles",
     }
     assert any(re.search(r"\b(atom|red)\.\S*add\.f64", kernel.asm["ptx"]) for kernel in launched)
+
+
+@pytest.mark.parametrize(
+    ("fused", "dim", "replaced"),
+    [
+        ("fused tangent", 128, ("forward", "tangent")),
+        ("fused curvature dk dv", 64, ("backward dk dv", "curvature dk dv")),
+    ],
+)
+def test_a_fused_loop_costs_less_than_those_that_it_replaces(fused, dim, replaced):
+    def cost(sweep):
+        config = configs.candidates(sweep, "sm90", 2, dim)[0]
+        used = resources(*compile_sweep(sweep, config, "sm90", torch.bfloat16, dim))
+        assert used.spills < 0.05 * used.instructions
+        return used.instructions * config.warps / (config.own * config.other)
+
+    assert cost(fused) < sum(map(cost, replaced))
 
 
 def test_softcap_and_dropout_less_than_double_a_loop():
@@ -161,14 +187,15 @@ def _fused_operands(kernel, instruction):
 
 def test_forward_subtracts_the_peak_from_the_scores_that_it_came_from():
     """Fused, raw * scale - peak is the product's rounding error: thousands, for scores of 1e10."""
-    with dry_run("sm90") as launched:
-        differentiate("forward", *_tensors(dim=128))
-    assert not _fused_operands(launched[0], "ex2")
+    for kind in ("forward", "tangent"):
+        with dry_run("sm90") as launched:
+            differentiate(kind, *_tensors(dim=128))
+        assert not _fused_operands(launched[0], "ex2")
 
 
 def test_edge_tiles_round_each_score_as_the_forward_pass_does():
     """LLVM and ptxas may fuse a `mul` into a sum, but must leave an `fma` of 0 as it is."""
-    with dry_run("sm90") as launched:
+    with dry_run("sm90") as launched, unfused():
         differentiate("curvature", *_tensors(dim=128))
     for kernel in launched:
         if kernel.name in SWEEPING[1:]:

@@ -1,5 +1,6 @@
 """The compiled kernels, executed in bfloat16 against the float64 reference."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import func
 
 import flash_attn_func as fa
+from benchmarks.triton_unfused import unfused
 from flash_attn_func._backends.triton import launch
 
 from ...support.cases import Case
@@ -22,6 +24,7 @@ pytest.importorskip("ttsem")
 from ttsem import mlir
 
 from .execution import executed, fma_by_fractions, fused_multiply_add
+from .terms import separate_tangents
 from .test_kernels import launches
 from .test_pages import in_place, paged
 
@@ -93,6 +96,10 @@ _CALLS = {
 }
 
 
+# Each architecture runs both forms of its kernels, and each form meets every call.
+_FUSED = {"sm80": {"packed"}, "sm90": {"padded", "packed"}, "sm100": {"biased"}}
+
+
 def _case(name, dim):
     fields = {"batch": 1, "heads": 2, "kv_heads": 1, "dim": dim, "v_dim": dim} | _CALLS[name]
     return Learned(0, torch.bfloat16, "cpu", packing="", strides="heads first", **fields)
@@ -104,6 +111,7 @@ def test_every_pass(architecture, name, dim):
     """With so few processors, heads take turns at the mask, and a kv head is shared out."""
     with (
         executed(architecture, processors=2),
+        nullcontext() if name in _FUSED[architecture] else unfused(),
         mock.patch("flash_attn_func._backends.triton.gradients._FEWEST_VISITS", 1),
     ):
         check(_case(name, dim), every_pass, "triton")
@@ -144,8 +152,9 @@ def test_a_fused_multiply_add_has_the_bits_of_ttsems():
 
 def test_paged_keys():
     with executed("sm90"), torch.no_grad(), launches() as log:
-        check(paged("cpu", torch.bfloat16, 64, page_size=48, longest=200), tangents, "triton")
-    assert in_place(log) == ["forward", "tangent"]
+        for derivative in (separate_tangents, tangents):
+            check(paged("cpu", torch.bfloat16, 64, page_size=48, longest=200), derivative, "triton")
+    assert in_place(log) == ["forward", "tangent", "fused_tangent"]
 
 
 @pytest.mark.parametrize(

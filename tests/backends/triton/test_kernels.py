@@ -8,13 +8,15 @@ import torch
 from torch import func
 
 import flash_attn_func as fa
+from benchmarks.triton_unfused import unfused
 from flash_attn_func._backends import selection
 from flash_attn_func._backends.triton import configs, target
 
 from ...support.compare import assert_accurate, curvatures, gradients, outputs, probes, tangents
 from ...support.tools import qkv
+from .terms import separate_curvatures, separate_tangents
 
-EVERY_PASS = outputs, gradients, tangents, curvatures
+EVERY_PASS = outputs, gradients, tangents, separate_tangents, curvatures
 
 
 def small(device, length_q=20, length_k=None, **changes):
@@ -104,7 +106,10 @@ def test_nan_in_what_takes_no_part_does_not_leak(device, how):
         return sum(func.jvp(value_and_gradients, (x, g), (u, tg)), ())
 
     dirty = [tuple(map(poisoned, group)) for group in clean]
-    assert_all_accurate(every_pass("triton", *dirty), every_pass("tiled", *clean))
+    expected = every_pass("tiled", *clean)
+    assert_all_accurate(every_pass("triton", *dirty), expected)
+    with unfused():
+        assert_all_accurate(every_pass("triton", *dirty), expected)
 
 
 @pytest.mark.parametrize("fill", [torch.finfo(torch.float32).min, -1e9])
@@ -157,7 +162,7 @@ def test_tangents_in_another_dtype(device):
 def test_absent_terms_launch_nothing(device):
     q, k, v = small(device)
     attend = attention("triton")
-    with launches() as log:
+    with launches() as log, unfused():
         func.grad(lambda v: attend(q, k, v)[0].sum())(v)  # its cotangent has stride 0
         func.jvp(lambda v: attend(q, k, v), (v,), (v,))
     assert [name for name, _ in log] == ["forward", "pullback", "forward", "tangent"]
@@ -167,7 +172,7 @@ def test_absent_terms_launch_nothing(device):
 def test_curvature_reuses_the_tangent(device):
     with launches() as log:
         curvatures(attention("triton"), small(device, 5))
-    assert [name for name, _ in log].count("tangent") == 1
+    assert len([name for name, _ in log if "tangent" in name]) == 1
 
 
 @pytest.mark.parametrize("hiding", ["segments", "mask"])
@@ -202,7 +207,7 @@ def test_vmap_folds_into_the_batch(device, layout):
 
 @pytest.mark.parametrize("dim", [1, 59, 256])
 def test_head_dims(device, dim):
-    for derivative in EVERY_PASS[: 3 if dim > 128 else 4]:
+    for derivative in EVERY_PASS[: -1 if dim > 128 else None]:
         assert_like_tiled(derivative, small(device, 7, heads=1, dim=dim))
 
 
@@ -276,7 +281,7 @@ def test_split_launches_agree(device):
     ]
 
 
-@pytest.mark.parametrize("derivative", EVERY_PASS[1:])
+@pytest.mark.parametrize("derivative", [gradients, separate_tangents, separate_curvatures])
 def test_derivatives_after_another_forward(device, derivative):
     tensors, other = small(device, 9, 5), "tiled" if device == "cpu" else "aten_efficient"
 

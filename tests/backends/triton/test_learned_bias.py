@@ -8,6 +8,7 @@ import flash_attn_func as fa
 
 from ...support.cases import offsets_of
 from ...support.compare import curvatures, gradients, probes, tangents
+from .terms import separate_tangents
 from .test_kernels import (
     assert_all_accurate,
     assert_like_tiled,
@@ -38,7 +39,7 @@ def test_each_broadcast_of_the_mask(device, shape):
 
 
 @pytest.mark.parametrize("shape", [(1, 34), (18, 1), (18, 34)], ids=str)
-@pytest.mark.parametrize("derivative", [gradients, tangents, curvatures])
+@pytest.mark.parametrize("derivative", [gradients, tangents, separate_tangents, curvatures])
 def test_only_the_bias_moves(device, derivative, shape):
     q, k, v = small(device, 18, 34, heads=1)
 

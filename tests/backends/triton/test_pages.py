@@ -6,7 +6,8 @@ import torch
 import flash_attn_func as fa
 
 from ...support.cases import Case
-from ...support.compare import assert_accurate, check, outputs, tangents
+from ...support.compare import assert_accurate, check, outputs
+from .terms import outputs_and_tangents, separate_tangents
 from .test_kernels import launches
 
 
@@ -42,9 +43,16 @@ def in_place(log):
     ],
 )
 def test_pages_of_any_size(device, page_size, options):
+    case = paged(device, torch.float32, 8, page_size, **options)
     with torch.no_grad(), launches() as log:  # pages are copied for a call that may be recorded
-        check(paged(device, torch.float32, 8, page_size, **options), tangents, "triton")
+        check(case, separate_tangents, "triton")
     assert set(in_place(log)) == {"forward", "tangent"}
+
+
+def test_a_fused_tangent_reads_pages_in_place(device):
+    with torch.no_grad(), launches() as log:
+        check(paged(device, torch.float16, 8, 5), outputs_and_tangents, "triton")
+    assert in_place(log) == ["fused_tangent"]
 
 
 @pytest.mark.parametrize(

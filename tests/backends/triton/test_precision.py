@@ -14,9 +14,12 @@ from flash_attn_func._backends import selection
 from ...support.compare import curvatures, gradients, tangents
 from ...support.large_scores import SCALE, relative_errors, tied
 from ...support.probing import tf32
+from .terms import separate_curvatures, separate_tangents
 from .test_kernels import attention, small
 
-DERIVATIVES = {f.__name__: f for f in (gradients, tangents, curvatures)}
+DERIVATIVES = {
+    f.__name__: f for f in (gradients, tangents, curvatures, separate_tangents, separate_curvatures)
+}
 every_derivative = pytest.mark.parametrize("derivative", DERIVATIVES)
 reference = partial(fa.reference.flash_attn_func, return_lse=True)
 
@@ -39,6 +42,9 @@ def after_forward_on(name):
         ("tangents", 1e7, {"attn_mask": torch.arange(50) < 45}),
         ("tangents", -1e9, {}),
         ("curvatures", 1e9, {"attn_mask": torch.arange(50) < 45}),
+        ("separate_tangents", 1e7, {"attn_mask": torch.arange(50) < 45}),
+        ("separate_tangents", -1e9, {}),
+        ("separate_curvatures", 1e9, {"attn_mask": torch.arange(50) < 45}),
     ],
 )
 def test_huge_scores(device, derivative, size, options):
@@ -55,7 +61,8 @@ def test_the_huge_tangents_of_huge_scores_cancel(device, dtype):
     q, k, v = small(device, dtype=dtype, dim=32)
     tensors = 1.2e4 * q, 1.2e4 * k, v
     ours, exact = attention("triton", softmax_scale=3.3), partial(reference, softmax_scale=3.3)
-    assert relative_errors(tangents, ours, exact, tensors)[0] < 1e-6
+    for derivative in (tangents, separate_tangents):
+        assert relative_errors(derivative, ours, exact, tensors)[0] < 1e-6
 
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 1e10}, {"alibi_slopes": [0.37, 0.11]}])
@@ -130,4 +137,4 @@ def test_a_tangent_after_an_approximate_tanh(device):
         mock.patch.object(tiled, "run", approximate),
         mock.patch.dict(sys.modules, flash_attn_2_cuda=mock.Mock()),
     ):
-        assert relative_errors(tangents, *functions, (v,)).max() < 2e-3
+        assert relative_errors(separate_tangents, *functions, (v,)).max() < 2e-3

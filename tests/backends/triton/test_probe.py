@@ -26,7 +26,7 @@ def probing_briefly():
         yield caught
 
 
-@pytest.mark.parametrize("derivative", ["gradients", "tangents"])
+@pytest.mark.parametrize("derivative", ["gradients", "separate_tangents"])
 def test_it_catches_tf32_scores_that_are_paired_with_an_exact_lse(device, derivative):
     from flash_attn_func._backends.triton import outputs as sweeps
 

@@ -5,14 +5,22 @@ import torch
 from hypothesis import given, settings
 
 from ...support.cases import Case, cases
-from ...support.compare import check, curvatures, gradients, outputs, tangents
+from ...support.compare import check, curvatures, gradients, outputs
+from .terms import outputs_and_tangents, separate_curvatures, separate_tangents
 
-DERIVATIVES = outputs, gradients, tangents, curvatures
+DERIVATIVES = outputs, gradients, outputs_and_tangents, separate_tangents, curvatures
 
 
 @pytest.mark.parametrize(
     ("derivative", "share"),
-    [(outputs, 0.5), (gradients, 0.25), (tangents, 0.25), (curvatures, 0.15)],
+    [
+        (outputs, 0.5),
+        (gradients, 0.25),
+        (outputs_and_tangents, 0.2),
+        (separate_tangents, 0.15),
+        (curvatures, 0.1),
+        (separate_curvatures, 0.07),
+    ],
 )
 def test_random_calls(device, derivative, share):
     if device == "cpu":  # tiles are 32 by 16

@@ -53,6 +53,7 @@ def test_arguments_share_a_binary_only_if_they_compile_alike(for_amd):
         mock.patch.object(target, "of", return_value=target.Target("sm90", 132)),
     ):
         tensors = qkv(6, batch=None, dtype=torch.float16)
+        differentiate("tangent", *qkv(6, dtype=torch.float16))  # with no index to check, it fuses
         differentiate("curvature", *tensors, {"alibi_slopes": torch.ones(4)}, **options)
     assert {kernel.__name__ for kernel in launched} == set(kernels.__all__)
 

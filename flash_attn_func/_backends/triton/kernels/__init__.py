@@ -11,6 +11,7 @@ that device functions return hold only tensors.
 from .bias_gradients import sum_sequences
 from .dropout import hash_tokens
 from .forward import forward
+from .fused_tangent import fused_tangent
 from .pullback import pullback
 from .row_deltas import row_deltas
 from .survey import plan_tiles, survey
@@ -20,6 +21,7 @@ from .tangent import tangent
 __all__ = [
     "find_suspects",
     "forward",
+    "fused_tangent",
     "hash_tokens",
     "plan_tiles",
     "pullback",

@@ -32,8 +32,8 @@ from .masks import visibility
 from .memory import in_pages, load_keys, load_rows, load_tile, row_index, store_rows, store_tile
 from .mods import coordinates
 from .products import accumulate, score_products
-from .scores import LN_2, LOG2_E, online_weights, scores_of
-from .suspects import has_wrong_row, is_suspect, marked_as_coarse
+from .scores import LOG2_E, online_weights, scores_of
+from .suspects import has_wrong_row, is_suspect, lse_of
 
 
 @triton.jit
@@ -100,7 +100,4 @@ def forward(
         store_rows(softmax.peak, tl.where(suspect, peak, 0.0), index, owned)
         store_rows(softmax.log2_total, folded + tl.log2(total), index, owned)
     else:
-        row_lse = (peak if scoring.ANY_SIZE else peak * LN_2) + tl.log2(total) * LN_2
-        if scoring.PRECISION == "tf32":
-            row_lse = marked_as_coarse(row_lse)
-        store_rows(lse, row_lse, index, owned)
+        store_rows(lse, lse_of(peak, total, scoring), index, owned)

@@ -57,6 +57,15 @@ def score_products(
 
 
 @triton.jit
+def as_multiplied(x: tl.tensor, dtype: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+    """x with as many digits as a tensor core keeps. Two conversions would cost as much as exp."""
+    if PRECISION == "tf32" or dtype != tl.float32:
+        big = x * (2.0**16 if dtype == tl.bfloat16 else 2.0**13)
+        x = (big + x) - big
+    return x
+
+
+@triton.jit
 def accumulate(
     total: tl.tensor, weights: tl.tensor, other: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:

@@ -7,7 +7,9 @@
 
 mods.py and scores.py lead from dS and tdS to dR and tdR. The mask's result is tdS, and a slope's
 the sum of -tdS distance. The backward pass is the case where the inputs stand still and tG is the
-cotangent.
+cotangent. While the scores move, one more product gives each of the gradients themselves:
+
+    dQ = scale dR K     dK = scale dR' Q     dV = (P M)' G
 
 The formulas are symmetric in (Q, G) and (K, V), so the kernel calls the own pair (x, y) and the
 other pair (a, b). It runs once by query for dq and once by key for dk and dv: each result is then
@@ -51,7 +53,7 @@ from .geometry import (
     tile_count,
 )
 from .masks import visibility
-from .memory import load_rows, load_tile, row_index, store_rows, store_tile
+from .memory import Rows, load_rows, load_tile, row_index, store_rows, store_tile
 from .mods import coordinates
 from .products import accumulate, add_score_products, score_products
 from .scores import (
@@ -122,14 +124,21 @@ def _paired_products(
 
 
 @triton.jit
+def _store_result(x: Operand, result: tl.tensor, live: tl.tensor, rows: Rows, dim: Dim) -> None:
+    if x.tensor is not None:
+        store_tile(x, tl.where(live[:, None], result, 0.0), rows, dim)
+
+
+@triton.jit
 def pullback(
-    x: Operand, y: Operand, tx: Operand, ty: Operand, dx: Operand, dy: Operand,
+    x: Operand, y: Operand, tx: Operand, ty: Operand,
+    dx: Operand, dy: Operand, dx_0: Operand, dy_0: Operand,
     a: Operand, b: Operand, ta: Operand, tb: Operand, t_bias: BiasTangent, d_bias: BiasGradients,
     softmax: Softmax, deltas: Deltas, only_suspects: tl.int32,
     pairs: Pairs, tiling: Tiling, scoring: Scoring, dropout: Dropout, program: Program,
     group: tl.int32, dim: Dim, v_dim: Dim, members: tl.int32, TO_CAPTURED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Results that are absent are left out.
+    """Results that are absent are left out. dx_0 and dy_0 have dx and dy for their tangents.
 
     By query they are dq, `d_bias`, and what mods.py adds if TO_CAPTURED. By key they are dk, dv and
     `d_bias`. A program then serves `members` query heads, and the tiling's heads count such sets.
@@ -164,6 +173,8 @@ def pullback(
     ys, tys = load_tile(y, rows, v_dim), load_tile(ty, rows, v_dim)
     x_result = tl.zeros((OWN, dim.WIDTH), tl.float32)
     y_result = tl.zeros((OWN, v_dim.WIDTH), tl.float32)
+    x_result_0 = tl.zeros((OWN, dim.WIDTH), tl.float32)
+    y_result_0 = tl.zeros((OWN, v_dim.WIDTH), tl.float32)
     moment, total = tl.zeros((OWN,), tl.float32), tl.zeros((OWN,), tl.float32)
     mean_distance = tl.zeros((OWN,), tl.float32)
     top, mass = tl.full((OWN,), float("-inf"), tl.float32), tl.zeros((OWN,), tl.float32)
@@ -220,6 +231,8 @@ def pullback(
                         y_result = accumulate(y_result, t_p, bs, PRECISION)
                     if tb.tensor is not None:
                         y_result = accumulate(y_result, tl.where(keep, p, 0.0), tbs, PRECISION)
+                if dy_0.tensor is not None:
+                    y_result_0 = accumulate(y_result_0, tl.where(keep, p, 0.0), bs, PRECISION)
 
                 if TO_SCORES or TURN == _MEASURE:
                     t_e = _paired_products(
@@ -248,9 +261,11 @@ def pullback(
                             d_z = program.pullback(
                                 visible, scores.z, d_s, False, at, program.captured
                             )
+                        d_r = through_tanh(d_z, scores, scoring)
                         if dx.tensor is not None and ta.tensor is not None:
-                            d_r = through_tanh(d_z, scores, scoring)
                             x_result = accumulate(x_result, d_r, tas, PRECISION)
+                        if dx_0.tensor is not None:
+                            x_result_0 = accumulate(x_result_0, d_r, as_, PRECISION)
                         td_s = p * (t_e + centred * e)
                         td_z = td_s
                         if SCORE_MOD:
@@ -305,10 +320,10 @@ def pullback(
         route = route_of(own, band, own.head * served + member, suspect, pairs, tiling)
         live |= takes_part(route, owned, tiling.plan)
     results = own_rows(own, own.head, OWN)
-    if dx.tensor is not None:
-        store_tile(dx, tl.where(live[:, None], x_result * scoring.scale, 0.0), results, dim)
-    if dy.tensor is not None:
-        store_tile(dy, tl.where(live[:, None], y_result * dropout.keep_scale, 0.0), results, v_dim)
+    _store_result(dx, x_result * scoring.scale, live, results, dim)
+    _store_result(dx_0, x_result_0 * scoring.scale, live, results, dim)
+    _store_result(dy, y_result * dropout.keep_scale, live, results, v_dim)
+    _store_result(dy_0, y_result_0 * dropout.keep_scale, live, results, v_dim)
     if d_bias.slopes is not None:
         t_dlse = load_rows(deltas.t_dlse, own_index, owned)
         terms = slope_terms(moment, total, mean_distance, t_dlse)

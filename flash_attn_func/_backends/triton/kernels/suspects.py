@@ -9,9 +9,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from ..arguments import Check, Search
+from ..arguments import Check, Scoring, Search
 from .memory import load_rows, store_rows
-from .scores import LOG2_E
+from .scores import LN_2, LOG2_E
 
 # An lse of TF32 scores has these bits clear, which tells a later pass how it was computed.
 LAST_BITS = tl.constexpr(3)
@@ -19,13 +19,17 @@ _TOKENS = tl.constexpr(2048)  # searched at a time
 
 
 @triton.jit
-def marked_as_coarse(lse: tl.tensor) -> tl.tensor:
-    bits = lse.to(tl.int32, bitcast=True)
-    return (bits - (bits & LAST_BITS)).to(tl.float32, bitcast=True)
+def lse_of(peak: tl.tensor, total: tl.tensor, scoring: Scoring) -> tl.tensor:
+    """From the parts of an online softmax, and marked if its scores are coarse."""
+    lse = (peak if scoring.ANY_SIZE else peak * LN_2) + tl.log2(total) * LN_2
+    if scoring.PRECISION == "tf32":
+        bits = lse.to(tl.int32, bitcast=True)
+        lse = (bits - (bits & LAST_BITS)).to(tl.float32, bitcast=True)
+    return lse
 
 
 @triton.jit
-def _is_beyond(lse: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def is_beyond(lse: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """NaN is too, but not the -inf of a row without a key."""
     return tl.where((tl.abs(lse) <= limit) | (lse == float("-inf")), 0, 1)
 
@@ -39,7 +43,7 @@ def _is_astray(check: Check) -> tl.tensor:
 def has_wrong_row(lse: tl.tensor, has_key: tl.tensor, check: Check) -> tl.tensor:
     """For a tile of a vendor's forward pass, where a row whose weights all underflowed looks like
     one without a key."""
-    wrong = _is_beyond(lse, check.limit) | tl.where(has_key & (lse == float("-inf")), 1, 0)
+    wrong = is_beyond(lse, check.limit) | tl.where(has_key & (lse == float("-inf")), 1, 0)
     return (tl.max(wrong, 0) != 0) | _is_astray(check)
 
 
@@ -53,7 +57,7 @@ def search_head(search: Search, head: tl.tensor, heads: tl.tensor, tokens: tl.te
     for first in range(0, tokens, _TOKENS):
         index, valid = head.to(tl.int64) * tokens + first, first + tl.arange(0, _TOKENS) < tokens
         values = load_rows(search.lse, index, valid)
-        beyond |= _is_beyond(values, search.check.limit)
+        beyond |= is_beyond(values, search.check.limit)
         bits |= values.to(tl.int32, bitcast=True)
         store_rows(search.found.peak, tl.zeros((_TOKENS,), tl.float32), index, valid)
         store_rows(search.found.log2_total, values * LOG2_E, index, valid)

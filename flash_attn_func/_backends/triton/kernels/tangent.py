@@ -24,16 +24,9 @@ from .dropout import kept, own_hashes
 from .geometry import band_of, locate, nth_tile, other_rows, own_rows, route_of, tile_count
 from .masks import visibility
 from .memory import in_pages, load_keys, load_rows, load_tile, row_index, store_rows, store_tile
-from .products import accumulate, add_score_products, score_products
+from .products import accumulate, add_score_products, as_multiplied, score_products
 from .scores import score_tangents, scores_of, weights
 from .suspects import is_suspect
-
-
-@triton.jit
-def _rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """x with as many digits as a tensor core keeps. Two conversions would cost as much as exp."""
-    big = x * (2.0**16 if dtype == tl.bfloat16 else 2.0**13)
-    return (big + x) - big
 
 
 @triton.jit
@@ -97,8 +90,7 @@ def tangent(
                     t_s -= centre[:, None]
                 moved = p * t_s
                 mean += tl.sum(moved, 1)
-                if PRECISION == "tf32" or keys.dtype != tl.float32:
-                    moved = _rounded(moved, keys.dtype)
+                moved = as_multiplied(moved, keys.dtype, PRECISION)
                 rounded_mean += tl.sum(moved, 1)
                 values = load_keys(v, others, pages, v_dim)
                 result = accumulate(result, tl.where(keep, moved, 0.0), values, PRECISION)
