@@ -81,11 +81,12 @@ class _Trial(NamedTuple):
 
     def compare_passes(self, problem: Problem) -> None:
         self._compare_pass(problem)
-        is_plain = problem.options.program is None and problem.scale != 0
-        if problem.kind != "forward" and is_plain and uses_tf32(problem.q.dtype):
-            self._compare_pass(with_a_common_score(problem))
-        if problem.earlier_terms and not problem.cotangents and is_plain:
+        if problem.options.program is not None or problem.scale == 0:
+            return
+        if problem.earlier_terms and not problem.cotangents:  # it reads no saved lse
             self._compare_pass(with_a_nan_query(problem))
+        elif problem.kind != "forward" and uses_tf32(problem.q.dtype):
+            self._compare_pass(with_a_common_score(problem))
 
     def _compare_pass(self, problem: Problem) -> None:
         problem = problem._replace(saved=self._saved(problem))

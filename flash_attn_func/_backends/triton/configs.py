@@ -97,6 +97,7 @@ _FUSED: dict[str, _Table] = {
     },
     "sm100": {(2, 64): ((128, 64, 8, 2),), (2, 128): ((128, 64, 8, 2),)},
     "gfx942": {(2, 64): ((128, 32, 4, 2),), (2, 128): ((128, 32, 4, 1),)},
+    "gfx950": {(2, 64): ((128, 32, 4, 2),), (2, 128): ((128, 32, 4, 2),)},
 }
 # fmt: on
 TABLES = {
@@ -137,7 +138,7 @@ def candidates(
         return (_INTERPRETED,)
     family, row = _family(architecture), (itemsize, next(n for n in WIDTHS if n >= width))
     if sweep in FUSED_SWEEPS:
-        entries, column = _FUSED.get(family, {}).get(row, ()), FUSED_SWEEPS.index(sweep)
+        entries, column = _FUSED[family].get(row, ()), FUSED_SWEEPS.index(sweep)
         return _at_two_depths(entries[column], has_score_mod) if column < len(entries) else ()
     best, modest = (
         table[row][SWEEPS.index(sweep)]

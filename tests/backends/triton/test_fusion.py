@@ -197,11 +197,21 @@ def test_a_fused_kernel_that_does_not_fit_leaves_separate_passes(device):
 
 @interpreted
 def test_the_fused_kernels_pass_their_probes(device):
-    with probing_briefly() as caught, passes() as log:
+    with tf32(), probing_briefly() as caught, passes() as log:
         gradients_and_tangents(attention("triton"), small(device, 5, heads=1))
         assert_all_passed()
     assert not caught
     assert set(log) == {"tangent+", "curvature+"}
+
+
+def test_a_tangent_of_the_values_alone_takes_one_launch_and_passes_its_probe(device):
+    q, k, v = small(device, 5, heads=1, dtype=torch.float16)
+    with probing_briefly():
+        tangents(partial(attention("triton"), q, k), (v,))
+        assert_all_passed()
+        with launches(of_suspects=True) as log:
+            tangents(partial(attention("triton"), q, k), (v,))
+    assert [name for name, _ in log] == ["fused_tangent"]
 
 
 @interpreted

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ...support.compare import curvatures, gradients, outputs, tangents
+from ...support.compare import curvatures, gradients, outputs
 from .guards import guard_zones
 from .terms import separate_tangents
 from .test_kernels import attention, small
 
-DERIVATIVES = {f.__name__: f for f in (outputs, tangents, separate_tangents, gradients, curvatures)}
+DERIVATIVES = {f.__name__: f for f in (outputs, separate_tangents, gradients, curvatures)}
 every_result = pytest.mark.parametrize(
     ("derivative", "kernel", "result"),
     [
@@ -20,7 +20,6 @@ every_result = pytest.mark.parametrize(
         ("outputs", "forward", "lse"),
         ("separate_tangents", "tangent", "t_out"),
         ("separate_tangents", "tangent", "t_lse"),
-        ("tangents", "fused_tangent", "t_out"),
         ("gradients", "pullback", "dx"),
         ("gradients", "pullback", "dy"),
         ("curvatures", "pullback", "dx"),

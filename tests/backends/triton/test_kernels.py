@@ -45,14 +45,15 @@ def assert_like_tiled(derivative, tensors, **options):
 
 
 @contextmanager
-def launches():
-    """The (kernel, arguments) of each launch, except those that find or serve suspects."""
+def launches(of_suspects=False):
+    """The (kernel, arguments) of each launch; by default, not of those for suspects."""
     from flash_attn_func._backends.triton import launch
 
     log, real = [], launch.run
 
     def logged(kernel, programs, arguments, *options):
-        if kernel.__name__ != "find_suspects" and not arguments.get("only_suspects"):
+        is_for_suspects = kernel.__name__ == "find_suspects" or arguments.get("only_suspects")
+        if of_suspects or not is_for_suspects:
             log.append((kernel.__name__, arguments))
         real(kernel, programs, arguments, *options)
 

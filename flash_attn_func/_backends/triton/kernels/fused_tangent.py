@@ -105,9 +105,10 @@ def fused_tangent(
     factor = (dropout.keep_scale / total)[:, None]
     if SCORES_MOVE:
         t_result -= (rounded_mean / total)[:, None] * result
+        mean /= total
     t_result = tl.where(no_key[:, None], 0.0, t_result * factor)
     store_tile(t_out, t_result, rows, v_dim)
-    store_rows(t_lse, tl.where(no_key, 0.0, centre + mean / total), index, owned)
+    store_rows(t_lse, tl.where(no_key, 0.0, centre + mean), index, owned)
     if only_suspects == 0:
         store_tile(out, tl.where(no_key[:, None], 0.0, result * factor), rows, v_dim)
         row_lse = lse_of(peak, total, scoring)
