@@ -39,8 +39,15 @@ def _backward(function: Function, values: Values) -> Values:
     return torch.autograd.grad(outputs, leaves, _directions(outputs, 1))
 
 
+def _moving(function: Function, values: Values) -> tuple[Values, Values]:
+    results, tangents, *_ = func.jvp(function, values, _directions(values, 2))
+    return results, tangents
+
+
 def _tangent(function: Function, values: Values) -> Values:
-    return func.jvp(function, values, _directions(values, 2))[1]
+    """With the outputs, which a fused kernel computes too."""
+    outputs, tangents = _moving(function, values)
+    return *tangents, *outputs
 
 
 def _curvature(function: Function, values: Values) -> Values:
@@ -49,11 +56,11 @@ def _curvature(function: Function, values: Values) -> Values:
         outputs, pullback = func.vjp(function, *values)[:2]
         return pullback(outputs)
 
-    return _tangent(gradients, values)
+    return _moving(gradients, values)[1]
 
 
 def _higher(function: Function, values: Values) -> Values:
-    return _tangent(lambda *values: _curvature(function, values), values)
+    return _moving(lambda *values: _curvature(function, values), values)[1]
 
 
 DERIVATIVES = {
