@@ -9,13 +9,13 @@ import torch
 
 from .._torch_internals import beneath_transforms, is_transformed, transforms_active
 
-_DTENSOR_MODULE = "torch.distributed.tensor"  # slow to import, and loaded wherever a DTensor exists
+DTENSOR_MODULE = "torch.distributed.tensor"  # slow to import, and loaded wherever a DTensor exists
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, tuple})
 
 
 def is_dtensor(value: object) -> bool:
     """Also true of a DTensor that torch.func has wrapped."""
-    module = sys.modules.get(_DTENSOR_MODULE)
+    module = sys.modules.get(DTENSOR_MODULE)
     if module is None or not isinstance(value, torch.Tensor):
         return False
     if is_transformed(value):
@@ -24,7 +24,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def any_dtensor(values: tuple[Any, ...]) -> bool:
-    if _DTENSOR_MODULE not in sys.modules:
+    if DTENSOR_MODULE not in sys.modules:
         return False
     if not transforms_active() and _PLAIN_TYPES.issuperset(map(type, values)):
         return False

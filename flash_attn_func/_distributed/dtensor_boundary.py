@@ -7,13 +7,16 @@ that are each other's backward.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
+
+from .._torch_internals import forward_mode_active
+from .exact.conversions import as_dual, reveal
 
 Placements = tuple[Placement, ...]
 
@@ -27,19 +30,22 @@ class Boundary:
     taken: Placements  # what a local tensor holds when it comes from a DTensor
     given: Placements  # what a local tensor holds when it becomes one
     delivered: Placements  # the placements of the DTensor that it becomes
+    was_forward_mode: bool = field(default_factory=forward_mode_active)
 
     def to_local(self, tensor: Tensor) -> Tensor:
         return _ToLocal.apply(tensor, self)
 
     def from_local(self, tensor: Tensor) -> Tensor:
-        return _FromLocal.apply(tensor, self)
+        return reveal(_FromLocal.apply(tensor, self))
 
     def with_first_axis(self, size: int) -> Boundary:
         taken, given, delivered = (
             tuple(Shard(p.dim + 1) if isinstance(p, Shard) else p for p in placements)
             for placements in (self.taken, self.given, self.delivered)
         )
-        return Boundary(self.mesh, (size, *self.shape), taken, given, delivered)
+        return Boundary(
+            self.mesh, (size, *self.shape), taken, given, delivered, self.was_forward_mode
+        )
 
 
 def _placed(tensor: DTensor, placements: Placements) -> DTensor:
@@ -55,19 +61,16 @@ class _Crossing(torch.autograd.Function):
         ctx.boundary = inputs[1]
         ctx.set_materialize_grads(False)
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        raise NotImplementedError(
-            "torch's DTensor has no forward mode; use reverse mode twice, or call attention on "
-            "plain local tensors"
-        )
-
 
 class _ToLocal(_Crossing):
     @staticmethod
     def forward(tensor: DTensor, boundary: Boundary) -> Tensor:
         local = _placed(tensor, boundary.taken).to_local()
-        return local.view_as(local)  # autograd must not mark the DTensor's own shard
+        return local.detach()  # autograd must not mark the DTensor's own shard
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return ctx.boundary.to_local(tangent)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, None]:
@@ -92,7 +95,11 @@ class _FromLocal(_Crossing):
             strides[axis], step = step, step * max(boundary.shape[axis], 1)
         mesh, shape = boundary.mesh, torch.Size(boundary.shape)
         whole = DTensor.from_local(tensor, mesh, boundary.given, shape=shape, stride=tuple(strides))
-        return _placed(whole, boundary.delivered)
+        return as_dual(_placed(whole, boundary.delivered), boundary.was_forward_mode)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return ctx.boundary.from_local(tangent)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, None]:

@@ -132,11 +132,20 @@ class FusedGradient(LeanFunction):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         ctx.gradient, *tensors = inputs
         ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)  # autograd's zeros are plain, even for a DTensor
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[1:]
-        gradients = _pullback(ctx.gradient.written_out, ctx.saved_tensors, wanted, cotangents)
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        wanted, tensors = ctx.needs_input_grad[1:], ctx.saved_tensors
+
+        def used_gradients(*tensors: Tensor) -> Tensors:
+            return tuple(
+                compress(ctx.gradient.written_out(*tensors), [x is not None for x in given])
+            )
+
+        if not (cotangents := [x for x in given if x is not None]):
+            return None, *[None] * len(wanted)
+        gradients = _pullback(used_gradients, tensors, wanted, cotangents)
         return None, *_spread(gradients, wanted)
 
 

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 class OurMode(TorchFunctionMode):
     """A mode that has nothing to change inside our own functions, and would only slow them."""
 
-    overrides: Overrides  # what a block needs beside the mode
+    overrides: tuple[Overrides, ...]  # what a block needs beside the mode
 
 
 def run_inside(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .._torch_internals.interception import Override
 
@@ -17,8 +17,11 @@ _BENEATH = "_flash_attn_func_beneath"  # on a wrapper: its id, and what it hides
 
 
 class Overrides:
-    def __init__(self, overrides: Sequence[Override]) -> None:
-        self._overrides = overrides
+    def __init__(
+        self, overrides: Sequence[Override], more: Callable[[], list[Override]] = list
+    ) -> None:
+        """`more` gives those that have become needed since it was last asked."""
+        self._overrides, self._more = list(overrides), more
         self._lock = threading.RLock()
         self._threads: dict[object, int] = {}  # by holder
         if hasattr(os, "register_at_fork"):
@@ -27,7 +30,12 @@ class Overrides:
     def hold(self, holder: object) -> None:
         with self._lock:
             self._threads[holder] = threading.get_ident()
-            for owner, name, wrap in self._overrides:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        with self._lock:
+            self._overrides += self._more()
+            for owner, name, wrap in self._overrides if self._threads else ():
                 present = vars(owner).get(name, _INHERITED)
                 if not _is_ours(present):
                     wrapper = wrap(getattr(owner, name))

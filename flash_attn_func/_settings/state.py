@@ -60,14 +60,16 @@ class Entry:
         if kind is not None:
             self._modes.append(kind())
             if not is_dynamo_compiling():
-                kind.overrides.hold(self)
+                for overrides in kind.overrides:
+                    overrides.hold(self)
             self._modes[-1].__enter__()
 
     def close(self, error: BaseException | None = None) -> None:
         if not is_dynamo_compiling():
             for mode in self._modes:
                 leave(mode, error)
-                mode.overrides.release(self)
+                for overrides in mode.overrides:
+                    overrides.release(self)
             _carrying.release(self)
         elif self._modes:
             self._modes[-1].__exit__(None, None, None)

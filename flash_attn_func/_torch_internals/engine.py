@@ -139,9 +139,14 @@ def backward_will_reach(node: Any) -> bool:
         return True
 
 
+def in_backward() -> bool:
+    """True also where torch cannot tell."""
+    return bool(_backward_pass_id() != -1)
+
+
 def may_be_reentrant_rerun() -> bool:
     """Whether a backward pass is running this code, other than for a non-reentrant checkpoint."""
-    if _backward_pass_id() == -1:
+    if not in_backward():
         return False
     for frame in frames():
         if (module_of(frame), frame.f_code.co_name) == ("torch.utils.checkpoint", "unpack_hook"):

@@ -333,29 +333,30 @@ def test_autocast_checkpointing_and_inference_mode():
 
 
 @on_ranks(2)
-def test_forward_mode_raises():
-    q, k, v = (place(x, BY_HEADS) for x in make_qkv().values())
-    sinks = randn(4)
-    with pytest.raises(NotImplementedError):
-        func.jvp(lambda q: fa.flash_attn_func(q, k, v), (q,), (q,))
-    with pytest.raises(NotImplementedError, match="DTensor has no forward mode"):
-        func.jvp(lambda sinks: fa.flash_attn_func(q, k, v, sinks=sinks), (sinks,), (sinks,))
-    for grad_enabled in (True, False):
-        with (
-            forward_ad.dual_level(),
-            torch.set_grad_enabled(grad_enabled),
-            pytest.raises(NotImplementedError, match="DTensor has no forward mode"),
-        ):
-            fa.flash_attn_func(q, k, v, sinks=forward_ad.make_dual(sinks, sinks))
-    slope = torch.compile(
-        lambda sinks: func.jvp(lambda s: fa.flash_attn_func(q, k, v, sinks=s), (sinks,), (sinks,)),
-        backend="aot_eager",
-    )
-    # Dynamo 2.6 gives up before it reaches the call.
-    with pytest.raises(
-        RuntimeError, match=r"DTensor has no forward mode|Cannot access data pointer"
-    ):
-        slope(sinks)
+@pytest.mark.parametrize("placement", [BY_HEADS, BY_LENGTH], ids=str)
+def test_forward_mode(placement):
+    qkv = make_qkv()
+    q, k, v = (place(x, placement) for x in qkv.values())
+    sinks, direction = randn(4), randn(*q.shape)
+
+    def in_sinks(*qkv):
+        return lambda sinks: fa.flash_attn_func(*qkv, sinks=sinks)
+
+    expected = func.jvp(in_sinks(*qkv.values()), (sinks,), (sinks,))
+    assert_all_accurate(whole(func.jvp(in_sinks(q, k, v), (sinks,), (sinks,))), expected)
+    with forward_ad.dual_level(), torch.no_grad():
+        out = in_sinks(q, k, v)(forward_ad.make_dual(sinks, sinks)).full_tensor()
+        assert_all_accurate(tuple(forward_ad.unpack_dual(out)), expected)
+
+    def hvp(q, k, v, direction):
+        gradient = func.grad(
+            lambda q: whole(fa.flash_attn_func(q, k, v, causal=True))[0].sin().sum()
+        )
+        return func.jvp(gradient, (q,), (direction,))
+
+    with fa.exact_derivatives():  # without which torch cannot give a DTensor a tangent
+        actual = hvp(q, k, v, place(direction, placement))
+    assert_all_accurate(whole(actual), hvp(*qkv.values(), direction))
 
 
 @on_ranks(2)

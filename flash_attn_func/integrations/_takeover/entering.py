@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..._exact import may_be_differentiated
-from ..._settings import drive, run_inside, run_outside
+from ..._settings import drive, run_outside
 from ..._torch_internals import forward_mode_active, transforms_active
 from ..._torch_internals.dynamo import refuses_double_backward
 from ..._torch_internals.interception import innermost_mode
@@ -132,13 +132,13 @@ def _runner(
         return _run_without_layers
     if isinstance(module, nn.MultiheadAttention) and has_nested_query(args, kwargs):
         return partial(call_on_nested, mode is not ModelLayers)
-    return _run if mode.is_in_force() else partial(run_inside, mode())
+    return _run if mode.is_in_force() else mode().run
 
 
 def _stepwise(
     entered_mode: type[ModelMode], steps: Generator[Any, Any, Any]
 ) -> Generator[Any, Any, Any]:
-    return (yield from drive(lambda *call: run_inside(entered_mode(), *call), steps))
+    return (yield from drive(lambda *call: entered_mode().run(*call), steps))
 
 
 def _run(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

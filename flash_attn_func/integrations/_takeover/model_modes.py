@@ -9,6 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
+from ..._distributed.exact import ACROSS_RANKS, process_groups
 from ..._settings import require_proven_reruns, run_inside
 from ..._torch_internals.interception import function_modes
 from ..._torch_internals.lookup import IS_NEWER_THAN_TESTED
@@ -38,6 +41,15 @@ class ModelMode(ExactLayers):
     def is_on(self) -> bool:
         return True
 
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not process_groups:
+            return run_inside(self, function, *args, **kwargs)
+        try:
+            ACROSS_RANKS.hold(self)
+            return run_inside(self, function, *args, **kwargs)
+        finally:
+            ACROSS_RANKS.release(self)
+
     def reach_reruns(self, has_dropout: bool = False) -> None:
         for frame in frames():
             has_mode = _ENTERED in frame.f_code.co_freevars or _ENTERED in frame.f_code.co_varnames
@@ -61,7 +73,7 @@ class ModelMode(ExactLayers):
         entered_mode = type(self)
 
         def rerun(*args: Any) -> Any:
-            return run_inside(entered_mode(), function, *args)
+            return entered_mode().run(function, *args)
 
         setattr(rerun, _ENTERED, entered_mode)
         return rerun

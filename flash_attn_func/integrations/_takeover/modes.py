@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from ..._compat.bypass import warn_of_bypass
 from ..._compat.sdpa.attention import scaled_dot_product_attention
 from ..._compat.sdpa.subclasses import tensor_likes
+from ..._distributed.exact import ACROSS_RANKS, call_across_ranks, process_groups, revealed
 from ..._exact import ENTRIES_OF, REWRITTEN, UNREACHED, call_exactly, may_be_differentiated
 from ..._settings import OurMode, require_proven_reruns, run_inside, run_outside, this_thread
 from ..._torch_internals.dynamo import never_a_frame_of_its_own
@@ -46,7 +47,7 @@ _WATCHED.add(id(_torch_multi_head_attention))
 
 
 class ExactLayers(OurMode):
-    overrides = OVERRIDES_IN_A_BLOCK
+    overrides = OVERRIDES_IN_A_BLOCK, ACROSS_RANKS
     is_in_graph = False
 
     def __init__(self) -> None:
@@ -62,8 +63,13 @@ class ExactLayers(OurMode):
         require_proven_reruns()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_dynamo_compiling() or id(func) in _WATCHED:
+        if is_dynamo_compiling():
             return self._call(func, types, args, kwargs or {})
+        if id(func) in _WATCHED:
+            result = self._call(func, types, args, kwargs or {})
+            return revealed(result) if process_groups else result
+        if process_groups:
+            return call_across_ranks(func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
