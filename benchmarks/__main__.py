@@ -20,6 +20,7 @@ from . import (
     kernels,
     memory,
     processor,
+    ranks,
     report,
     rows,
     score_functions,
@@ -29,7 +30,7 @@ from . import (
 from .contest import with_peers_in_float32
 
 IN_EACH_DTYPE = "fastest", "best-peer", "targets", "sweep", "kernels"
-PARTS = "growth", "memory", *IN_EACH_DTYPE, "calls", "functions", "neighbours", "exact"
+PARTS = "growth", "memory", *IN_EACH_DTYPE, "calls", "functions", "neighbours", "exact", "ranks"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 CAN_PLOT = importlib.util.find_spec("matplotlib") is not None
 
@@ -146,6 +147,9 @@ def time_once(run, dtype):
         run.time_rows("exact", exact_layers.ROWS, "float32")
         peaks = exact_layers.peak_memory(args.device, args.match)
         run.publish("exact, peak memory", peaks, report.peaks_table(peaks))
+    if "ranks" in args.parts and on_cpu:
+        figures = ranks.measure(args.rounds)
+        run.publish("ranks", figures, report.figures_table(figures))
 
 
 def main():

@@ -43,6 +43,10 @@ def rates_table(rates, ceiling_name, ceiling):
     return _table(["pass", "GFLOP/s", f"of {ceiling / 1e9:.0f}, by {ceiling_name}", "target"], rows)
 
 
+def figures_table(rows):
+    return _table(["measure", "figure", "target"], rows)
+
+
 def peaks_table(peaks):
     rows = [
         [work, f"{ours / 2**20:.1f}", f"{peer / 2**20:.1f}", f"{ours / peer:.3f}"]

@@ -21,7 +21,7 @@ class Backend:
 
     The saved out and lse are the forward results of this very problem, from any back end. They are
     a cache, which a back end may read or recompute. Those of a larger problem, as a ring holds for
-    one block of keys, are no valid input: `merge_attention` serves that case.
+    one block of keys, are no valid input: `Problem.whole_lse` serves that case.
     """
 
     passes: tuple[Pass, ...]

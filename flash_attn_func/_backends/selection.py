@@ -127,19 +127,32 @@ def reads_pages_in_place(name: str, problem: Problem) -> bool:
     return _why_not_as_given(name, problem) is None and probe.why_failed(name, problem) is None
 
 
-def _first_to_fuse(problem: Problem) -> str | None:
-    """The first back end with a kernel for the last term, if it takes several. None fuses in place
-    of a forced one, which must get the terms that it can give."""
+def _first_if_it_lists(feature: str, problem: Problem) -> str | None:
+    """The first back end with a kernel for the last term. None takes such a short cut in place of
+    a forced one, which must get the passes that it can run."""
     for name in candidates(problem):
         if load(name).has_kernel(problem):
             may_serve = problem.options.backend in (None, name)
-            return name if may_serve and features.SEVERAL_TERMS in load(name).features else None
+            return name if may_serve and feature in load(name).features else None
+    return None
+
+
+def takes_whole_lse(problem: Problem) -> bool:
+    return _first_if_it_lists(features.WHOLE_LSE, problem) is not None
+
+
+def run_with_whole_lse(problem: Problem) -> Results | None:
+    """None if the back end that would run this pass declines it."""
+    name = _first_if_it_lists(features.WHOLE_LSE, problem)
+    if name is not None and why_not_after_probe(name, problem) is None:
+        with suppress(Declined):
+            return load(name).run(problem)
     return None
 
 
 def _run_several_terms(problem: Problem) -> Results:
     """Whatever keeps a fused kernel from serving, even a forced one, leaves a pass for each."""
-    if (name := _first_to_fuse(problem)) is not None:
+    if (name := _first_if_it_lists(features.SEVERAL_TERMS, problem)) is not None:
         backend = load(name)
         if problem.q.dim() == 4 or features.MAPPED_AXES in backend.features:
             if why_not_after_probe(name, problem) is None:

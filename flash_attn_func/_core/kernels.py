@@ -20,6 +20,7 @@ from .._problem import (
     present,
     with_tokens_first,
 )
+from .._ranks.ring import run_in_ring
 from .._torch_internals import never_compiled, plain_tensor_ops
 from .operators import LIBRARY, OPERATORS, decode
 from .value_checks import check_sequence_offsets
@@ -58,6 +59,8 @@ def _results(problem: Problem) -> Results:
         first, *rest = problem.cotangents
         first = first._replace(out=torch.zeros_like(present(problem.saved.out)))
         problem = problem._replace(cotangents=(first, *rest))
+    if problem.options.ring is not None:  # a rank with no tokens still takes part
+        return run_in_ring(problem, _results)
     found = _blank_results(problem) if _is_empty(problem) else selection.run_on_best(problem)
     results = {}
     for name in problem.result_names:

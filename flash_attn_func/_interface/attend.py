@@ -19,6 +19,8 @@ def attend(request: Request) -> Tensor | tuple[Tensor, ...]:
     else:
         results = run_or_record(problem)
     out, lse = results["out"], results["lse"]
+    if problem.options.ring is not None:
+        lse = lse[:, : out.shape[2]].contiguous()
     if request.sinks is not None:
         denominator = Denominator.of(lse, request.sinks)
         out = (out * denominator.share_of_keys().transpose(-2, -1).unsqueeze(-1)).to(out.dtype)

@@ -10,8 +10,9 @@ from __future__ import annotations
 from .operands import Inputs, Layout, Options, captured_position, named
 from .problem import Problem
 
-# Every back end takes these. kernel_dropout is settled by `selection`.
+# Every back end takes these. kernel_dropout is settled by `selection`, and a ring above it.
 _BASIC = frozenset({"q", "k", "v", "scale", "backend", "kernel_dropout", "captured", "cache_step"})
+_BASIC |= {"ring", "ring_fields"}
 _FIELDS = Inputs._fields + Layout._fields + Options._fields
 _DEFAULTS = (*Inputs(), *Layout(), *Options())
 # Each field that is a feature: its place among all fields, its name and its default.
@@ -30,6 +31,8 @@ DERIVATIVE_IN_CAPTURED = _DERIVATIVE + _CAPTURED
 MAPPED_AXES = "mapped_axes"
 # `Problem.earlier_terms`. A back end that does not list this gets a pass for each term.
 SEVERAL_TERMS = "several_terms"
+# `Problem.whole_lse`. A back end that does not list this never gets one.
+WHOLE_LSE = "whole_lse"
 _OPTIONAL_INPUTS = {*Inputs._fields, _CAPTURED} - _BASIC
 # All that a problem can use, but for captured inputs that are not a program's.
 OF_FIELDS = frozenset(

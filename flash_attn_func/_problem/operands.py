@@ -96,6 +96,10 @@ class Options(NamedTuple):
     program_floats: tuple[float, ...] = ()
     program_integers: tuple[int, ...] = ()
     cache_step: tuple[int, ...] = ()  # the fields of a CacheStep, if the pass is one
+    # The name of a process group over whose ranks the tokens are spread, and the fields of a
+    # `_ranks.schedule.Ring`. A mask and the positions then cover all the ranks' tokens.
+    ring: str | None = None
+    ring_fields: tuple[int, ...] = ()
 
 
 class CacheStep(NamedTuple):

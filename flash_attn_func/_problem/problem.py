@@ -82,6 +82,9 @@ class Problem(NamedTuple):
     # those gradients before the heads. It is a wish, and a back end may return any strides.
     result_layout: ResultLayout = "contiguous"
     earlier_terms: tuple[int, ...] = ()  # of the result's jet, wanted besides the last
+    # For a backward pass over only some keys of each softmax, the lse over all of them. Then
+    # P = exp(S - whole_lse) and dS = P (dP + dlse): the caller has put -r(P dP) into dlse.
+    whole_lse: Tensor | None = None
 
     @property
     def kind(self) -> Pass:
@@ -190,9 +193,11 @@ class Problem(NamedTuple):
             }
         else:
             *batch, length, heads, _ = q.shape
+            # After its heads, a ring's lse has what rounding lost of each: see _ranks/push.py.
+            statistics = heads if self.options.ring is None else 2 * heads
             results = {
                 "out": allocate(q, *batch, length, heads, self.v.shape[-1]),
-                "lse": allocate(q, *batch, heads, length, dtype=accumulation_dtype(q.dtype)),
+                "lse": allocate(q, *batch, statistics, length, dtype=accumulation_dtype(q.dtype)),
             }
         for term in self.earlier_terms:
             earlier = self._replace(earlier_terms=()).new_results(allocate)

@@ -11,7 +11,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .._core.operators import OPERATORS, decode
 from .._problem import UNBOUNDED, Problem, named, terms_of
+from .._ranks.schedule import Ring
 from .._torch_internals import has_values, wants_tensors
+from .._torch_internals.process_groups import group_named
 
 
 def _depth(problem: Problem) -> int:
@@ -39,7 +41,8 @@ def _all_pairs(problem: Problem) -> int:
     # Compilers estimate costs with symbolic sizes, so nothing here may loop over a size.
     cu_q, cu_k = problem.layout.cu_seqlens_q, problem.layout.cu_seqlens_k
     if cu_q is None or cu_k is None:
-        return math.prod(problem.q.shape[:-2]) * problem.k.shape[-3]
+        keys = problem.k.shape[-3] if problem.options.ring is None else Ring.of(problem).keys.total
+        return math.prod(problem.q.shape[:-2]) * keys
     if _readable(cu_q, cu_k):
         return int((cu_q.diff().long() * cu_k.diff()).sum())
     sequences = math.prod(problem.batch_shape) * (cu_q.shape[-1] - 1)
@@ -50,7 +53,10 @@ def _sequence_shapes(problem: Problem) -> list[tuple[int, int, int]]:
     """(queries, keys, offset) for every sequence; the maxima where offsets cannot be read."""
     layout, options = problem.layout, problem.options
     batch = math.prod(problem.batch_shape)
-    if layout.cu_seqlens_q is None or layout.cu_seqlens_k is None:
+    if options.ring is not None:
+        whole = Ring.of(problem)
+        lengths = [(whole.queries.total, whole.keys.total)] * batch
+    elif layout.cu_seqlens_q is None or layout.cu_seqlens_k is None:
         lengths = [(problem.q.shape[-3], problem.k.shape[-3])] * batch
     elif _readable(layout.cu_seqlens_q, layout.cu_seqlens_k):
         sides = (cu.diff().flatten().tolist() for cu in (layout.cu_seqlens_q, layout.cu_seqlens_k))
@@ -62,7 +68,11 @@ def _sequence_shapes(problem: Problem) -> list[tuple[int, int, int]]:
         offsets = layout.q_offsets.flatten().tolist()
     else:
         offsets = [k - q if options.q_offset is None else options.q_offset for q, k in lengths]
-    return [(q, k, offset) for (q, k), offset in zip(lengths, offsets, strict=True)]
+    shapes = [(q, k, offset) for (q, k), offset in zip(lengths, offsets, strict=True)]
+    if options.ring is None:
+        return shapes
+    own = whole.queries.spans(group_named(options.ring).rank())
+    return [(span.length, k, offset + span.position) for _, k, offset in shapes for span in own]
 
 
 def _pairs_up_to(queries: int, keys: int, shift: int) -> int:

@@ -69,21 +69,17 @@ class Ranks:
 
     def run(self, function, kwargs):
         """Fails if any rank raises, dies or hangs."""
-        if not self._workers:
-            self._start()
-        for _, pipe in self._workers:
-            pipe.send((function.__module__, function.__name__, kwargs))
-        failure = self._first_failure()
-        if failure is not None:
-            self._kill()
-            pytest.fail(failure, pytrace=False)
+        for _, failure in self.outcomes(function, kwargs):
+            if failure is not None:
+                self.kill()
+                pytest.fail(failure, pytrace=False)
 
     def close(self):
         for _, pipe in self._workers:
             pipe.send(None)
         for process, _ in self._workers:
             process.join(30)
-        self._kill()
+        self.kill()
 
     def _start(self):
         context = warm_context()
@@ -96,24 +92,28 @@ class Ranks:
             theirs.close()
             self._workers.append((process, ours))
 
-    def _first_failure(self):
+    def outcomes(self, function, kwargs):
+        """Each rank and its failure or None, as they come."""
+        if not self._workers:
+            self._start()
+        for _, pipe in self._workers:
+            pipe.send((function.__module__, function.__name__, kwargs))
         waiting = {pipe: rank for rank, (_, pipe) in enumerate(self._workers)}
         deadline = time.monotonic() + CALL_TIMEOUT
         while waiting:
             ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
             if not ready:
-                return f"ranks {sorted(waiting.values())} hung for {CALL_TIMEOUT} s"
+                yield from ((x, f"rank {x} hung for {CALL_TIMEOUT} s") for x in waiting.values())
+                return
             for pipe in ready:
                 rank = waiting.pop(pipe)
                 try:
                     failure = pipe.recv()
                 except (EOFError, ConnectionError):
                     failure = f"rank {rank} died"
-                if failure is not None:
-                    return failure
-        return None
+                yield rank, failure
 
-    def _kill(self):
+    def kill(self):
         for process, pipe in self._workers:
             process.kill()
             process.join()

@@ -22,9 +22,7 @@ runpy.run_path("examples/sequence_parallel.py", run_name="__main__")
 """
 
 
-def test_example_runs_under_torchrun(tmp_path):
-    script = tmp_path / "watch.py"
-    script.write_text(_RUN_AND_WATCH_THE_GROUP)
+def check_under_torchrun(script):
     launcher = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     example = "--local-addr", "127.0.0.1", str(script), "--tokens-per-rank", "32"
     command = [sys.executable, "-m", "torch.distributed.run", *launcher.split(), *example]
@@ -38,7 +36,17 @@ def test_example_runs_under_torchrun(tmp_path):
         finally:
             process.terminate()  # unlike a kill, this lets torchrun end its ranks
     assert process.returncode == 0
-    assert printed.count("group freed") == 2
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert losses[-1] < losses[0]
     assert float(re.findall(r"error (\S+)", printed)[0]) < 1e-5
+    return printed
+
+
+def test_ddp_and_an_hvp(tmp_path):
+    script = tmp_path / "watch.py"
+    script.write_text(_RUN_AND_WATCH_THE_GROUP)
+    assert check_under_torchrun(script).count("group freed") == 2
+
+
+def test_meanflow_with_fsdp2():
+    check_under_torchrun("examples/meanflow_fsdp.py")

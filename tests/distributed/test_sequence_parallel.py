@@ -289,8 +289,8 @@ def test_groups_and_meshes():
     assert_accurate(attend(*slices, causal=True, group=mesh["axis 1"]), expected)
     alone = attend(q, k, v, causal=True, group=mesh_of(4, 1)["axis 1"])
     assert_accurate(alone, fa.reference.flash_attn_func(q, k, v, causal=True))
-    for group in (mesh, dist.GroupMember.NON_GROUP_MEMBER):
-        with pytest.raises(TypeError, match="group must be a process group or a 1-D device mesh"):
+    for group in (mesh_of(2, 2, 1), dist.GroupMember.NON_GROUP_MEMBER):
+        with pytest.raises(TypeError, match="group must be a process group, or a 1-D or 2-D"):
             attend(*slices, group=group)
 
 
@@ -333,7 +333,8 @@ def test_a_bad_call_on_one_rank_raises_on_all():
     q, k, v = own_qkv()
     last = dist.get_world_size() - 1
     disagreements = {
-        "q": {"q": q[:, 1:]},
+        "q": {"q": q[:, :, None, 0].repeat(1, 1, 2 * HEADS, 1)},
+        "attn_mask": {"attn_mask": randn(LENGTH, LENGTH)},
         "k": {"k": k.clone().requires_grad_()},
         "v": {"v": v[..., 1:]},
         "causal": {"causal": True},
@@ -346,7 +347,6 @@ def test_a_bad_call_on_one_rank_raises_on_all():
         "k must have shape": {"k": k[0]},
         "q must be a dense tensor": {"q": None},
         "dropout_p must be at least 0": {"dropout_p": 1.0},
-        "attn_mask must fit": {"attn_mask": randn(q.shape[1], q.shape[1])},
         "q_segment_ids must fit": {"q_segment_ids": segments(LENGTH)},
         "v must be a plain tensor": {"v": DTensor.from_local(v, mesh_of(), [Shard(1)])},
     }
@@ -362,8 +362,8 @@ def test_a_bad_call_on_one_rank_raises_on_all():
             call(change)
     with pytest.raises(ValueError, match=r"agree on q, got .* under vmap \[1\] on rank 0"):
         func.vmap(lambda q: attend(q, k, v))(q.expand(1 + dist.get_rank(), *q.shape))
-    with pytest.raises(ValueError, match=f"the {last + 1} ranks must divide the heads of q, got 3"):
-        attend(q[:, :, :3], k[:, :, :3], v[:, :, :3])
+    with pytest.raises(ValueError, match="attn_mask must fit"):
+        attend(q, k, v, attn_mask=randn(q.shape[1], q.shape[1]))
     check_sums("plain", backward)  # the group is still in step
 
 
@@ -400,9 +400,9 @@ def test_score_and_mask_functions_get_global_indices():
 
 
 def test_takes_the_arguments_of_flash_attn_func():
-    *shared, group, check_ranks = inspect.signature(attend).parameters.values()
+    parameters = inspect.signature(attend).parameters.values()
+    shared = [x for x in parameters if x.kind is not inspect.Parameter.KEYWORD_ONLY]
     assert shared == list(inspect.signature(fa.flash_attn_func).parameters.values())
-    assert group.kind is check_ranks.kind is inspect.Parameter.KEYWORD_ONLY
 
 
 def test_needs_a_process_group():

@@ -7,6 +7,7 @@ import torch
 from ..._mods.program import stage_of
 from ..._problem import Problem, Results, captured_position, features
 from ..folding import run_folded
+from ..lse_limits import LARGEST_LSE
 from ..protocol import Backend, Declined
 from ..tiled.dmask import dropout_mask
 from .binding import MOST_TERMS, NeedsFloats
@@ -31,6 +32,8 @@ _FEWEST_BFLOAT16_ROWS = 16  # for a kv head; with fewer, coupling the keys costs
 def run_native(problem: Problem) -> Results:
     if problem.return_dmask and len(problem.batch_shape) > 1:
         return run_folded(problem, run_native)
+    if problem.whole_lse is not None and _is_too_coarse(problem.whole_lse, problem.q.dtype):
+        raise Declined("the lse is too large to give the weights")
     variant = _variant(problem)
     try:
         results = _run_variant(variant, problem)
@@ -39,6 +42,10 @@ def run_native(problem: Problem) -> Results:
             raise
         results = _run_variant(_float_variant(problem), problem)
     return results | {"dmask": dropout_mask(problem)} if problem.return_dmask else results
+
+
+def _is_too_coarse(lse: torch.Tensor, dtype: torch.dtype) -> bool:
+    return not lse.nan_to_num(nan=torch.inf, neginf=0.0).abs().amax().item() <= LARGEST_LSE[dtype]
 
 
 def _run_variant(variant: Variant, problem: Problem) -> Results:
@@ -126,7 +133,7 @@ BACKEND = Backend(
     | features.PROGRAM
     | {features.DERIVATIVE_IN_CAPTURED}
     | {"q_offsets", "block_table", "softcap", "deterministic"}
-    | {features.MAPPED_AXES, features.SEVERAL_TERMS}
+    | {features.MAPPED_AXES, features.SEVERAL_TERMS, features.WHOLE_LSE}
     | {"mask", features.derivative_in("mask"), "slopes", features.derivative_in("slopes")},
     run=run_native,
     unavailable=_unavailable,

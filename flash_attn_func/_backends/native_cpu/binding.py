@@ -49,6 +49,8 @@ def operands_of(problem: Problem) -> tuple[Tensor | None, ...]:
     """Every field that the kernel reads."""
     fields = sum(map(_inputs_of, problem.inputs), ())
     fields = sum(map(_outputs_of, problem.cotangents), fields) + _layout_of(problem.layout)
+    if problem.cotangents:
+        fields += (problem.whole_lse,)
     if problem.options.program is not None:
         names = _captured_names(problem)
         for term in problem.inputs:

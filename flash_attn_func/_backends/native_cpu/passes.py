@@ -39,7 +39,8 @@ def launch_pass(kernel: Kernel, program: Kernel | None, problem: Problem) -> Res
     tensors: list[Any] = list(compress(operands, is_present))
     if any(map(Tensor.is_neg, tensors)):  # a sign that is not in memory
         header, flat = flatten(problem)
-        return launch_pass(kernel, program, header.problem([x.resolve_neg() for x in flat]))
+        resolved = header.problem([x.resolve_neg() for x in flat])
+        return launch_pass(kernel, program, resolved._replace(whole_lse=problem.whole_lse))
 
     key = (
         *(problem.options, problem.needs, problem.result_layout, problem.earlier_terms, is_present),

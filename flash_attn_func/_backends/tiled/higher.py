@@ -11,15 +11,32 @@ import torch
 from torch import Tensor
 
 from ..._problem import present
-from . import jets
-from .jets import Jet
+from .. import jets
+from ..jets import Jet
 from .modified import Modified
-from .over_keys import weighted_sum
+from .over_keys import row_softmax, weighted_sum
 from .workspace import Workspace
 
 
 def _times_transposed(a: Tensor, b: Tensor) -> Tensor:
     return a @ b.mT
+
+
+def _row_sum(matrices: Tensor) -> Tensor:
+    return matrices.sum(-1, keepdim=True)
+
+
+def _softmax(x: Jet, zero_rows: Tensor | None) -> tuple[Jet, Jet]:
+    """softmax(x), and logsumexp(x) but for its term 0: d lse = r(P dx) and dP = P d(x - lse)."""
+    weights = row_softmax(present(x[0]))
+    p: Jet = [weights if zero_rows is None else weights.masked_fill_(zero_rows, 0.0)]
+    lse: Jet = [None]
+    centred: Jet = [None]
+    for s in range(1, len(x)):
+        lse += jets.linear(_row_sum, [jets.chain_term(x, p, s)])
+        centred += jets.subtract([x[s]], [lse[s]])
+        p.append(jets.chain_term(centred, p, s))
+    return p, lse
 
 
 class _Scores(NamedTuple):
@@ -51,13 +68,13 @@ def _scores(w: Workspace) -> _Scores:
 def weights(w: Workspace) -> Tensor:
     """P, for a forward problem."""
     scores, _, modified = _scores(w)
-    return present(jets.softmax(scores, None if modified is None else modified.no_key)[0][0])
+    return present(_softmax(scores, None if modified is None else modified.no_key)[0][0])
 
 
 def any_order(w: Workspace) -> None:
     scores, slope, modified = _scores(w)
     no_key = None if modified is None else modified.no_key
-    p, lse = jets.softmax(scores, no_key)
+    p, lse = _softmax(scores, no_key)
     if w.problem.kind == "forward":  # only a program's comes here
         lse[0] = present(scores[0]).logsumexp(-1, True).masked_fill_(present(no_key), -torch.inf)
     del scores
@@ -82,7 +99,7 @@ def any_order(w: Workspace) -> None:
         return
     # dS = P dP + P (l - r(P dP))
     weighted = jets.product(p, dropped(jets.product(w.dout, w.v, _times_transposed)))
-    shift = jets.add(w.dlse, jets.linear(lambda t: -jets.row_sum(t), weighted))
+    shift = jets.add(w.dlse, jets.linear(lambda t: -_row_sum(t), weighted))
     d_scores = jets.add(weighted, jets.product(p, shift))
     del weighted
     if d_scores[last] is not None:

@@ -9,8 +9,8 @@ from ..._mods.program import FAULT
 from ..._mods.program import Jet as Places
 from ..._problem import captured_name, present
 from ..._torch_internals import assert_on_device
-from . import jets
-from .jets import Jet
+from .. import jets
+from ..jets import Jet
 from .tiles import ProgramOnTiles
 from .workspace import Workspace
 

@@ -9,17 +9,20 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..._api.leaf import leaf
+from ..._core.kernels import uncompiled
 from ..._interface.arguments import heads_first_request
 from ..._interface.attend import attend
 from ..._interface.scalars import as_bool, as_float, describe
 from ..._interface.scale import as_scale
 from ..._problem.keeping import savable
+from ..._torch_internals.context_parallel import is_context_parallel
 from ..._torch_internals.interception import torch_sdpa
 from ..._torch_internals.sizes import is_any_known_zero, is_known
 from ..._torch_internals.tracers import is_jit_tracing
 from ..._tracing.fx import record_if_proxied
 from ..._tracing.indices import checked_indices
 from ..._tracing.subclasses import is_causal_bias, is_plain_call, overriding, subclassed
+from .across_ranks import attend_to_whole_sequence
 from .broadcasting import attend_any_rank, check_mask, result_axes, with_rank
 from .conventions import (
     as_fused_result,
@@ -58,6 +61,7 @@ def scaled_dot_product_attention(
       with torch's fused kernels.
     - Dropout has torch's distribution, but another mask for a given seed.
     - `torch.nn.attention.sdpa_kernel` has no effect; see `use_backend`.
+    - Inside torch's `context_parallel`, it attends to the tokens of all ranks.
 
     Args:
         query: (..., heads, length_q, dim). The leading axes of all three tensors broadcast.
@@ -83,6 +87,8 @@ def scaled_dot_product_attention(
         torch.Size([1, 2, 16, 8])
     """
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    if is_context_parallel():
+        return uncompiled(attend_to_whole_sequence, *arguments)
     if not is_dynamo_compiling() and is_plain_call(arguments) and not _any_nested(arguments[:4]):
         return heads_first_attention(*arguments, None)
     node = record_if_proxied(scaled_dot_product_attention, arguments, {}, arguments)

@@ -26,6 +26,13 @@ class Recording(NamedTuple):
         steps = tuple((*x[:2], (table,), ()) if x[0] == name else x for x in self.steps)
         return self._replace(steps=steps, tensors=[*self.tensors, positions])
 
+    def with_movable_positions(self) -> Recording:
+        """The last two integers, 0 at first, are then added to the "query" and the "key"."""
+        count = len(self.integers)
+        shifts = {"query": ("int", count, None), "key": ("int", count + 1, None)}
+        steps = tuple((*x[:2], (shifts[x[0]],), ()) if x[0] in shifts else x for x in self.steps)
+        return self._replace(steps=steps, integers=[*self.integers, 0, 0])
+
     def with_symbolic_floats_captured(self, device: torch.device) -> Recording:
         """An operator's floats are constants of a compiled graph, but its tensors are inputs."""
         symbolic = [n for n, number in enumerate(self.floats) if isinstance(number, torch.SymFloat)]

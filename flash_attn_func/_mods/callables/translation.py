@@ -101,7 +101,9 @@ class _Translator:
             value = self.graph.leaf("score", "float", 0)
         elif name in POSITIONS:
             value = self.graph.leaf(name, "int")
-            if positional:  # a table of positions
+            if positional and positional[0][0] == "int":
+                value = value + self.typed(positional[0]).value
+            elif positional:  # a table of positions
                 value = self._load(positional[0], _Typed(value, dtype))
         elif name == "index":
             value = self._load(positional[0], *map(self.typed, positional[1:]))

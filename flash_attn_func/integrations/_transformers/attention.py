@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from torch import Tensor, nn
 
 from ..._api.flash import flash_attn_func
 from ..._api.weights import attention_weights
+from ..._compat.context_parallel import WholeSequence
 from ..._interface.scalars import describe
 from ..._problem import UNBOUNDED
+from ..._torch_internals import never_compiled
+from ..._torch_internals.context_parallel import is_context_parallel
 from .compact_mask import decode, is_compact
 from .packing import Texts, split, texts_at_offsets
 
@@ -37,6 +41,12 @@ def attention_forward(
     if any(name in kwargs for name in _REFUSED):
         _refuse_what_would_be_ignored(attention_mask, kwargs)
     (batch_q, _, length_q, _), (batch, _, length_k, _) = query.shape, key.shape
+    attend: Any = flash_attn_func
+    if is_context_parallel():
+        _refuse_what_one_rank_cannot_give(module, kwargs)
+        attend, attention_mask, length_q, length_k = _across_ranks(
+            attention_mask, length_q, length_k
+        )
     if batch_q != batch and batch_q == 1:  # learned, shared by the batch
         query = query.expand(batch, -1, -1, -1)
 
@@ -70,8 +80,37 @@ def attention_forward(
         out = weights.reshape(weights.shape[0], *groups, *weights.shape[2:]) @ value.unsqueeze(2)
         return out.flatten(1, 2).transpose(1, 2).contiguous(), weights
     deterministic = kwargs.get("deterministic") or False
-    out = flash_attn_func(q, k, v, dropout_p=dropout, deterministic=deterministic, **options)
+    out = attend(q, k, v, dropout_p=dropout, deterministic=deterministic, **options)
     return out.contiguous(), None
+
+
+def _refuse_what_one_rank_cannot_give(module: nn.Module, kwargs: dict[str, Any]) -> None:
+    given = [name for name in ("cu_seq_lens_q", "position_bias") if kwargs.get(name) is not None]
+    if given or _wants_weights(module, kwargs):
+        raise NotImplementedError(
+            f"func_attention does not support {[*given, 'output_attentions'][0]} inside "
+            "context_parallel, as it would cover only this rank's tokens"
+        )
+
+
+@never_compiled
+def _across_ranks(
+    mask: Tensor | None, queries: int, keys: int
+) -> tuple[Callable[..., Tensor], Tensor | None, int, int]:
+    """A function that takes the options of the whole sequence; and its mask and lengths."""
+    whole = WholeSequence()
+    all_queries, all_keys = whole.deals(queries, keys)
+
+    @never_compiled
+    def attend(*qkv: Tensor, **options: Any) -> Tensor:
+        for name, deal in (("q_segment_ids", all_queries), ("kv_segment_ids", all_keys)):
+            if name in options:
+                options[name] = whole.own_slice(options[name], deal)
+        return whole.attend(*qkv, **options)
+
+    if mask is not None and not is_compact(mask):
+        mask = whole.mask(mask, queries, keys)
+    return attend, mask, all_queries.total, all_keys.total
 
 
 def _wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
+from ..._compat.context_parallel import WholeSequence
 from ..._problem import UNBOUNDED
+from ..._torch_internals import never_compiled
+from ..._torch_internals.context_parallel import is_context_parallel
 from ..._torch_internals.tracers import is_readable
-from .compact_mask import encode
+from .compact_mask import encode, is_compact
 from .mask_pattern import MaskFunction, Pattern, read_pattern
 from .packing import split_segments
-from .positions import flattened_texts
+from .positions import flattened_texts, with_packing
 
 _MODELS_THAT_EDIT_THE_MASK = ("deepseek_v4", "doge")
 
@@ -32,13 +35,56 @@ def build_mask(
     **kwargs: Any,
 ) -> Tensor | None:
     """The offsets are the positions of the first query and key; `attention_mask` marks padding."""
-    pattern = None
+    build = _build_for_all_ranks if is_context_parallel() else _build
+    shape = batch_size, q_length, kv_length
+    return build(shape, q_offset, kv_offset, mask_function, attention_mask, device, kwargs)
+
+
+@never_compiled
+def _build_for_all_ranks(
+    shape: tuple[int, int, int],
+    q_offset: int | Tensor,
+    kv_offset: int,
+    mask_function: MaskFunction,
+    attention_mask: Tensor | None,
+    device: torch.device | str,
+    kwargs: dict[str, Any],
+) -> Tensor | None:
+    """A compact mask covers the whole sequence, and an ordinary one this rank's keys."""
+    whole, (batch, queries, keys) = WholeSequence(), shape
+    is_causal = "allow_is_bidirectional_skip" not in kwargs
+    if attention_mask is not None:
+        if attention_mask.shape[-1] != (queries if is_causal else keys):
+            raise ValueError(
+                f"attention_mask must be among the buffers of context_parallel, got "
+                f"{attention_mask.shape[-1]} positions for this rank's {queries} tokens"
+            )
+        attention_mask = whole.gather(attention_mask, -1)
+    if q_offset != 0 or kv_offset != 0 or (is_causal and queries != keys):
+        raise NotImplementedError(
+            "func_attention does not support a static or filled cache inside context_parallel"
+        )
+    all_queries, all_keys = whole.deals(queries, keys)
+    shape = batch, all_queries.total, all_keys.total
+    mask = _build(shape, 0, 0, with_packing(mask_function, batch), attention_mask, device, kwargs)
+    return mask if mask is None or is_compact(mask) else whole.own_slice(mask, all_keys)
+
+
+def _build(
+    shape: tuple[int, int, int],
+    q_offset: int | Tensor,
+    kv_offset: int,
+    mask_function: MaskFunction,
+    attention_mask: Tensor | None,
+    device: torch.device | str,
+    kwargs: dict[str, Any],
+) -> Tensor | None:
+    (batch_size, q_length, kv_length), pattern = shape, None
     # `use_vmap` marks an overlay written by the caller.
     if not kwargs.get("use_vmap") and not _reads_the_mask_itself(kwargs.get("config")):
         rows = torch.arange(batch_size, device=device)
         keys = torch.arange(kv_length, device=device) + kv_offset
         pattern = read_pattern(mask_function, kwargs.get("local_size"), rows, keys)
-    shape = batch_size, q_length, kv_length
     # Of transformers' creators, only the bidirectional ones say whether their mask may be skipped.
     is_causal = "allow_is_bidirectional_skip" not in kwargs
     texts = flattened_texts(kwargs.get("config"), is_causal, shape, q_offset)
@@ -53,6 +99,11 @@ def build_mask(
     if pattern is None or (
         pattern.segments is not None and pattern.right != 0 and q_length != kv_length
     ):
+        if is_context_parallel():
+            raise NotImplementedError(
+                "inside context_parallel, func_attention supports only causal, bidirectional, "
+                "sliding-window and chunked masks, and this model builds another kind"
+            )
         kwargs["allow_is_bidirectional_skip"] = False
         return masking_utils.eager_mask(
             batch_size=batch_size,

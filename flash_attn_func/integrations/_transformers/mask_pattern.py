@@ -91,7 +91,7 @@ def read_pattern(
     for plain, left, right, is_chunked in _stock_functions(local_size, rows.new_zeros(1)):
         for is_packed in (False, True):
             known = _Record()
-            known.run(_packed(plain, positions, texts) if is_packed else plain, zero, zero)
+            known.run(packed(plain, positions, texts) if is_packed else plain, zero, zero)
             if not given.is_like(known):
                 continue
             if not (is_packed or is_chunked):
@@ -118,7 +118,7 @@ def _stock_functions(size: int | None, zero: Tensor) -> list[tuple[MaskFunction,
     ]
 
 
-def _packed(function: MaskFunction, positions: Tensor, texts: Tensor) -> MaskFunction:
+def packed(function: MaskFunction, positions: Tensor, texts: Tensor) -> MaskFunction:
     if hasattr(stock, "remap_positions_for_packed_sequence"):  # transformers 5.17 lacks it
         function = stock.remap_positions_for_packed_sequence(function, positions)
     return stock.and_masks(function, stock.packed_sequence_mask_function(texts))

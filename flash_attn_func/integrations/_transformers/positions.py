@@ -18,10 +18,13 @@ from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
 from ..._backends.probe.isolation import is_capturing
-from ..._torch_internals import is_vmapped
+from ..._compat.context_parallel import WholeSequence
+from ..._torch_internals import is_vmapped, never_compiled
+from ..._torch_internals.context_parallel import is_context_parallel
 from ..._torch_internals.tracers import is_readable
 from .._takeover.entering import own_code
 from .._takeover.marking import Mark
+from .mask_pattern import MaskFunction, packed
 
 _MARK = "_notes_its_positions"
 _TEXT_AND_THREE_AXES = 4  # the rows of a multimodal model's positions, as in Qwen2-VL
@@ -35,6 +38,7 @@ class _Call:
         self.positions, self.mask = positions, given.get("attention_mask")
         self.is_decoder = given.get("encoder_hidden_states") is not None
         self.is_flattened: bool | None = None  # until it is read
+        self.packing: Tensor | None = None  # transformers' own texts, inside context_parallel
 
 
 class _Thread(threading.local):
@@ -78,6 +82,15 @@ def flattened_texts(
     return None if call.is_flattened is False else texts.expand(batch, length_q)
 
 
+def with_packing(function: MaskFunction, batch: int) -> MaskFunction:
+    """Inside context_parallel, adds what transformers would have for the whole sequence."""
+    call = _thread.call
+    if call is None or call.packing is None:
+        return function
+    texts, call.packing = call.packing, None
+    return packed(function, call.positions.expand(batch, -1), texts.expand(batch, -1))
+
+
 def set_noting(model: PreTrainedModel, is_wanted: bool) -> None:
     vars(model).pop(_MARK, None)
     if is_wanted and _classes_that_take_positions(type(model)):
@@ -91,7 +104,7 @@ def _classes_that_take_positions(kind: type[PreTrainedModel]) -> list[Any]:
 
 
 def _wrap_forward(kind: type[PreTrainedModel]) -> None:
-    _let_transformers_pack_under_vmap()
+    _follow_transformers_packing()
     for owner in _classes_that_take_positions(kind):
         if not hasattr(owner.forward, _MARK):
             owner.forward = _noting(owner.forward, f"{owner.__name__}_forward")
@@ -108,7 +121,8 @@ def _noting(method: Callable[..., Any], code_name: str) -> Callable[..., Any]:
         outer, call = _thread.call, None
         if getattr(self, _MARK, None) is not None:
             by_position = {name: args[i] for i, name in enumerate(names[: len(args)])}
-            call = _call_of(self.config, {**by_position, **kwargs})
+            given = {**by_position, **kwargs}
+            call = _call_of(self.config, _of_all_ranks(given) if is_context_parallel() else given)
         if call is None and outer is None:
             return method(self, *args, **kwargs)
         try:
@@ -121,6 +135,20 @@ def _noting(method: Callable[..., Any], code_name: str) -> Callable[..., Any]:
     noting.__code__ = own_code(noting.__code__, code_name)
     setattr(noting, _MARK, True)
     return forward
+
+
+@never_compiled
+def _of_all_ranks(given: dict[str, Any]) -> dict[str, Any]:
+    if given.get("position_ids") is None:
+        raise ValueError(
+            "inside context_parallel the model needs position_ids, among the buffers, or each rank "
+            "would count its tokens from 0; got None"
+        )
+    whole, mask = WholeSequence(), given.get("attention_mask")
+    gathered = {"position_ids": whole.gather(given["position_ids"], -1)}
+    if isinstance(mask, Tensor) and mask.dim() == 2:
+        gathered["attention_mask"] = whole.gather(mask, -1)
+    return given | gathered
 
 
 def _call_of(config: Any, given: dict[str, Any]) -> _Call | None:
@@ -138,15 +166,22 @@ def _call_of(config: Any, given: dict[str, Any]) -> _Call | None:
 
 
 @cache
-def _let_transformers_pack_under_vmap() -> None:
-    """With no mask and no cache it finds the texts itself, and branches on their number."""
+def _follow_transformers_packing() -> None:
+    """With no mask and no cache it finds the texts itself. It branches on their number, which fails
+    under vmap, and takes the two chunks of a rank in context_parallel for two texts."""
     find = masking_utils.find_packed_sequence_indices
 
-    @wraps(find)
     def find_in_any_sample(position_ids: Tensor) -> Tensor | None:
         is_ours = not torch.compiler.is_dynamo_compiling() and _thread.call is not None
         if not (is_ours and is_vmapped(position_ids)):
             return find(position_ids)
         return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(1)
 
-    masking_utils.find_packed_sequence_indices = find_in_any_sample
+    @wraps(find)
+    def find_for_our_models(position_ids: Tensor) -> Tensor | None:
+        if _thread.call is None or not is_context_parallel():
+            return find_in_any_sample(position_ids)
+        _thread.call.packing = find_in_any_sample(_thread.call.positions)
+        return None
+
+    masking_utils.find_packed_sequence_indices = find_for_our_models

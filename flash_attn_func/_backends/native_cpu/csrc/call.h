@@ -87,6 +87,7 @@ struct Call {
   Inputs<const Operand*> inputs[MOST_TERMS];
   Outputs<const Operand*> cotangents[MOST_TERMS];
   Layout<const Operand*> layout;
+  const Operand* whole_lse;  // as _problem/problem.py explains it
   Outputs<const Operand*> outputs;
   Inputs<const Operand*> gradients;
   // Term 0 of the results, if it is wanted beside the last. Only q, k and v have such a gradient.

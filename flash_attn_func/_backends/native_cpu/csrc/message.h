@@ -80,6 +80,7 @@ class Message {
     for (int s = 0; s < TERMS; s++) for_each_in(call_.inputs[s], visit);
     for (int s = 0; PULLBACK && s < TERMS; s++) for_each_in(call_.cotangents[s], visit);
     for_each_in(call_.layout, visit);
+    if (PULLBACK) visit(call_.whole_lse);
     for (int s = 0; s < TERMS; s++) {
       for (Index i = 0; i < captured; i++) visit(program_.captured[s][i]);
     }

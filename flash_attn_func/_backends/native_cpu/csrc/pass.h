@@ -7,7 +7,7 @@
 //
 // M holds the dropout factors, G is the cotangent of O, and r is a row sum. The result is the last
 // term of O and the lse, or of the gradients, and on request term 0 too. Nothing depends on a saved
-// out or lse. P and dS are lifted, as lift.h explains.
+// out or lse, unless the call gives a `whole_lse`. P and dS are lifted, as lift.h explains.
 #pragma once
 
 #include "dropout.h"
@@ -170,7 +170,13 @@ class Pass {
       if (!has_weights_ || TERMS > 1) {
         score_stage_.apply(r, weights_.row(r), derivative_row(r));
       }
-      if (!has_weights_) softmax_[r].find_peak(weights_.row(r), columns);
+      if (has_weights_) continue;
+      if (PULLBACK && TERMS == 1 && unit_.whole_lse) {
+        const Row row = block_.row(r);
+        softmax_[r].use_whole_lse(unit_.whole_lse.number(row.head, unit_.token(row)));
+      } else {
+        softmax_[r].find_peak(weights_.row(r), columns);
+      }
     }
     for (Index r = rows.begin; r < rows.end; r++) {
       if (has_weights_) {

@@ -19,7 +19,7 @@ class ShapeCheck {
                 dim = x.q->size(axes_ + 2);
     const Index keys = x.k->size(axes_), kv_heads = x.k->size(axes_ + 1);
     const Index value_dim = x.v->size(axes_ + 2), sequences = call_.schedule.unit_sizes[axes_];
-    bool ok = heads % kv_heads == 0;
+    bool ok = heads % kv_heads == 0 && floats(call_.whole_lse, {heads, queries});
     for (int s = 0; s < MOST_TERMS; s++) {
       const Inputs<const Operand*>& term = call_.inputs[s];
       ok = ok && floats(term.q, {queries, heads, dim}) &&

@@ -22,7 +22,11 @@ class RowSoftmax {
     for (; column < columns; column += LANES) peaks[0] = max(load(values + column), peaks[0]);
     const Real peak = max_of_lanes(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])));
     peak_ = peak == -INFINITE ? 0 : peak;  // max passes over a NaN, but the total keeps it
+    is_whole_ = true;
   }
+
+  // In place of find_peak, for a row that holds only some keys of its softmax.
+  void use_whole_lse(Real lse) { peak_ = lse == -INFINITE ? 0 : lse, is_whole_ = false; }
 
   // Replaces term 0 of the scores with exp(S - peak).
   ALWAYS_INLINE void exponentiate(JetRow scores, Index columns, const Lift& lift) {
@@ -38,7 +42,7 @@ class RowSoftmax {
     }
     inverse_lift_ = lift.inverse();
     total_ = sum_of_lanes(sums) * INVERSE_LIFT;
-    normaliser_ = has_key() ? 1 / total_ : 0;
+    normaliser_ = !has_key() ? 0 : is_whole_ ? 1 / total_ : 1;
     lse_ = {};
   }
 
@@ -84,7 +88,7 @@ class RowSoftmax {
       return p * only_where(x[0] != 0, d_weights.at(column));
     });
     UNROLLED for (int s = 0; s < TERMS; s++) {
-      mean_d_weight_[s] = sum_of_lanes(sums[s]) * inverse_lift_;
+      mean_d_weight_[s] = is_whole_ ? sum_of_lanes(sums[s]) * inverse_lift_ : 0;
     }
   }
 
@@ -116,4 +120,5 @@ class RowSoftmax {
   Real peak_, total_, normaliser_, inverse_lift_;
   Jet<Real> lse_;  // but for term 0
   Jet<Real> mean_d_weight_;
+  bool is_whole_;
 };

@@ -44,6 +44,7 @@ class Unit {
       point(cotangents.out[s], call_.cotangents[s].out);
       point(cotangents.lse[s], call_.cotangents[s].lse);
     }
+    point(whole_lse, call_.whole_lse);
     point(outputs.out, call_.outputs.out);
     point(outputs.lse, call_.outputs.lse);
     point(gradients.q, call_.gradients.q);
@@ -139,6 +140,7 @@ class Unit {
   Outputs<View> outputs, first_outputs;
   Inputs<View> gradients, first_gradients;
   Layout<View> layout;
+  View whole_lse;
   Index group, dim, value_dim;
   Index sequence = 0, kv_head = 0;
   Range q_tokens = {}, k_tokens = {};  // within the batch row, as if no keys were paged

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from .over_keys import row_softmax
-
 Jet = list[Tensor | None]
 Bilinear = Callable[[Tensor, Tensor], Tensor]
 
@@ -50,7 +48,11 @@ def add(*jets: Jet) -> Jet:
     return [_total(terms) for terms in zip(*jets, strict=True)]
 
 
-def _chain_term(x: Jet, slope: Jet, s: int) -> Tensor | None:
+def subtract(a: Jet, b: Jet) -> Jet:
+    return add(a, linear(torch.neg, b))
+
+
+def chain_term(x: Jet, slope: Jet, s: int) -> Tensor | None:
     """Term s of f(x), by the chain rule in one of its directions. Reads only earlier terms of
     the slope f'(x)."""
     return _total(left * right for left, right in factor_pairs(x, slope, s, containing=s & -s))
@@ -63,24 +65,27 @@ def tanh(x: Jet) -> tuple[Jet, Jet]:
     y: Jet = [value]
     slope: Jet = [1 - value * value]
     for s in range(1, len(x)):
-        y.append(_chain_term(x, slope, s))
+        y.append(chain_term(x, slope, s))
         slope += linear(torch.neg, [product_term(y, y, s)])
     return y, slope
 
 
-def softmax(x: Jet, zero_rows: Tensor | None = None) -> tuple[Jet, Jet]:
-    """softmax(x), and logsumexp(x) but for its term 0: d lse = r(P dx) and dP = P d(x - lse)."""
-    assert x[0] is not None
-    weights = row_softmax(x[0])
-    p: Jet = [weights if zero_rows is None else weights.masked_fill_(zero_rows, 0.0)]
-    lse: Jet = [None]
-    centred: Jet = [None]
+def exp(x: Jet, value: Tensor) -> Jet:
+    """exp(x), given its term 0."""
+    y: Jet = [value]
     for s in range(1, len(x)):
-        lse += linear(row_sum, [_chain_term(x, p, s)])
-        centred += add([x[s]], linear(torch.neg, [lse[s]]))
-        p.append(_chain_term(centred, p, s))
-    return p, lse
+        y.append(chain_term(x, y, s))
+    return y
 
 
-def row_sum(matrices: Tensor) -> Tensor:
-    return matrices.sum(-1, keepdim=True)
+def sigmoids(x: Jet) -> tuple[Jet, Jet]:
+    """sigmoid(x) and sigmoid(-x). Their product is the slope, even where one rounds to 1."""
+    assert x[0] is not None
+    rising: Jet = [x[0].sigmoid()]
+    falling: Jet = [x[0].neg().sigmoid()]
+    slope: Jet = []
+    for s in range(1, len(x)):
+        slope.append(product_term(rising, falling, s - 1))
+        rising.append(chain_term(x, slope, s))
+        falling += linear(torch.neg, rising[s:])
+    return rising, falling

@@ -1,0 +1,98 @@
+"""The ranks that share a sequence, and how its tokens lie on them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._ranks.agreement import Lengths, report_rejection, require_agreement
+from .._ranks.deal import Deal
+from .._torch_internals.process_groups import group_named
+from .all_to_all import gather
+
+LAYOUTS = ("contiguous", "zigzag")
+
+
+def process_groups(group: Any) -> list[dist.ProcessGroup]:
+    """One for each axis of a mesh. Dynamo traces this."""
+    if not dist.is_initialized():
+        raise RuntimeError("call torch.distributed.init_process_group first")
+    if group is None or isinstance(group, dist.ProcessGroup):
+        return [group or dist.group.WORLD]  # type: ignore[list-item]
+    place = group.get_coordinate() if hasattr(group, "get_coordinate") else None
+    if place is None or len(place) > 2:
+        raise TypeError(
+            "group must be a process group, or a 1-D or 2-D device mesh, with this rank in it, "
+            f"got {group}"
+        )
+    groups = [group.get_group(axis) for axis in range(len(place))]
+    if len(place) == 2 and list(place) != [each.rank() for each in groups]:
+        raise ValueError(f"the ranks of group must rise along both of its axes, got {group}")
+    return groups
+
+
+def names_of(group: Any) -> tuple[str, ...]:
+    return tuple([each.group_name for each in process_groups(group)])
+
+
+def place_in(groups: Sequence[dist.ProcessGroup]) -> tuple[int, int]:
+    """This rank, counted along the last axis first, and the number of ranks."""
+    rank = 0
+    for group in groups:
+        rank = rank * group.size() + group.rank()
+    return rank, math.prod([group.size() for group in groups])
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}")
+
+
+class Grid:
+    """A group of ranks, or rows of them, for the length of one call."""
+
+    def __init__(self, names: Sequence[str], checks_ranks: bool) -> None:
+        self.names, self.groups = tuple(names), [group_named(name) for name in names]
+        self.rank, self.size = place_in(self.groups)
+        self.checks_ranks = checks_ranks and self.size > 1
+
+    @contextmanager
+    def sharing_errors(self, q: object) -> Iterator[None]:
+        """An error in here reaches the other ranks in `lengths`, which must come next."""
+        try:
+            yield
+        except Exception as error:
+            if self.checks_ranks:
+                report_rejection(self.groups, error, q)
+            raise
+
+    def lengths(self, facts: Mapping[str, object], q: object, own: Lengths) -> list[Lengths]:
+        """Each rank's. Unchecked, they are taken to be equal."""
+        if not self.checks_ranks:
+            return [own] * self.size
+        return require_agreement(self.groups, facts, q, own)
+
+    def deal(self, name: str, lengths: Sequence[int], layout: str) -> Deal:
+        if layout == "contiguous":
+            return Deal.contiguous(lengths)
+        deal = Deal.zigzag(lengths)
+        if self.checks_ranks and deal != (even := Deal.even(deal.total, self.size, is_zigzag=True)):
+            raise ValueError(
+                f"with layout='zigzag', the ranks' slices of {name} must have the lengths that "
+                f"shard_sequence gives, {[*map(even.length, range(self.size))]}, got {lengths}"
+            )
+        return deal
+
+    def gather(self, tensor: Tensor, axis: int, deal: Deal) -> Tensor:
+        """`axis` counts from the end."""
+        for name, group in reversed([*zip(self.names, self.groups, strict=True)]):
+            size = group.size()
+            team = self.rank // (self.size // len(deal.early) * size)
+            tensor = gather(name, tensor, axis, deal.within_team(team, size))
+            deal = deal.between_teams(size)
+        return tensor
