@@ -7,19 +7,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from .._interface.dropout import seeds_from
+from .._interface.scalars import as_window
 from .._interface.tensors import as_floats, as_integers
+from .._problem import UNBOUNDED
 from .._torch_internals import beneath_transforms
+from .._torch_internals.context_parallel import may_have_reordered_tokens
 from .axes import FLASH_FUNCTIONS, RESULTS, Axes, aligned, axes_table, bind, is_array_like
 from .detection import is_dtensor
-from .shard_plan import Plan
+from .shard_plan import Plan, placements_of
 
 _SDPA = "heads_first_attention"
 _OPERANDS = ("q", "k", "v", "kv", "qkv", "query", "key", "value")
 _FLOAT_OPTIONS = ("alibi_slopes", "sinks")
 _INTEGER_OPTIONS = ("q_segment_ids", "kv_segment_ids", "q_offset")
+_FLAGS_OF_ORDER = ("causal", "is_causal")
+_OPTIONS_OF_ORDER = (
+    *("alibi_slopes", "attn_mask", "mask", "q_segment_ids", "kv_segment_ids"),
+    *("cu_seqlens", "cu_seqlens_q", "lower_right"),
+)
 
 
 def call_on_shards(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -46,6 +54,8 @@ def call_on_shards(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     }
     axes = {name: aligned(table.get(name, ()), tensor.dim()) for name, tensor in tensors.items()}
     _check_cut_axes(plan, tensors, axes, arguments)
+    if may_have_reordered_tokens():
+        _refuse_unknown_order(plan, tensors, axes, arguments)
 
     for name, tensor in tensors.items():
         whole = tensor if is_dtensor(tensor) else plan.replicated(tensor.to(device))
@@ -84,6 +94,24 @@ def _as_tensor_if_cut(name: str, value: Any, device: torch.device) -> Any:
     if name in _INTEGER_OPTIONS and is_array_like(value):
         return as_integers(name, value, device)
     return value
+
+
+def _refuse_unknown_order(
+    plan: Plan, tensors: dict[str, Tensor], axes: dict[str, Axes], arguments: dict[str, Any]
+) -> None:
+    needing = [name for name in _FLAGS_OF_ORDER if arguments.get(name)]
+    needing += [name for name in _OPTIONS_OF_ORDER if arguments.get(name) is not None]
+    if as_window(arguments.get("window_size"), causal=False) != (UNBOUNDED, UNBOUNDED):
+        needing.append("window_size")
+    for name in filter(tensors.__contains__, _OPERANDS):
+        placements = placements_of(name, tensors[name], plan.mesh)
+        sharded = {axes[name][p.dim] for p in placements if isinstance(p, Shard)}
+        if needing and sharded & {"queries", "keys"}:
+            raise ValueError(
+                f"torch's context parallelism balances load by reordering, so the order of {name}'s "
+                f"tokens cannot be known, and {needing[0]} depends on it. Call "
+                "sequence_parallel_attn_func on each rank's slice, and name the layout"
+            )
 
 
 def _check_cut_axes(
