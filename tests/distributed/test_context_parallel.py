@@ -1,6 +1,5 @@
 """Attention inside torch's `context_parallel`, against one process."""
 
-import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch import func
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.experimental._attention import _cp_options
 
 import flash_attn_func as fa
 from tests.support.compare import assert_accurate, curvatures, gradients, outputs, probes, tangents
@@ -27,11 +27,8 @@ either_order = pytest.mark.parametrize("is_balanced", [True, False])
 @contextmanager
 def own_tokens(is_balanced, length=LENGTH):
     """Opens the block, and gives the positions that it deals to this rank."""
-    options, positions = (
-        sys.modules[context_parallel.__module__]._cp_options,
-        torch.arange(length)[None],
-    )
-    with mock.patch.object(options, "enable_load_balance", is_balanced):
+    positions = torch.arange(length)[None]
+    with mock.patch.object(_cp_options, "enable_load_balance", is_balanced):
         block = context_parallel(mesh_of(), buffers=[positions], buffer_seq_dims=[1])
         with block:
             yield positions[0].clone()
