@@ -88,7 +88,7 @@ def test_an_installed_copy_runs_the_readme_on_native_cpu(distribution, source, t
     }
 
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    example = re.search(r"^```python\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)[1]
+    _, example = re.findall(r"^```python\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)
     printed = _run(sys.executable, "-c", _WATCHED, example, cwd=tmp_path, PYTHONPATH=str(site))
     file, version, served = json.loads(printed.splitlines()[-1])
     assert Path(file).is_relative_to(site)
