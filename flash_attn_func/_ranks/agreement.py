@@ -37,6 +37,11 @@ def require_agreement(
         if report.startswith(_REJECTED):
             raise ValueError(f"rank {rank} of the group {report}")
     for rank, report in enumerate(reports):
+        if report.partition("\t")[0] != reports[0].partition("\t")[0]:
+            raise ValueError(
+                f"every rank of the group must make the same calls, but rank 0 and rank {rank} "
+                "are at different ones; one may have skipped a backward pass, or have no mask"
+            )
         for first, other in zip_longest(reports[0].split("\n"), report.split("\n"), fillvalue=""):
             if first != other:
                 name, _, expected = first.partition("\t")

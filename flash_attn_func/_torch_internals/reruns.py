@@ -105,6 +105,14 @@ def rerun_owners(frame: FrameType) -> list[Any]:
     return _checkpoint_frames(frame) if module_of(frame) == _CHECKPOINTS else []
 
 
+def node_that_runs(frame: FrameType, method: str) -> Any:
+    """If the frame is that method of a Function, and has its node as `ctx`, that node."""
+    if not _Node or frame.f_code.co_name != method or not frame.f_code.co_varnames:
+        return None
+    first = first_argument(frame)
+    return first if isinstance(first, _Node) else None
+
+
 def may_rerun(frame: FrameType) -> bool:
     """Whether it is that of a checkpoint or of a Function's `apply`, by public names alone."""
     return module_of(frame) in (_CHECKPOINTS, torch.autograd.Function.__module__)

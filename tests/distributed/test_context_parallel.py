@@ -1,18 +1,24 @@
 """Attention inside torch's `context_parallel`, against one process."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import func
+import transformers
+from torch import func, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.experimental._attention import _cp_options
+from torch.nn.attention.bias import causal_upper_left
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import flash_attn_func as fa
+from flash_attn_func.integrations.transformers import register
 from tests.support.compare import assert_accurate, curvatures, gradients, outputs, probes, tangents
 from tests.support.models import VOCABULARY, assert_matches, model_pair, parameters_of
 from tests.support.tools import randn
@@ -25,11 +31,11 @@ either_order = pytest.mark.parametrize("is_balanced", [True, False])
 
 
 @contextmanager
-def own_tokens(is_balanced, length=LENGTH):
+def own_tokens(is_balanced, length=LENGTH, mesh=None):
     """Opens the block, and gives the positions that it deals to this rank."""
     positions = torch.arange(length)[None]
     with mock.patch.object(_cp_options, "enable_load_balance", is_balanced):
-        block = context_parallel(mesh_of(), buffers=[positions], buffer_seq_dims=[1])
+        block = context_parallel(mesh or mesh_of(), buffers=[positions], buffer_seq_dims=[1])
         with block:
             yield positions[0].clone()
 
@@ -91,6 +97,71 @@ def test_what_cannot_be_known_is_refused():
     with own_tokens(is_balanced=False) as own:
         actual = by_torch(x, x, x, mask[..., own, :])
     assert_accurate(actual, F.scaled_dot_product_attention(whole, whole, whole, mask)[:, :, own])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("sdpa", [by_torch, fa.scaled_dot_product_attention], ids=["torch", "ours"])
+def test_a_call_that_one_rank_refuses_raises_on_all(sdpa):
+    x, is_last = randn(1, 2, LENGTH // 2, 4), dist.get_rank() == 1
+    mask = torch.ones(1, 1, LENGTH // 2, LENGTH // 2, dtype=torch.bool)
+    with own_tokens(is_balanced=False):
+        with pytest.raises(ValueError, match="says nothing of the other ranks' keys"):
+            sdpa(x, x, x, mask if is_last else None)
+        with pytest.raises(ValueError, match="must make the same calls"):
+            sdpa(x, x, x, mask[:, :, :1] if is_last else None)
+        with pytest.raises(ValueError, match="must have shape"):
+            sdpa(*[x[0] if is_last else x] * 3)
+        with pytest.raises(ValueError, match="must not be a CausalBias"):
+            sdpa(x, x, x, causal_upper_left(LENGTH, LENGTH))
+
+
+@on_ranks(3)
+def test_a_mesh_whose_ranks_are_out_of_order_is_refused():
+    x = randn(1, 2, LENGTH // 3, 4)
+    block = own_tokens(is_balanced=True, mesh=DeviceMesh("cpu", [0, 2, 1]))
+    with block, pytest.raises(ValueError, match="mesh must rise"):
+        fa.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+
+@on_ranks(2)
+def test_multi_head_attention_is_whole_or_refused():
+    layer, x = nn.MultiheadAttention(8, 2, batch_first=True).double(), randn(2, LENGTH, 8)
+    expected = layer(x, x, x)[0]
+    with own_tokens(is_balanced=True) as own, fa.replace_sdpa():
+        assert_accurate(layer(*[x[:, own]] * 3, need_weights=False)[0], expected[:, own])
+        with pytest.raises(NotImplementedError, match="Pass need_weights=False"):
+            layer(*[x[:, own]] * 3)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_a_checkpoint_is_right_or_refused_on_either_side_of_the_block(use_reentrant):
+    x, rerun = randn(1, 2, LENGTH, 4), partial(checkpoint, use_reentrant=use_reentrant)
+
+    def loss(x):
+        return fa.scaled_dot_product_attention(x, x, x, is_causal=True).sin().sum()
+
+    def loss_in_a_block(x):
+        with own_tokens(is_balanced=True) as own:
+            return loss(x[:, :, own])
+
+    def refused(side):
+        if use_reentrant:
+            return pytest.raises(RuntimeError, match=f"a checkpoint ran {side} context_parallel")
+        return pytest.raises(CheckpointError)
+
+    expected, early = func.grad(loss)(x), rerun(loss, x.requires_grad_())
+    with own_tokens(is_balanced=True) as own:
+        rerun(partial(rerun, loss), x[:, :, own]).backward()
+        assert_accurate(summed_over_ranks(x.grad), expected)
+        late = rerun(loss, x[:, :, own])
+        with refused("outside"):
+            early.backward()
+    with refused("inside"):
+        late.backward()
+    x.grad = None
+    rerun(loss_in_a_block, x).backward()
+    assert_accurate(summed_over_ranks(x.grad), expected)
 
 
 def model_inputs(kind):
@@ -166,3 +237,17 @@ def test_a_model_call_that_would_be_wrong_is_refused():
         with pytest.raises(NotImplementedError, match="filled cache"):
             model(**given, past_key_values=model(**given).past_key_values)
     dist.barrier()
+
+
+@on_ranks(2)
+def test_a_decoder_that_takes_no_positions_is_refused():
+    register()
+    sizes = {"d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}
+    config = transformers.BartConfig(vocab_size=VOCABULARY, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="func_attention"
+    )
+    inputs = model_inputs("plain")
+    refused = pytest.raises(NotImplementedError, match="as it takes no position_ids")
+    with own_tokens(is_balanced=True) as own, refused:
+        model(**{name: x[:, own] for name, x in inputs.items()})

@@ -46,15 +46,17 @@ def attend_to_whole_sequence(
             )
         return boundary(tuple(x.shape)).to_local(x)
 
-    q, k, v = map(own_slice, ("query", "key", "value"), (query, key, value))
-    leading = result_axes(q, k, v, as_bool("enable_gqa", enable_gqa))
-    if not q.dim() == k.dim() == v.dim() == 4:
-        raise ValueError(
-            "inside context_parallel, query, key and value must have shape (batch, heads, length, "
-            f"dim), got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
-        )
+    with whole.grid.sharing_errors(query):
+        q, k, v = map(own_slice, ("query", "key", "value"), (query, key, value))
+        mask = own_slice("attn_mask", mask)
+        leading = result_axes(q, k, v, as_bool("enable_gqa", enable_gqa))
+        if not q.dim() == k.dim() == v.dim() == 4:
+            raise ValueError(
+                "inside context_parallel, query, key and value must have shape (batch, heads, "
+                f"length, dim), got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+            )
     if isinstance(mask, Tensor):
-        mask = whole.mask(own_slice("attn_mask", mask), q.shape[_TOKENS], k.shape[_TOKENS])
+        mask = whole.mask(mask, q.shape[_TOKENS], k.shape[_TOKENS])
     keys_and_values = (x.expand(leading[0], -1, -1, -1).transpose(1, 2) for x in (k, v))
     out = whole.attend(
         q.expand(*leading, -1, -1).transpose(1, 2),

@@ -16,6 +16,7 @@ from ..._compat.sdpa.subclasses import tensor_likes
 from ..._distributed.exact import ACROSS_RANKS, call_across_ranks, process_groups, revealed
 from ..._exact import ENTRIES_OF, REWRITTEN, UNREACHED, call_exactly, may_be_differentiated
 from ..._settings import OurMode, require_proven_reruns, run_inside, run_outside, this_thread
+from ..._torch_internals.context_parallel import is_context_parallel
 from ..._torch_internals.dynamo import never_a_frame_of_its_own
 from ..._torch_internals.interception import function_modes, torch_sdpa, with_globals
 from ..._tracing import dynamo_leaves
@@ -36,6 +37,10 @@ _SDPA_DROPOUT_POSITION = 4
 _NEED_WEIGHTS = (
     "replace_sdpa cannot reach nn.MultiheadAttention with need_weights=True, its default, which "
     "builds the weights in quadratic memory. Pass need_weights=False."
+)
+_NEED_WEIGHTS_OF_ALL_RANKS = (
+    "inside context_parallel, nn.MultiheadAttention with need_weights=True, its default, would "
+    "attend only to this rank's tokens. Pass need_weights=False."
 )
 
 _PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter])
@@ -137,6 +142,8 @@ class OurSdpa(ExactLayers):
             ours, dropout_position = scaled_dot_product_attention, _SDPA_DROPOUT_POSITION
         elif func is _torch_multi_head_attention and self.is_on():
             if _argument(args, kwargs, _NEED_WEIGHTS_POSITION, "need_weights", True):
+                if is_context_parallel():
+                    raise NotImplementedError(_NEED_WEIGHTS_OF_ALL_RANKS)
                 warn_of_bypass(_NEED_WEIGHTS)
                 return ExactLayers._call(self, func, types, args, kwargs)
             if _has_other_handler(args, kwargs):

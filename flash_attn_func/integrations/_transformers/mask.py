@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from types import ModuleType
 from typing import Any
@@ -53,6 +54,11 @@ def _build_for_all_ranks(
     """A compact mask covers the whole sequence, and an ordinary one this rank's keys."""
     whole, (batch, queries, keys) = WholeSequence(), shape
     is_causal = "allow_is_bidirectional_skip" not in kwargs
+    if is_causal and _counts_its_own_positions(kwargs.get("config")):
+        raise NotImplementedError(
+            f"inside context_parallel, a {kwargs['config'].model_type} model would count each "
+            "rank's tokens from 0, as it takes no position_ids"
+        )
     if attention_mask is not None:
         if attention_mask.shape[-1] != (queries if is_causal else keys):
             raise ValueError(
@@ -165,14 +171,25 @@ def _ordinary_mask(real: Tensor, config: Any, dtype: torch.dtype | None) -> Tens
 @torch.compiler.assume_constant_result
 def _leaves_the_mask_alone(config_module: str, config_class: str) -> bool:
     """A model that supports SDPA and flash-attn gets bool masks from those, so it adds none."""
-    models = [
+    models = _models_of(config_module, config_class)
+    return bool(models) and all(m._supports_sdpa and m._supports_flash_attn for m in models)
+
+
+def _counts_its_own_positions(config: Any) -> bool:
+    models = [] if config is None else _models_of(config.__module__, type(config).__name__)
+    return bool(models) and not any(
+        "position_ids" in inspect.signature(model.forward).parameters for model in models
+    )
+
+
+def _models_of(config_module: str, config_class: str) -> list[type[PreTrainedModel]]:
+    return [
         model
         for model in getattr(_modeling_module(config_module), "__dict__", {}).values()
         if isinstance(model, type)
         and issubclass(model, PreTrainedModel)
         and getattr(model.config_class, "__name__", None) == config_class
     ]
-    return bool(models) and all(m._supports_sdpa and m._supports_flash_attn for m in models)
 
 
 def _modeling_module(config_module: str) -> ModuleType | None:
