@@ -110,7 +110,7 @@ def sequence_parallel_attn_func(
 def _call_eagerly(
     q: Tensor, k: Tensor, v: Tensor, group: object, check_ranks: object, arguments: dict[str, Any]
 ) -> Any:
-    grid = Grid(names_of(group), as_bool("check_ranks", check_ranks))
+    grid = Grid.of(group, as_bool("check_ranks", check_ranks), q)
     with grid.sharing_errors(q):
         for name, value in {"q": q, "k": k, "v": v, **arguments}.items():
             _require_plain(name, value)
@@ -190,7 +190,7 @@ def gather_sequence(
         torch.Size([2, 16, 8])
         >>> dist.destroy_process_group()
     """
-    grid = Grid(names_of(group), checks_ranks=True)
+    grid = Grid.of(group, checks_ranks=True, q=tensor)
     with grid.sharing_errors(tensor):
         axis = _token_axis(tensor, dim, layout)
         _require_plain("tensor", tensor)

@@ -20,6 +20,12 @@ LAYOUTS = ("contiguous", "zigzag")
 
 def process_groups(group: Any) -> list[dist.ProcessGroup]:
     """One for each axis of a mesh. Dynamo traces this."""
+    groups = _axes_of(group)
+    _require_rising(group, groups)
+    return groups
+
+
+def _axes_of(group: Any) -> list[dist.ProcessGroup]:
     if not dist.is_initialized():
         raise RuntimeError("call torch.distributed.init_process_group first")
     if group is None or isinstance(group, dist.ProcessGroup):
@@ -30,10 +36,12 @@ def process_groups(group: Any) -> list[dist.ProcessGroup]:
             "group must be a process group, or a 1-D or 2-D device mesh, with this rank in it, "
             f"got {group}"
         )
-    groups = [group.get_group(axis) for axis in range(len(place))]
-    if len(place) == 2 and list(place) != [each.rank() for each in groups]:
-        raise ValueError(f"the ranks of group must rise along both of its axes, got {group}")
-    return groups
+    return [group.get_group(axis) for axis in range(len(place))]
+
+
+def _require_rising(mesh: Any, axes: Sequence[dist.ProcessGroup]) -> None:
+    if len(axes) == 2 and list(mesh.get_coordinate()) != [each.rank() for each in axes]:
+        raise ValueError(f"the ranks of group must rise along both of its axes, got {mesh}")
 
 
 def names_of(group: Any) -> tuple[str, ...]:
@@ -60,6 +68,15 @@ class Grid:
         self.names, self.groups = tuple(names), [group_named(name) for name in names]
         self.rank, self.size = place_in(self.groups)
         self.checks_ranks = checks_ranks and self.size > 1
+
+    @staticmethod
+    def of(group: Any, checks_ranks: bool, q: object) -> Grid:
+        """From a caller's argument. Only the misplaced ranks of a mesh can see that they are."""
+        axes = _axes_of(group)
+        grid = Grid([each.group_name for each in axes], checks_ranks)
+        with grid.sharing_errors(q):
+            _require_rising(group, axes)
+        return grid
 
     @contextmanager
     def sharing_errors(self, q: object) -> Iterator[None]:

@@ -108,8 +108,8 @@ def _refuse_unknown_order(
         sharded = {axes[name][p.dim] for p in placements if isinstance(p, Shard)}
         if needing and sharded & {"queries", "keys"}:
             raise ValueError(
-                f"torch's context parallelism balances load by reordering, so the order of {name}'s "
-                f"tokens cannot be known, and {needing[0]} depends on it. Call "
+                f"torch's context parallelism balances load by reordering, so the order of "
+                f"{name}'s tokens cannot be known, and {needing[0]} depends on it. Call "
                 "sequence_parallel_attn_func on each rank's slice, and name the layout"
             )
 

@@ -111,7 +111,8 @@ def test_a_call_that_one_rank_refuses_raises_on_all(sdpa):
             sdpa(x, x, x, mask[:, :, :1] if is_last else None)
         with pytest.raises(ValueError, match="must have shape"):
             sdpa(*[x[0] if is_last else x] * 3)
-        with pytest.raises(ValueError, match="must not be a CausalBias"):
+        # In torch 2.6, the wrapper refuses it first.
+        with pytest.raises((ValueError, NotImplementedError), match="CausalBias"):
             sdpa(x, x, x, causal_upper_left(LENGTH, LENGTH))
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import func
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.flop_counter import FlopCounterMode
 
 import flash_attn_func as fa
@@ -115,6 +116,14 @@ def test_bad_arguments_raise_on_every_rank():
         gather_sequence(q[..., is_last:])
     with pytest.raises(ValueError, match="dim must be an axis"):
         gather_sequence(q, 1 + 9 * is_last)
+
+
+@on_ranks(4)
+def test_a_mesh_with_some_ranks_out_of_order_raises_on_every_rank():
+    mesh, (q, k, v) = DeviceMesh("cpu", [[0, 1], [3, 2]]), qkv(4)
+    for call in (partial(sequence_parallel_attn_func, q, k, v), partial(gather_sequence, q)):
+        with pytest.raises(ValueError, match="must rise along both of its axes"):
+            call(group=mesh)
 
 
 @on_ranks(2)
