@@ -94,7 +94,7 @@ def sequence_parallel_attn_func(
         torch.Size([2, 16, 4, 8])
         >>> dist.destroy_process_group()
     """
-    arguments = dict(  # noqa: C408
+    arguments: dict[str, Any] = dict(  # noqa: C408
         dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
         softcap=softcap, alibi_slopes=alibi_slopes, deterministic=deterministic,
         return_attn_probs=return_attn_probs, attn_mask=attn_mask, q_segment_ids=q_segment_ids,

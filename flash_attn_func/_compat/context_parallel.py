@@ -51,7 +51,7 @@ class WholeSequence:
         if self.grid.size > 1:
             watch_reruns()
         where = {"group": self.mesh, "layout": self.layout, "check_ranks": self.checks_ranks}
-        return sequence_parallel_attn_func(q, k, v, **where, **options)  # type: ignore[return-value]
+        return sequence_parallel_attn_func(q, k, v, **where, **options)
 
     def mask(self, mask: Tensor, queries: int, keys: int) -> Tensor:
         """The whole of a mask that came with so many of this rank's queries and keys."""

@@ -34,7 +34,7 @@ def attend_on_grid(
     mods: tuple[object, object],
     strategy: str,
     layout: str,
-    options: dict[str, object],
+    options: dict[str, Any],
 ) -> Any:
     with grid.sharing_errors(tensors[0]):
         check_choice("strategy", strategy, _STRATEGIES)

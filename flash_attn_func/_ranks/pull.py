@@ -77,7 +77,7 @@ class _Pullback:
 
         margin = jets.subtract(own.lse, lse)
         level = present(margin[0]) - tile.part_of("lse", self.whole.lost)
-        share = jets.exp(margin, level.exp().masked_fill_(own.lse[0] == -torch.inf, 0.0))
+        share = jets.exp(margin, level.exp().masked_fill_(present(own.lse[0]).isneginf(), 0.0))
         shift = jets.add(jets.product(d_out, jets.subtract(own.out, out), self._dot), d_lse)
         for_out = jets.linear(lambda x: x.to(dtype), jets.product(along_rows(share), d_out))
         cotangents = tuple(map(Outputs, for_out, jets.product(share, shift)))
