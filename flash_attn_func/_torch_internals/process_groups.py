@@ -17,4 +17,7 @@ def group_named(name: str) -> ProcessGroup:
     try:
         return resolve(name)
     except RuntimeError:
-        raise RuntimeError("the process group of this attention call has been destroyed") from None
+        raise RuntimeError(
+            "the process group of this attention call has been destroyed, or did not come from "
+            "init_process_group, new_group or a device mesh"
+        ) from None

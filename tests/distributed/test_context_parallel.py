@@ -241,6 +241,15 @@ def test_a_model_call_that_would_be_wrong_is_refused():
 
 
 @on_ranks(2)
+def test_a_window_that_transformers_drops_is_refused():
+    (model, _), inputs = model_pair("mistral", sliding_window=LENGTH - 2), model_inputs("plain")
+    model.set_attn_implementation("sdpa")
+    refused = pytest.raises(NotImplementedError, match="loses this model's sliding_window of 10")
+    with own_tokens(is_balanced=True) as own, refused:
+        fa.replace_sdpa(model)(**{name: x[:, own] for name, x in inputs.items()})
+
+
+@on_ranks(2)
 def test_a_decoder_that_takes_no_positions_is_refused():
     register()
     sizes = {"d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}

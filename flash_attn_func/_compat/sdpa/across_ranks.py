@@ -9,10 +9,24 @@ from torch import Tensor
 from ..._distributed.detection import is_dtensor
 from ..._interface.scalars import as_bool
 from ..._torch_internals import innermost
+from ..._torch_internals.stack import first_argument, frames_of
 from ..context_parallel import WholeSequence
 from .broadcasting import result_axes
 
 _TOKENS = 2
+_TRANSFORMERS_SDPA = "transformers.integrations.sdpa_attention"
+
+
+def _refuse_a_dropped_window(keys: int) -> None:
+    """transformers builds no mask for a window that holds this rank's slice."""
+    for frame in frames_of(_TRANSFORMERS_SDPA):
+        config = getattr(first_argument(frame), "config", None)
+        for name in ("sliding_window", "attention_chunk_size"):
+            if 0 < (size := getattr(config, name, None) or 0) < keys:
+                raise NotImplementedError(
+                    f"inside context_parallel, transformers' 'sdpa' loses this model's {name} of "
+                    f"{size}. Use attn_implementation='func_attention'"
+                )
 
 
 def attend_to_whole_sequence(
@@ -55,6 +69,8 @@ def attend_to_whole_sequence(
                 "inside context_parallel, query, key and value must have shape (batch, heads, "
                 f"length, dim), got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
             )
+        if mask is None:
+            _refuse_a_dropped_window(k.shape[_TOKENS] * whole.grid.size)
     if isinstance(mask, Tensor):
         mask = whole.mask(mask, q.shape[_TOKENS], k.shape[_TOKENS])
     keys_and_values = (x.expand(leading[0], -1, -1, -1).transpose(1, 2) for x in (k, v))
