@@ -32,6 +32,9 @@ class Overrides:
             self._threads[holder] = threading.get_ident()
             self.catch_up()
 
+    def is_held(self) -> bool:
+        return bool(self._threads)
+
     def catch_up(self) -> None:
         with self._lock:
             self._overrides += self._more()

@@ -21,6 +21,7 @@ if torch.distributed.is_available():
     process_groups = private("torch.distributed.distributed_c10d._pg_map", _FEATURE, True)
     _group_named = private("torch._C._distributed_c10d._resolve_process_group", _FEATURE)
 
+IN_PLACE_MODULE = "torch.distributed.distributed_c10d"
 OPERATOR_TYPES = frozenset([type(torch.ops.aten.neg), type(torch.ops.aten.neg.default)])
 MAKE_DUAL = private("torch._C._VariableFunctions._make_dual", "forward mode on a DTensor")
 is_unallocated_zero = private("torch._C._VariableFunctions._is_zerotensor", _FEATURE)

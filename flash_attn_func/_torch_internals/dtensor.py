@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch.distributed.tensor import DTensor
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .interception import with_globals
 from .lookup import private
+from .stack import frames
 
 _FEATURE = "exact derivatives of DTensors"
 
@@ -21,6 +23,29 @@ Redistribute = private("torch.distributed.tensor._api.Redistribute", _FEATURE)
 # into the result of the second.
 FITS_AS_TANGENT = private("torch.ops.aten._has_same_storage_numel.default", _FEATURE)
 NEW_TANGENT = private("torch.ops.aten._new_zeros_with_same_feature_meta.default", _FEATURE)
+
+
+def add_alias_strategy() -> None:
+    """Forward mode aliases every operand, which a DTensor of torch 2.6 refuses.
+
+    This has to last, as a backward pass may come after the block. It only replaces an error.
+    """
+    if torch.__version__ < "2.13":
+        strategies = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
+        strategies.setdefault(
+            torch.ops.aten.alias.default, strategies[torch.ops.aten.detach.default]
+        )
+
+
+def is_in_distribute_tensor() -> bool:
+    return any(frame.f_code is distribute_tensor.__code__ for frame in frames())
+
+
+def is_parallel_loss(result: Any) -> bool:
+    """Whether `loss_parallel` will compute its gradient."""
+    if not type(result.grad_fn).__name__.startswith("NllLoss"):
+        return False
+    return torch.ops.aten.nll_loss_backward.default in DTensor._op_dispatcher._custom_op_handlers
 
 
 def calling(method: Callable[..., Any], stand_ins: dict[Any, Any]) -> Callable[..., Any]:

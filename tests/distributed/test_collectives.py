@@ -1,4 +1,4 @@
-"""torch's collectives under `exact_derivatives`, against one process that holds every rank's rows."""
+"""torch's collectives under `exact_derivatives`, against one process with every rank's rows."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 import flash_attn_func as fa
 from tests.support.tools import randn
 
-from .derivatives import DERIVATIVES, dual
+from .derivatives import DERIVATIVES, dual, gradient
 from .helpers import assert_all_accurate
 from .ranks import on_ranks
 
@@ -46,6 +46,12 @@ def into_a_buffer(x):
     return result if forward_ad._current_level < 0 else buffer
 
 
+def awaited_view(x):
+    """As diffusers waits."""
+    flat = funcol.all_reduce(x, "sum", world()).view(-1)
+    return (flat.wait() if isinstance(flat, funcol.AsyncCollectiveTensor) else flat).view_as(x)
+
+
 def unevenly(x):
     """Rank 0 keeps one row and sends three."""
     sent, received = [([1, 3], [1, 3]), ([3, 1], [3, 1])][dist.get_rank()]
@@ -71,6 +77,7 @@ COLLECTIVES = {
         lambda x: x.flip(0),
     ),
     "wait": (lambda x: funcol.wait_tensor(funcol.all_reduce(x, "sum", world())), total),
+    "wait for a view": (awaited_view, total),
     "all_reduce_coalesced": (
         lambda x: torch.mul(*funcol.all_reduce_coalesced([x, x.cos()], "sum", world())),
         lambda x: total(x) * total(x.cos()),
@@ -94,6 +101,11 @@ COLLECTIVES = {
         lambda x: x[1].unflatten(0, (2, -1)),
     ),
 }
+if torch.__version__ >= "2.16":
+    COLLECTIVES["all_reduce by a ReduceOp"] = (
+        lambda x: funcol.all_reduce(x, dist.ReduceOp.SUM, world()),
+        total,
+    )
 
 
 class Layer(nn.Module):
@@ -172,3 +184,82 @@ def test_a_tangent_on_one_rank_raises_on_all():
 
     with fa.exact_derivatives(), pytest.raises(RuntimeError, match="on some ranks only"):
         dual(from_first, randn(3), randn(3))
+
+
+@on_ranks(2)
+def test_what_has_no_gradient_raises():
+    x = randn(4, 2)
+    largest = Layer(lambda x: nn_functions.all_reduce(x, dist.ReduceOp.MAX))
+    with pytest.raises(NotImplementedError, match="has no gradient"):
+        gradient(fa.exact_derivatives(largest), x.clone().requires_grad_())
+    for collective in [
+        in_place(dist.all_reduce),
+        lambda x: dist.all_gather_into_tensor(x.new_empty(8, 2), x),
+    ]:
+        with pytest.raises(NotImplementedError, match="would drop the gradient"):
+            DERIVATIVES["Grad"](fa.exact_derivatives(Layer(collective)), x, x)
+
+
+@on_ranks(2)
+def test_the_gradient_of_a_functional_maximum_is_right_or_raises():
+    parallel = fa.exact_derivatives(Layer(lambda x: funcol.all_reduce(x, "max", world())))
+    x, rank = randn(2, 4, 2).requires_grad_(), dist.get_rank()
+    if torch.__version__ >= "2.16":
+        expected = gradient(Layer(lambda x: x.amax(0).expand_as(x)), x)
+        assert_all_accurate(gradient(parallel, x[rank]), expected[rank])
+    else:
+        with pytest.raises(RuntimeError, match=r"has no gradient|only supports 'sum'"):
+            gradient(parallel, x[rank])
+
+
+class OwnAllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return in_place(dist.all_reduce)(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def jvp(ctx, tangent):
+        return OwnAllReduce.apply(tangent)
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return in_place(dist.all_reduce)(cotangent)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["Grad", "Jvp(grad)", "Backward under forward_ad"])
+def test_a_model_reaches_the_backward_pass_of_its_own_function(name):
+    parallel, single = fa.exact_derivatives(Layer(OwnAllReduce.apply)), Layer(total)
+    x, u, rank = randn(2, 4, 2), randn(2, 4, 2), dist.get_rank()
+    actual = DERIVATIVES[name](parallel, x[rank], u[rank])
+    assert_all_accurate(actual, DERIVATIVES[name](single, x, u)[rank])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_compiled_tangent_is_right_or_raises(is_in_place):
+    def reduced(x):
+        if not is_in_place:
+            return funcol.all_reduce(x, "sum", dist.group.WORLD)
+        dist.all_reduce(x := x.clone())
+        return x
+
+    torch.compiler.reset()
+    parallel = fa.exact_derivatives(Layer(reduced))
+    x, u, rank = randn(2, 4, 2), randn(2, 4, 2), dist.get_rank()
+    tangent = torch.compile(
+        lambda x, u: func.jvp(parallel, (x,), (u,))[1], backend="aot_eager", fullgraph=True
+    )
+    assert_all_accurate(tangent(x[rank], u[rank]), dual(Layer(total), x, u)[rank])
+
+    compiled = torch.compile(parallel, backend="aot_eager")
+    assert_all_accurate(compiled(x[rank]), Layer(total)(x)[rank])
+    if torch.__version__ >= "2.16":  # which runs a call on dual tensors uncompiled
+        assert_all_accurate(dual(compiled, x[rank], u[rank]), dual(Layer(total), x, u)[rank])
+    else:
+        with pytest.raises(RuntimeError, match=r"would drop (a|the) tangent"):
+            dual(compiled, x[rank], u[rank])

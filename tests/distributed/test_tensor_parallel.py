@@ -1,6 +1,7 @@
 """torch's tensor parallelism under `exact_derivatives`, against one process in float64."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
     SequenceParallel,
+    loss_parallel,
     parallelize_module,
 )
 from torch.utils.checkpoint import checkpoint
@@ -20,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import flash_attn_func as fa
 from tests.support.tools import randn
 
-from .derivatives import DERIVATIVES
+from .derivatives import DERIVATIVES, gradient
 from .helpers import assert_all_accurate, mesh_of, own_slice, whole
 from .ranks import on_ranks
 
@@ -125,6 +127,10 @@ def gathered(x):
     return DTensor.from_local(x, mesh_of(), [Shard(1)]).sin().full_tensor()
 
 
+def reduced(reduction, x):
+    return reduction(DTensor.from_local(x, mesh_of(), [Shard(1)])).full_tensor()
+
+
 def summed(x):
     terms = DTensor.from_local(x.sin(), mesh_of(), [Partial()])
     return terms.redistribute(placements=[Replicate()], async_op=True).to_local()
@@ -132,7 +138,8 @@ def summed(x):
 
 def resharded(x):
     rows = DTensor.from_local(x, mesh_of(), [Shard(1)]).redistribute(placements=[Shard(2)])
-    assert isinstance(rows := rows.cumsum(1).sin(), DTensor)
+    rows = (rows * rows.sum(1, keepdim=True)).sin()
+    assert isinstance(rows, DTensor)
     assert rows.placements == (Shard(2),)
     assert rows.device_mesh == mesh_of()
     return rows.redistribute(placements=[Shard(1)]).to_local()
@@ -148,17 +155,22 @@ def with_partial_gradient(x):
 CONVERSIONS = {
     "gathered": (lambda x: gathered(x).cumsum(1)[:, 2:], lambda x: x.sin().cumsum(1)[:, 2:]),
     "summed": (summed, lambda x: sum(x.sin().chunk(2, 1))),
-    "resharded": (resharded, lambda x: x.cumsum(1).sin()),
+    "resharded": (resharded, lambda x: (x * x.sum(1, keepdim=True)).sin()),
     "with_partial_gradient": (with_partial_gradient, lambda x: x.cumsum(1).sin()),
 }
+HAS_MORE_OPERATORS = torch.__version__ >= "2.13"  # torch 2.6 raises for these on a DTensor
+if HAS_MORE_OPERATORS:
+    CONVERSIONS["norm"] = partial(reduced, torch.norm), torch.norm
+    CONVERSIONS["std"] = partial(reduced, torch.std), torch.std
 
 
 @on_ranks(2)
 @pytest.mark.parametrize("conversion", CONVERSIONS)
 def test_conversions(conversion):
+    mesh_of()  # torch 2.6 cannot make one under a transform
     parallel, single = CONVERSIONS[conversion]
     x, u = randn(2, 4, 2), randn(2, 4, 2)
-    is_replicated = conversion in ("gathered", "summed")
+    is_replicated = conversion in ("gathered", "summed", "norm", "std")
     for name, derivative in DERIVATIVES.items():
         actual = derivative(fa.exact_derivatives(parallel), own_slice(x), own_slice(u))
         expected = derivative(single, x, u)
@@ -174,6 +186,7 @@ def test_what_has_no_tangent_raises():
     def mixed(x):
         return DTensor.from_local(x, mesh_of(), [Shard(0)]) * torch.ones(4)
 
+    mesh_of()
     x = randn(2)
     with fa.exact_derivatives():
         with pytest.raises(NotImplementedError, match="a rank's own term"):
@@ -198,3 +211,59 @@ def test_nothing_stays_patched():
     assert [dict(vars(owner)) for owner in owners] == before
     with forward_ad.dual_level(), pytest.raises(NotImplementedError):
         gathered(forward_ad.make_dual(x, x))
+
+
+@on_ranks(2)
+def test_a_tangent_on_one_rank_raises_on_all():
+    def from_first(x):
+        return summed(x.detach() if dist.get_rank() else x)
+
+    mesh_of()
+    with fa.exact_derivatives(), pytest.raises(RuntimeError, match="on some ranks only"):
+        DERIVATIVES["jvp"](from_first, randn(3), randn(3))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["jvp", "forward_ad under no_grad"])
+def test_distribute_tensor_refuses_a_tangent(name):
+    scattered = partial(distribute_tensor, device_mesh=mesh_of(), placements=[Shard(0)])
+    with fa.exact_derivatives(), pytest.raises(NotImplementedError, match="distribute_tensor"):
+        DERIVATIVES[name](scattered, randn(4), randn(4))
+
+
+@on_ranks(2)
+def test_an_embedding_split_by_rows_has_a_tangent_in_its_weight():
+    single, tokens, direction = nn.Embedding(8, 2).double(), torch.tensor([1, 7, 3]), randn(8, 2)
+    parallel = parallelize_module(single, mesh_of(), RowwiseParallel(input_layouts=Replicate()))
+    placed = distribute_tensor(direction, mesh_of(), [Shard(0)])
+
+    def look_up(weight):
+        return func.functional_call(parallel, {"weight": weight}, tokens)
+
+    with fa.exact_derivatives():
+        actual = DERIVATIVES["jvp"](look_up, parallel.weight.detach(), placed)
+    assert_all_accurate(actual, direction[tokens])
+
+
+@on_ranks(2)
+def test_loss_parallel_has_first_derivatives_only():
+    x, u, labels = randn(3, 8), randn(3, 8), torch.tensor([1, 7, 3])
+    single = partial(F.cross_entropy, target=labels)
+
+    @fa.exact_derivatives
+    def parallel(x):
+        return single(DTensor.from_local(x, mesh_of(), [Shard(1)])).full_tensor()
+
+    mesh_of()
+    own = own_slice(x).contiguous(), own_slice(u).contiguous()
+    with loss_parallel():
+        actual = gradient(parallel, own[0].clone().requires_grad_())
+        assert_all_accurate(actual, own_slice(DERIVATIVES["Grad"](single, x, u)))
+        refused = ["Backward twice"]
+        if HAS_MORE_OPERATORS:
+            jvp = DERIVATIVES["jvp"]
+            assert_all_accurate(jvp(parallel, *own), jvp(single, x, u))
+            refused += ["Jvp(grad)", "Grad(jvp)"]
+        for name in refused:
+            with pytest.raises(NotImplementedError, match="loss_parallel"):
+                DERIVATIVES[name](parallel, *own)

@@ -15,14 +15,31 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from ..._torch_internals import beneath_transforms, forward_mode_active, innermost, is_transformed
-from ..._torch_internals.dtensor import FromLocal, Redistribute, ToLocal, calling
+from ..._torch_internals import (
+    beneath_transforms,
+    forward_mode_active,
+    innermost,
+    is_transformed,
+    transform_order,
+    wrapped_layers,
+)
+from ..._torch_internals.dtensor import (
+    FromLocal,
+    Redistribute,
+    ToLocal,
+    add_alias_strategy,
+    calling,
+    is_in_distribute_tensor,
+    is_parallel_loss,
+)
 from ..._torch_internals.engine import in_backward
 from ..._torch_internals.interception import Override
 from ..._torch_internals.tracers import is_tracing
 from ..detection import is_dtensor
 from .dual_dispatch import dispatch
-from .linear import Linear, Rules, Tensors, is_beyond_autograd, is_recorded
+from .linear import Linear, Rules, Tensors, is_beyond_autograd, is_forward_mode_on, is_recorded
+from .refusals import without_second_derivative
+from .tangents import agree_on_tangents, refuse_tangents
 
 _PLACEMENTS = 2  # among the arguments of FromLocal
 
@@ -36,7 +53,7 @@ def _refuse_other_terms(placements: Any) -> None:
 
 class _FromLocal(Rules):
     def forward(self, *tensors: Tensor) -> Tensors:
-        placements = self._constants[_PLACEMENTS]
+        placements: Any = self._constants[_PLACEMENTS]
         if self._context is not None and not all(map(_is_linear, placements)):
             _refuse_other_terms(placements)
         return super().forward(*tensors)
@@ -62,6 +79,14 @@ def _is_linear(placement: Any) -> bool:
     return not placement.is_partial() or placement in (Partial("sum"), Partial("avg"))
 
 
+def _agree_where_it_sends(tensor: Tensor, targets: Any) -> None:
+    beneath: Any = innermost(tensor)
+    mesh = beneath.device_mesh
+    for axis, (source, target) in enumerate(zip(beneath.placements, targets, strict=True)):
+        if source != target and not source.is_replicate() and mesh.get_coordinate() is not None:
+            agree_on_tangents("redistribute", [tensor], mesh.get_group(axis))
+
+
 def _convert(function: Any, apply: Callable[..., Any], tensor: Tensor, *options: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return apply(tensor, *options)
@@ -69,6 +94,8 @@ def _convert(function: Any, apply: Callable[..., Any], tensor: Tensor, *options:
         return apply(tensor, *options)
     if function is FromLocal and is_transformed(tensor) and isinstance(innermost(tensor), DTensor):
         return redistribute(reveal(tensor), *options[:2])  # the caller could not tell it for one
+    if function is Redistribute and is_forward_mode_on():
+        _agree_where_it_sends(tensor, options[1])
     rules = _RULES[function](function, (tensor, *options), [0])
     finish = partial(as_dual, was_forward_mode=forward_mode_active())
     return reveal(Linear(rules.forward, rules.transpose, finish, sends_zeros=False)(tensor)[0])
@@ -99,12 +126,19 @@ def heeding_tangents(to_local: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 class WrappedDTensor(Tensor):
-    """torch.func wraps a DTensor in a plain tensor. With this class, code still knows it for one."""
+    """torch.func wraps a DTensor in a plain tensor. This class lets code know it for one."""
 
     __torch_function__ = torch.nn.Parameter.__torch_function__  # which is none
-    __class__ = property(lambda _: DTensor)  # type: ignore[assignment]  # for isinstance
+    __class__ = property(lambda _: DTensor)  # for isinstance
     to_local, redistribute, full_tensor = _to_local, redistribute, full_tensor
-    _local_tensor = property(_to_local)
+
+    @property
+    def _local_tensor(self) -> Tensor:
+        """`redistribute` asks it for its dtype, also where a rank's own term has no tangent."""
+        beneath: Any = innermost(self)
+        if any(placement.is_partial() for placement in beneath.placements):
+            return beneath._local_tensor.to("meta")
+        return _to_local(self)
 
     @property
     def device_mesh(self) -> Any:
@@ -152,7 +186,7 @@ class DualDTensor(DTensor):
     )
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return dispatch(func, args, kwargs or {}, as_dual)
 
 
@@ -174,9 +208,27 @@ def _alias(tensor: Tensor) -> Tensors:
     return (tensor.detach(),)
 
 
+def check_detach(tensor: Tensor) -> None:
+    """`distribute_tensor` makes a leaf, by detaching what it is given."""
+    if is_forward_mode_on() and is_in_distribute_tensor():
+        refuse_tangents("distribute_tensor", [tensor], "use DTensor.from_local and redistribute")
+
+
+def check_loss(result: Any) -> None:
+    """`loss_parallel` moves log_softmax's gradient into nll_loss's, which misleads their own."""
+    if not (is_dtensor(result) and any(map(is_parallel_loss, wrapped_layers(result)))):
+        return
+    advice = "gather the logits with full_tensor(), outside it"
+    if (order := transform_order()) not in ("", "R"):  # a tangent here has a gradient to come
+        raise NotImplementedError(f"loss_parallel has no second derivative; {advice}")
+    if not order:
+        without_second_derivative("loss_parallel", [result], advice)
+
+
 def overrides() -> list[Override]:
     def wrap(function: Any, apply: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: _convert(function, apply, *args)
 
+    add_alias_strategy()
     applies = [Override(function, "apply", partial(wrap, function)) for function in _RULES]
     return [*applies, Override(DTensor, "to_local", heeding_tangents)]

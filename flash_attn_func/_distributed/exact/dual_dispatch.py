@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from ..._torch_internals.dtensor import FITS_AS_TANGENT, NEW_TANGENT, same_dtensor, take_over_from
 
+_REDUCTIONS = torch.ops.aten.sum.dim_IntList, torch.ops.aten.mean.dim
+
 
 def dispatch(func: Any, args: Any, kwargs: dict[str, Any], keep: Callable[[Tensor], Tensor]) -> Any:
     """An operator on instances of a subclass of DTensor, which `keep` gives to each new result."""
@@ -23,6 +25,8 @@ def dispatch(func: Any, args: Any, kwargs: dict[str, Any], keep: Callable[[Tenso
         return torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device="meta")
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
+    if func in _REDUCTIONS and len(args) > 1 and args[1] == []:  # torch's formulas mean every axis
+        args = args[0], list(range(args[0].dim())), *args[2:]
     mesh = next(x for x in _flat([args, [*kwargs.values()]]) if isinstance(x, DTensor)).device_mesh
     originals: dict[int, Tensor] = {}
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._torch_internals import innermost, outside_transforms
+from ..._torch_internals import innermost, never_compiled, outside_transforms
 from ..._torch_internals.collectives import arguments_by_name, functional_operator, group_of, wait
 from ..._torch_internals.interception import Override
 from ..._torch_internals.tracers import is_tracing
 from .linear import Linear, Tensors, as_tuple, is_beyond_autograd, is_recorded
+from .refusals import without_gradient
 from .tangents import agree_on_tangents, inexact_among, refuse_tangents
 
 _COALESCED = "_coalesced"
@@ -24,10 +26,11 @@ _TRANSPOSES = {
     "all_to_all_single": ("all_to_all_single", "input_split_sizes output_split_sizes group_name"),
     "broadcast": ("all_reduce", "reduce_op group_name"),
 }
-# Before, the wrapper that defers the wait for a result had no gradient.
-_CAN_DEFER = torch.__version__ >= "2.13"
+# Before, neither these operators nor the wrapper that defers a wait had gradients.
+_HAS_GRADIENTS = torch.__version__ >= "2.13"
 
 
+@never_compiled
 def call_collective(name: str, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     inexact = list(inexact_among([*args, *kwargs.values()]))
     is_beyond = is_beyond_autograd()
@@ -35,20 +38,30 @@ def call_collective(name: str, operator: Any, args: Any, kwargs: dict[str, Any])
         return operator(*args, **kwargs)
     (_, given), *others = arguments_by_name(operator, args, kwargs).items()
     options, tensors = dict(others), as_tuple(given)
-    if name in ("wait_tensor", "wait_tensors") and (is_beyond or not _CAN_DEFER):
+    if name in ("wait_tensor", "wait_tensors") and (is_beyond or not _HAS_GRADIENTS):
         with outside_transforms():
             for tensor in tensors:
                 wait(innermost(tensor).detach())
         return given
-    reduction = options.get("reduce_op", "sum")
-    is_linear = isinstance(reduction, str) and reduction in ("sum", "avg")
-    if not is_linear or name.removesuffix(_COALESCED) not in _TRANSPOSES:
-        refuse_tangents(name if is_linear else f"{name} by {reduction}", inexact)
+    if "reduce_op" in options:
+        options["reduce_op"] = _as_text(options["reduce_op"])
+    if (reduction := options.get("reduce_op", "sum")) not in ("sum", "avg"):
+        refuse_tangents(label := f"{name} by {reduction}", inexact)
+        result = operator(*args, **kwargs)
+        return result if _HAS_GRADIENTS else without_gradient(label, result)
+    if name.removesuffix(_COALESCED) not in _TRANSPOSES:
+        refuse_tangents(name, inexact)
         return operator(*args, **kwargs)
     agree_on_tangents(name, inexact, group_of(options["group_name"]))
-    collective = _Collective(name, operator, options, tensors, _CAN_DEFER and not is_beyond)
+    collective = _Collective(name, operator, options, tensors, _HAS_GRADIENTS and not is_beyond)
     results = Linear(collective.forward, collective.transpose)(*tensors)
     return results[0] if isinstance(given, Tensor) else list(results)
+
+
+def _as_text(reduction: Any) -> str:
+    """torch 2.16 also takes a ReduceOp."""
+    kind = getattr(reduction, "op", reduction)
+    return str(getattr(kind, "name", kind)).lower()
 
 
 class _Collective:
@@ -72,7 +85,7 @@ class _Collective:
         return tuple([(x if defers else wait(x)).detach() for x in results])
 
     def transpose(self, *cotangents: Tensor) -> Tensors:
-        options = {"reduce_op": "sum"} | self._options
+        options: dict[str, Any] = {"reduce_op": "sum"} | self._options
         name, taken = _TRANSPOSES[self._name]
         operator = functional_operator(name + self._suffix)
         started = self._start(operator, cotangents, *map(options.get, taken.split()))
@@ -84,16 +97,32 @@ class _Collective:
         return tuple([x.view(s).detach() for x, s in zip(results, self._shapes, strict=True)])
 
 
-def overrides(module: Any) -> list[Override]:
-    """The wrapper that defers a wait would drop a tangent."""
+def _same(tensor: Tensor) -> Tensors:
+    return (tensor,)
 
-    def wrap(defer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        def wait_or_defer(tensor: Tensor) -> Tensor:
+
+def overrides(module: Any) -> list[Override]:
+    """The wrapper that defers a wait would drop a tangent. Its `wait` cuts a view's graph."""
+
+    def wrap(waiter: str, defer: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def wait_or_defer(result: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
-                return defer(tensor)
-            must_wait = is_beyond_autograd() or (not _CAN_DEFER and tensor.requires_grad)
-            return module.wait_tensor(tensor) if must_wait else defer(tensor)
+                return defer(result)
+            is_cut = not _HAS_GRADIENTS and is_recorded(as_tuple(result))
+            return (getattr(module, waiter) if is_cut or is_beyond_autograd() else defer)(result)
 
         return wait_or_defer
 
-    return [Override(module, "_maybe_wrap_tensor", wrap)]
+    def keeping_graph(bare_wait: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        def wait_with_graph(tensor: Tensor) -> Tensor:
+            if torch.compiler.is_dynamo_compiling() or not is_recorded([tensor]):
+                return bare_wait(tensor)
+            return Linear(_same, _same, sends_zeros=False, is_settled=True)(tensor)[0]
+
+        return wait_with_graph
+
+    waiters = {"_maybe_wrap_tensor": "wait_tensor", "_maybe_wrap_tensors": "wait_tensors"}
+    return [
+        *[Override(module, x, partial(wrap, y)) for x, y in waiters.items() if hasattr(module, x)],
+        Override(module.AsyncCollectiveTensor, "wait", keeping_graph),
+    ]

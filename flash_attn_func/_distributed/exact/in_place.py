@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ..._torch_internals.interception import Override
-from .linear import Linear, Tensors, is_forward_mode_on
+from .linear import Linear, Tensors, is_beyond_autograd
+from .refusals import refuse_gradients_under_func
 from .tangents import agree_on_tangents, inexact_among, refuse_tangents
 
 _METHODS = (  # by the start of their names
@@ -50,13 +51,14 @@ def _all_reduce(method: Callable[..., Any], group: Any, tensor: Tensor, options:
 
 def _guarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     def collective(group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_forward_mode_on():
+        if is_beyond_autograd():
             tensors = list(inexact_among([*args, *kwargs.values()]))
             reduction = getattr(args[-1], "reduceOp", None) if args else None
             is_sum = name == "allreduce" and reduction is not None and is_linear(reduction)
             if is_sum and len(tensors) == 1 and agree_on_tangents("all_reduce", tensors, group):
                 return _all_reduce(method, group, tensors[0], args[-1])
             refuse_tangents(f"the in-place collective {name}", tensors)
+            refuse_gradients_under_func(f"the in-place collective {name}", tensors)
         return method(group, *args, **kwargs)
 
     return collective

@@ -70,6 +70,11 @@ def _settled(tensor: Tensor) -> Tensor:
     return complete.clone() if is_unallocated_zero(complete) else complete.detach()
 
 
+def _sample(tensor: Tensor, axis: int, index: int) -> Tensor:
+    """torch 2.6 cannot `select` from a DTensor."""
+    return tensor.narrow(axis, index, 1).squeeze(axis)
+
+
 class _Apply(LeanFunction):
     @staticmethod
     def forward(linear: Linear, *tensors: Tensor) -> Tensors:
@@ -100,15 +105,18 @@ class _Apply(LeanFunction):
     def vmap(info: Any, in_dims: Any, linear: Linear, *tensors: Tensor) -> tuple[Tensors, Any]:
         mapped = list(zip(tensors, in_dims[1:], strict=True))
         samples = [
-            linear(*[x if axis is None else x.select(axis, i) for x, axis in mapped])
+            linear(*[x if axis is None else _sample(x, axis, i) for x, axis in mapped])
             for i in range(info.batch_size)
         ]
         results = tuple(map(torch.stack, zip(*samples, strict=True)))
         return results, (0,) * len(results)
 
 
-class _Context:
-    """Stands for autograd's, in a Function that saves no tensor."""
+class Context:
+    """Stands for autograd's, where a Function's `backward` needs no saved tensor or never runs."""
+
+    def save_for_backward(self, *tensors: Tensor) -> None:
+        pass
 
     def set_materialize_grads(self, value: bool) -> None:
         pass
@@ -123,7 +131,7 @@ class Rules:
     def __init__(self, function: Any, arguments: Sequence[Any], positions: Sequence[int]) -> None:
         self._function, self._positions = function, positions
         self._constants = [None if i in positions else x for i, x in enumerate(arguments)]
-        self._context: _Context | None = None  # the primal's, which comes first
+        self._context: Context | None = None  # the primal's, which comes first
 
     def arguments(self, tensors: Tensors) -> list[Any]:
         arguments = self._constants.copy()
@@ -132,7 +140,7 @@ class Rules:
         return arguments
 
     def forward(self, *tensors: Tensor) -> Tensors:
-        context = _Context()
+        context = Context()
         self._context = self._context or context
         return as_tuple(self._function.forward(context, *self.arguments(tensors)))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..._torch_internals.interception import Override
 from .in_place import is_linear
 from .linear import Linear, Rules, Tensors, as_tuple, is_beyond_autograd
+from .refusals import without_gradient
 from .tangents import agree_on_tangents, inexact_among, refuse_tangents
 
 # The parameters of each Function. A last "input" stands for any number of them.
@@ -55,11 +56,13 @@ def _with_rules(function: Any, apply: Callable[..., Any]) -> Callable[..., Any]:
     names, label = _PARAMETERS[function.__name__].split(), function.__name__.lstrip("_")
 
     def collective(*args: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not is_beyond_autograd():
+        if torch.compiler.is_dynamo_compiling():
             return apply(*args)
         given = dict(zip(names, args, strict=False))
         if "op" in given and not is_linear(given["op"]):
-            refuse_tangents(f"{label} by {given['op']}", args)
+            refuse_tangents(name := f"{label} by {given['op']}", args)
+            return without_gradient(name, apply(*args))
+        if not is_beyond_autograd():
             return apply(*args)
         positions = [names.index("input"), *range(len(names), len(args))]
         tensors = [args[position] for position in positions]

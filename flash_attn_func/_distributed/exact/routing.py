@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
+
+from torch import Tensor
 
 from ..._settings import Overrides
 from ..._torch_internals import transforms_active
 from ..._torch_internals.collectives import (
+    IN_PLACE_MODULE,
     MAKE_DUAL,
     OPERATOR_TYPES,
     collective_name,
@@ -22,9 +26,11 @@ from ..._torch_internals.collectives import (
 from ..._torch_internals.interception import Override
 from ..detection import DTENSOR_MODULE
 from . import functional, in_place, nn_functions
+from .tangents import refuse_tangents
 
-__all__ = ["ACROSS_RANKS", "adapt", "call_across_ranks", "process_groups", "revealed"]
+__all__ = ["ACROSS_RANKS", "adapt", "call_across_ranks", "layer_result", "process_groups"]
 
+_DETACH = Tensor.detach
 _dtensors: Any = None  # our module for them, once they can exist
 
 
@@ -65,12 +71,34 @@ def call_across_ranks(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not _imported.isdisjoint(_waiting):  # a block may be older than the group or the import
         ACROSS_RANKS.catch_up()
     if type(func) in OPERATOR_TYPES and (name := collective_name(func)) is not None:
+        _refuse_if_unguarded(name, args, kwargs)
         return functional.call_collective(name, func, args, kwargs)
-    if func is MAKE_DUAL and _dtensors is not None:
+    if type(func) is FunctionType and func.__module__ == IN_PLACE_MODULE:
+        _refuse_if_unguarded(func.__name__, args, kwargs)
+    if _dtensors is None:
+        return func(*args, **kwargs)
+    if func is MAKE_DUAL:
         args = map(_dtensors.for_a_tangent, args)
-    return revealed(func(*args, **kwargs))
+    elif func is _DETACH:
+        _dtensors.check_detach(args[0])
+    return _revealed(func(*args, **kwargs))
 
 
-def revealed(result: Any) -> Any:
+def _refuse_if_unguarded(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    """After a graph break, a compiled model has its mode but not the overrides."""
+    if not ACROSS_RANKS.is_held():
+        advice = "call the model inside `with exact_derivatives():`"
+        refuse_tangents(f"{name} in a compiled model", [*args, *kwargs.values()], advice)
+
+
+def layer_result(result: Any) -> Any:
+    """What a mode returns for a layer that it has run itself."""
+    if _dtensors is None:
+        return result
+    _dtensors.check_loss(result)
+    return _revealed(result)
+
+
+def _revealed(result: Any) -> Any:
     """Lets code see the DTensors in a result for what they are, though torch.func wraps them."""
-    return _dtensors.reveal(result) if _dtensors is not None and transforms_active() else result
+    return _dtensors.reveal(result) if transforms_active() else result

@@ -9,9 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._torch_internals import LeanFunction, outside_transforms
+from ..._torch_internals import LeanFunction, has_values, outside_transforms
 from ..._torch_internals.tracers import is_tracing
 from .linear import is_forward_mode_on
+
+_USE_FUNCTIONAL = (
+    "use a sum, mean, gather, scatter or exchange from torch.distributed._functional_collectives"
+)
 
 
 class _Counter:
@@ -55,11 +59,10 @@ def _count_tangents(tensors: Iterable[Tensor]) -> int:
     return max(counts)
 
 
-def refuse_tangents(name: str, values: Iterable[object]) -> None:
+def refuse_tangents(name: str, values: Iterable[object], advice: str = _USE_FUNCTIONAL) -> None:
     if _count_tangents(inexact_among(values)):
         raise NotImplementedError(
-            f"{name} would drop the tangent of its tensor. Detach the tensor, or use a sum, mean, "
-            "gather, scatter or exchange from torch.distributed._functional_collectives"
+            f"{name} would drop the tangent of its tensor. Detach the tensor, or {advice}"
         )
 
 
@@ -68,7 +71,7 @@ def agree_on_tangents(name: str, tensors: Sequence[Tensor], group: Any) -> bool:
     if not tensors or not is_forward_mode_on():
         return False
     count = _count_tangents(tensors)
-    if not is_tracing():
+    if not is_tracing() and has_values(tensors[0]):
         with outside_transforms():
             bounds = torch.tensor([count, -count], device=tensors[0].device)
             dist.all_reduce(bounds, dist.ReduceOp.MAX, group)

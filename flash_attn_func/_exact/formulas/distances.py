@@ -36,7 +36,8 @@ def vector_norm(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     x = input if dtype is None else input.to(torch.promote_types(dtype, input.dtype))
-    axes: Any = () if dim is None else dim
+    # A DTensor takes an empty list of axes for none, and a plain tensor for all.
+    axes: Any = tuple(range(x.dim())) if dim in (None, (), []) else dim
     if ord == 2:
         return _power(_squared_size(x).sum(axes, keepdim), 0.5)
     size = _power(_squared_size(x), 0.5) if x.is_complex() else x.abs()

@@ -9,14 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from ..._distributed.exact import ACROSS_RANKS, process_groups
-from ..._settings import require_proven_reruns, run_inside
+from ..._distributed.exact import ACROSS_RANKS, is_beyond_autograd, process_groups
+from ..._settings import require_proven_reruns, run_inside, this_thread
 from ..._torch_internals.interception import function_modes
 from ..._torch_internals.lookup import IS_NEWER_THAN_TESTED
 from ..._torch_internals.reruns import keep_rerun, may_rerun, rerun_owners
 from ..._torch_internals.stack import frames
+from .blocks import ExactBlock
 from .modes import ExactLayers, OurSdpa
 
 _OUT_OF_REACH = (
@@ -44,6 +46,10 @@ class ModelMode(ExactLayers):
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not process_groups:
             return run_inside(self, function, *args, **kwargs)
+        if is_grad_enabled() and is_beyond_autograd() and this_thread.settings.layers is None:
+            # Only a block reaches the collectives in the backward pass of the model's Functions.
+            with ExactBlock():
+                return run_inside(self, function, *args, **kwargs)
         try:
             ACROSS_RANKS.hold(self)
             return run_inside(self, function, *args, **kwargs)

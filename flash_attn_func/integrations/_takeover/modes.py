@@ -13,9 +13,18 @@ from torch.compiler import is_dynamo_compiling
 from ..._compat.bypass import warn_of_bypass
 from ..._compat.sdpa.attention import scaled_dot_product_attention
 from ..._compat.sdpa.subclasses import tensor_likes
-from ..._distributed.exact import ACROSS_RANKS, call_across_ranks, process_groups, revealed
+from ..._distributed.exact import (
+    ACROSS_RANKS,
+    COLLECTIVE_LEAF,
+    call_across_ranks,
+    is_beyond_autograd,
+    layer_result,
+    path_of_collective,
+    process_groups,
+)
 from ..._exact import ENTRIES_OF, REWRITTEN, UNREACHED, call_exactly, may_be_differentiated
 from ..._settings import OurMode, require_proven_reruns, run_inside, run_outside, this_thread
+from ..._torch_internals import forward_mode_active
 from ..._torch_internals.dynamo import never_a_frame_of_its_own
 from ..._torch_internals.interception import function_modes, torch_sdpa, with_globals
 from ..._tracing import dynamo_leaves
@@ -67,7 +76,7 @@ class ExactLayers(OurMode):
             return self._call(func, types, args, kwargs or {})
         if id(func) in _WATCHED:
             result = self._call(func, types, args, kwargs or {})
-            return revealed(result) if process_groups else result
+            return layer_result(result) if process_groups else result
         if process_groups:
             return call_across_ranks(func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
@@ -99,6 +108,10 @@ class ExactLayers(OurMode):
         from ..._tracing.dynamo_registration import LEAVES
         from .as_written import call_as_written
 
+        path = run_while_tracing(path_of_collective, func)
+        # The last call is traced, so that an ordinary step's graph is guarded against tangents.
+        if path is not None and (run_while_tracing(is_beyond_autograd) or forward_mode_active()):
+            return LEAVES[COLLECTIVE_LEAF](path, *args, **kwargs)
         position = run_while_tracing(_position_of, func)
         if position is None or not self.is_on() or kwargs.get("distance_function") is not None:
             return call_as_written(self, func, args, kwargs)
