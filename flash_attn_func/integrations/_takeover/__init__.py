@@ -3,6 +3,7 @@
 A torch function mode sees a call however its function was imported.
 """
 
+from . import diffusers_parallel  # noqa: F401, which registers itself
 from .public import exact_derivatives, replace_sdpa
 
 __all__ = ["exact_derivatives", "replace_sdpa"]
