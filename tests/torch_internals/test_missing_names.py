@@ -1,6 +1,7 @@
 """A private torch name that moves costs one feature, with a reason, and never a training step."""
 
 import ast
+import importlib
 import json
 import os
 from pathlib import Path
@@ -15,6 +16,7 @@ from ..support.forking import run_forked
 
 for _name in registry.NAMES:
     selection.load(_name)
+importlib.import_module("flash_attn_func._distributed.exact.conversions")  # as a DTensor does
 PATHS = sorted(LOOKED_UP)
 GROUPS = 4  # processes, so that workers can share them out
 

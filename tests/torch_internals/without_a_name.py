@@ -110,6 +110,7 @@ def _outcomes(path):
 
         for name in registry.NAMES:
             selection.load(name)
+        importlib.import_module("flash_attn_func._distributed.exact.conversions")
     outcomes = {"noticed": LOOKED_UP[path] is not None}
     x = torch.randn(1, 4, 2, 8)
     outcomes["declined"] = fa.explain(x, x, x).declined

@@ -34,6 +34,7 @@ from ..._torch_internals.dtensor import (
 )
 from ..._torch_internals.engine import in_backward
 from ..._torch_internals.interception import Override
+from ..._torch_internals.lookup import require
 from ..._torch_internals.tracers import is_tracing
 from ..detection import is_dtensor
 from .dual_dispatch import dispatch
@@ -101,7 +102,8 @@ def _convert(function: Any, apply: Callable[..., Any], tensor: Tensor, *options:
     return reveal(Linear(rules.forward, rules.transpose, finish, sends_zeros=False)(tensor)[0])
 
 
-_RULES = {FromLocal: _FromLocal, ToLocal: _ToLocal, Redistribute: Rules}
+_ALL_RULES = {FromLocal: _FromLocal, ToLocal: _ToLocal, Redistribute: Rules}
+_RULES = {function: rules for function, rules in _ALL_RULES.items() if function}  # unless missing
 _STAND_INS = {
     function: SimpleNamespace(apply=partial(_convert, function, function.apply))
     for function in _RULES
@@ -112,6 +114,7 @@ full_tensor = calling(DTensor.full_tensor, _STAND_INS)
 
 def _to_local(tensor: Tensor, *, grad_placements: Any = None) -> Tensor:
     placements = None if grad_placements is None else tuple(grad_placements)
+    require(ToLocal)
     return _STAND_INS[ToLocal].apply(tensor, placements)
 
 
