@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..._api.sequence_parallel import sequence_parallel_attn_func
 from ..._distributed.exact import adapt, is_beyond_autograd
 from ..._distributed.exact.linear import Context, Linear, Rules, Tensors, as_tuple, is_recorded
 from ..._distributed.exact.refusals import without_second_derivative
@@ -85,8 +86,6 @@ def _ring(function: Any, apply: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _our_ring(query: Tensor, key: Tensor, value: Tensor, config: Any, **options: Any) -> Tensor:
-    from ...distributed import sequence_parallel_attn_func
-
     if options["attn_mask"] is not None:
         raise NotImplementedError("diffusers' ring takes no attn_mask here; use ulysses_degree")
     return sequence_parallel_attn_func(
@@ -95,6 +94,7 @@ def _our_ring(query: Tensor, key: Tensor, value: Tensor, config: Any, **options:
         softmax_scale=options["scale"],
         causal=options["is_causal"],
         group=config.context_parallel_config._ring_mesh,
+        strategy="ring",
     )
 
 
