@@ -132,6 +132,16 @@ def test_large_tangents_of_early_keys_without_weight_do_not_overflow(device):
     assert log == ["tangent+"]
 
 
+@interpreted
+def test_a_long_row_that_a_huge_mask_hides_throughout_keeps_its_digits(device):
+    """Near 2e8, float32 counts in sixteens, so the row's lse rounds to 16 above its scores."""
+    q, k, v = small(device, 1, 3072, heads=1, dtype=torch.float16)
+    tensors, mask = (0 * q, k, v), torch.full((3072,), -2e8)
+    with mock.patch.object(configs, "candidates", return_value=[configs.Config(32, 512, 4, 1)]):
+        fused, separate = _errors(tensors, probes(tensors, 2), attn_mask=mask)
+    assert fused < 1.5 * separate
+
+
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)  # a GPU's assert would end the process
 def test_a_bad_index_is_an_error_under_jvp(device):
     table = torch.zeros(8)

@@ -118,4 +118,7 @@ def fused_tangent(
         store_rows(retry.suspects, is_wrong.to(tl.float32), index, owned)
     elif retry.resumes == 0:  # weights relative to this sum to about 1
         log_total = tl.log2(total) * LN_2 if scoring.ANY_SIZE else tl.log2(total)
-        store_rows(retry.peak, peak + log_total, index, owned)
+        raised = peak + log_total
+        # Beside a huge peak the sum can round far up, and the weights would underflow in float16.
+        is_too_high = raised - peak > log_total + 1
+        store_rows(retry.peak, tl.where(is_too_high, peak, raised), index, owned)
