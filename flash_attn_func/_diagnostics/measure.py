@@ -50,17 +50,21 @@ def _tangent(function: Function, values: Values) -> Values:
     return *tangents, *outputs
 
 
-def _curvature(function: Function, values: Values) -> Values:
-    def gradients(*values: Tensor) -> Values:
-        # The outputs serve as their own cotangents, so that those move too.
-        outputs, pullback = func.vjp(function, *values)[:2]
-        return pullback(outputs)
+def _gradients(function: Function, *values: Tensor) -> Values:
+    # The outputs serve as their own cotangents, so that those move too.
+    outputs, pullback = func.vjp(function, *values)[:2]
+    return tuple(pullback(outputs))
 
-    return _moving(gradients, values)[1]
+
+def _curvature(function: Function, values: Values) -> Values:
+    return _tangent(partial(_gradients, function), values)
 
 
 def _higher(function: Function, values: Values) -> Values:
-    return _moving(lambda *values: _curvature(function, values), values)[1]
+    def curvature(*values: Tensor) -> Values:
+        return _moving(partial(_gradients, function), values)[1]
+
+    return _moving(curvature, values)[1]
 
 
 DERIVATIVES = {

@@ -9,9 +9,11 @@ import torch
 
 import flash_attn_func as fa
 from flash_attn_func.__main__ import main
-from flash_attn_func._backends import aten_cpu, registry
+from flash_attn_func._backends import aten_cpu, registry, tiled
+from flash_attn_func._backends.term_by_term import run_term_by_term
 from flash_attn_func._backends.vendor import aten_efficient, aten_flash
 from flash_attn_func._diagnostics import calls, check
+from flash_attn_func._problem import features
 
 from ..simulators import VENDORS, activated, simulated_gpu
 from ..simulators.replacement_kernels import EARLY_FA4
@@ -77,6 +79,21 @@ def test_a_wrong_gradient_fails_the_check(monkeypatch, capsys, fault, cell):
     assert re.search(r"tiled +plain +20x27 +bfloat16( +ok \S+){4}", printed)
     assert "aten_cpu: backward pass of 'plain'" in printed
     assert "FAILED" in printed
+
+
+@pytest.mark.usefixtures("one_call")
+@pytest.mark.parametrize(("wrong", "kind"), [("out.0", "tangent"), ("k.0", "curvature")])
+def test_a_wrong_value_beside_a_right_tangent_fails_the_check(monkeypatch, capsys, wrong, kind):
+    def faulty(problem):
+        """A fused kernel, for which the tiled engine does the work."""
+        results = run_term_by_term(problem, run)
+        return results | {wrong: results[wrong] * 1.2} if wrong in results else results
+
+    backend, run = tiled.BACKEND, tiled.BACKEND.run
+    monkeypatch.setattr(backend, "run", faulty)
+    monkeypatch.setattr(backend, "features", backend.features | {features.SEVERAL_TERMS})
+    assert main([*ON_CPU, "--backend=tiled"]) == 1
+    assert f"tiled: {kind} pass of 'plain'" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("short_calls")
