@@ -12,7 +12,7 @@ import torch
 import flash_attn_func as fa
 from flash_attn_func.__main__ import main
 from flash_attn_func._backends import native_cpu, selection
-from flash_attn_func._backends.native_cpu import cache, toolchain
+from flash_attn_func._backends.native_cpu import cache, prebuilding, toolchain
 from flash_attn_func._backends.native_cpu.loading import SWITCH_VARIABLE, Kernels
 from flash_attn_func._backends.native_cpu.toolchain import (
     BFLOAT16_VARIANTS,
@@ -280,6 +280,14 @@ def test_the_build_command_fails_with_the_reason(machine, capsys):
     machine.install_compiler("echo error: no; exit 1")
     assert main(["build"]) == 1
     assert "error: no" in capsys.readouterr().err
+
+
+def test_the_build_command_does_without_the_bfloat16_kernels(machine, monkeypatch, capsys):
+    monkeypatch.setattr(prebuilding, "has_bfloat16_dot_products", lambda: True)
+    machine.install_compiler(f'case "$*" in *VARIANT_COUPLES*) exit 1;; esac; {_COPY}')
+    assert main(["build"]) == 0
+    assert len(machine.files) == len(VARIANTS)
+    assert "bfloat16 calls will multiply in float32" in capsys.readouterr().out
 
 
 _START = """
