@@ -177,6 +177,7 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> Any:
     """The package's `flash_attn_with_kvcache`, whose `block_table` is `page_table` here.
 
@@ -190,10 +191,11 @@ def flash_attn_with_kvcache(
         cu_seqlens_k_new: Likewise for k and v. The last offset must be their number of tokens.
         rotary_seqlens: (batch,), the rotary position of each sequence's first new key and first
             query. It defaults to `cache_seqlens`.
+        sinks: (heads,) logits that join each softmax denominator. FlashAttention-3 lacks it.
 
     Returns:
         out, or with `return_softmax_lse` (out, lse, empty, empty). lse is -inf for a row with no
-        key.
+        key and no sink.
 
     Example:
         >>> q, k, v = torch.randn(3, 2, 1, 4, 8)
@@ -207,7 +209,7 @@ def flash_attn_with_kvcache(
         cos=rotary_cos, sin=rotary_sin, interleaved=rotary_interleaved,
         cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
         block_table=page_table, softmax_scale=softmax_scale, causal=causal,
-        window_size=window_size, softcap=softcap, slopes=None,
+        window_size=window_size, softcap=softcap, slopes=None, sinks=sinks,
         hopper=HopperArguments(
             cu_seqlens_q, max_seqlen_q, cu_seqlens_k_new, rotary_seqlens, extras.chunk
         ),

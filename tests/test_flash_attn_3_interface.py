@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from flash_attn_func import flash_attn_3_interface as fa3
-from flash_attn_func import flash_attn_with_kvcache
+from flash_attn_func import flash_attn_with_kvcache, reference
 
 from .support.cases import offsets_of
 from .support.compare import curvatures, gradients, outputs
@@ -56,7 +56,7 @@ def assert_same_derivatives(ours, expected, tensors):
 def test_signatures(name):
     def parameters(module):
         found = inspect.signature(getattr(module, name)).parameters.values()
-        return [(p.name, p.default) for p in found if p.name != "return_attn_probs"]
+        return [(p.name, p.default) for p in found if p.name not in ("return_attn_probs", "sinks")]
 
     assert parameters(fa3) == parameters(hopper_module("flash_attn_interface"))
 
@@ -410,3 +410,19 @@ def test_combine():
     _, lse = fa3.flash_attn_combine(torch.stack(outs), torch.stack(lses).mT, buffer, torch.float32)
     torch.testing.assert_close(buffer, definition(q, k, v).float())
     torch.testing.assert_close(lse, lses[0].logaddexp(lses[1]).mT)
+
+
+@pytest.mark.parametrize("extra", ["none", "qv", "packed queries"])
+def test_sinks_with_a_cache(extra):
+    (q, k, v), qv, sinks = qkv(3, 8), randn(2, 3, 4, 4), randn(4)
+    options = {"qv": qv} if extra == "qv" else {}
+    if extra == "packed queries":
+        options = {"cu_seqlens_q": torch.tensor([0, 3, 6]), "max_seqlen_q": 3}
+    given = q.flatten(0, 1) if extra == "packed queries" else q
+    out = fa3.flash_attn_with_kvcache(given, k, v, causal=True, sinks=sinks, **options)
+    if extra == "qv":
+        q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
+    expected = reference.flash_attn_func(q, k, v, causal=True, sinks=sinks)
+    torch.testing.assert_close(out.view_as(expected), expected)
+    with pytest.raises(ValueError, match=r"sinks must fit \(heads\) = \(4,\)"):
+        flash_attn_with_kvcache(q, k, v, sinks=sinks[:3])

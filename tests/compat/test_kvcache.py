@@ -21,7 +21,7 @@ from ..support.compare import assert_accurate
 from ..support.rotation import rotated, tables
 from ..support.tools import randn
 
-ATTENTION_OPTIONS = ("softmax_scale", "causal", "window_size", "softcap")
+ATTENTION_OPTIONS = ("softmax_scale", "causal", "window_size", "softcap", "sinks")
 
 
 @st.composite
@@ -79,6 +79,8 @@ def steps(draw, dtype, device):
         call["softcap"], call["softmax_scale"] = 2.0, draw(st.sampled_from([0.3, 0.3, -0.3]))
     if sometimes():
         call["alibi_slopes"] = 0.1 * torch.rand(batch, kv_heads * group, device=device)
+    if sometimes():
+        call["sinks"] = randn(kv_heads * group)
     return call
 
 

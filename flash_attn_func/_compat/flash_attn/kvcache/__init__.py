@@ -34,6 +34,7 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> Any:
     """Append k and v to the cache in place, then attend to it. For inference.
 
@@ -68,7 +69,8 @@ def flash_attn_with_kvcache(
         softmax_scale: As in `flash_attn_func`, like causal, window_size, softcap and alibi_slopes.
         rotary_interleaved: Pair feature 2i with 2i + 1, rather than i with i + rotary_dim / 2.
         num_splits: How many ways flash-attn's kernel splits the keys; 0 lets it choose.
-        return_softmax_lse: Return (out, lse). lse is +inf for a row with no key.
+        return_softmax_lse: Return (out, lse). lse is +inf for a row with no key and no sink.
+        sinks: (heads,) logits that join each softmax denominator.
 
     Example:
         >>> q, k, v = torch.randn(3, 2, 1, 4, 8)
@@ -85,6 +87,7 @@ def flash_attn_with_kvcache(
         cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
         block_table=block_table, softmax_scale=softmax_scale, causal=causal,
         window_size=window_size, softcap=softcap, slopes=alibi_slopes, num_splits=num_splits,
+        sinks=sinks,
     )  # fmt: skip
     out, lse = append_and_attend(step)
     if not return_softmax_lse:

@@ -55,6 +55,7 @@ class Step:
     cos: Tensor | None
     sin: Tensor | None
     slopes: Tensor | None  # (batch, heads)
+    sinks: Tensor | None  # (heads,)
     softmax_scale: float | Tensor | None  # a tensor only while tracing
     window: tuple[int, int]
     softcap: float
@@ -136,6 +137,7 @@ def checked_step(
     softcap: object,
     interleaved: object,
     slopes: Tensor | None,
+    sinks: Tensor | None,
     num_splits: int = 0,
     hopper: HopperArguments | None = None,
 ) -> Step:
@@ -160,10 +162,13 @@ def checked_step(
     if slopes is not None:
         slopes = as_floats("alibi_slopes", slopes, q.device, accumulation_dtype(q.dtype))
         slopes = as_broadcast("alibi_slopes", slopes, {"batch": batch, "heads": heads})
+    if sinks is not None:
+        sinks = as_floats("sinks", sinks, q.device, accumulation_dtype(q.dtype))
+        sinks = as_broadcast("sinks", sinks, {"heads": heads})
     if softmax_scale is not None and not (isinstance(softmax_scale, Tensor) and is_traced):
         softmax_scale = as_scale("softmax_scale", softmax_scale, q.dtype)
     step = Step(
-        q, k_cache, v_cache, k, v, cos, sin, slopes,
+        q, k_cache, v_cache, k, v, cos, sin, slopes, sinks,
         softmax_scale=softmax_scale,
         window=without_idle_sides(as_window(window_size, causal)),
         softcap=as_softcap(softcap, q.dtype),

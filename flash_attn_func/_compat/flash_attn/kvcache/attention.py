@@ -76,8 +76,9 @@ def _attend_to_rows(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     slopes = None if step.slopes is None else step.slopes[:, None]
     promise = _promise(step, is_padded=step.leftpad is not None)
     return attend_checked(
-        q, k, v, slopes, step.softmax_scale, (left, right), step.softcap, promise, **layout
-    )
+        q, k, v, slopes, step.softmax_scale, (left, right), step.softcap, promise,
+        sinks=step.sinks, **layout,
+    )  # fmt: skip
 
 
 def _attend_to_pages(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
@@ -110,7 +111,7 @@ def _attend_to_pages(q: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     out, lse = attend_checked(
         q, k, v, slopes, step.softmax_scale, step.window, step.softcap, promise, longest_q, longest,
         cu_seqlens_q=as_int32(cu_q)[None], cu_seqlens_k=as_int32(offsets_of(lengths_k))[None],
-        block_table=as_int32(table)[None],
+        block_table=as_int32(table)[None], sinks=step.sinks,
     )  # fmt: skip
     return as_batch(out, lse, rows, length_q)
 
@@ -135,6 +136,7 @@ def attend_checked(
     cache_step: tuple[int, ...],
     longest_q: int | None = None,
     longest_k: int | None = None,
+    sinks: Tensor | None = None,
     **layout: Tensor,
 ) -> Any:
     """(out, lse) for the operands of a Problem, which need no second check."""
@@ -159,7 +161,7 @@ def attend_checked(
             max_seqlen_k=as_max_seqlen("max_seqlen_k", longest_k, k.shape[0] * k.shape[1]),
         )
         problem = with_pages_copied(problem) if is_recorded(*inputs) else problem
-    return attend(Request(problem, dtype, sinks=None, return_lse=True, return_attn_probs=False))
+    return attend(Request(problem, dtype, sinks, return_lse=True, return_attn_probs=False))
 
 
 def _pages_from(
