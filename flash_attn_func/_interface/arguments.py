@@ -35,7 +35,7 @@ MASK_DTYPES = (torch.bool, *_DTYPES)
 _DENSE = Layout()
 DENSE_AXES = ("batch", "seqlen", "heads", "headdim")
 PACKED_AXES = ("total", "heads", "headdim")
-_PAGED_AXES = ("blocks", "page_size", "heads", "headdim")
+PAGED_AXES = ("blocks", "page_size", "heads", "headdim")
 
 
 class Request(NamedTuple):
@@ -91,7 +91,7 @@ def packed_request(
     """The options are those of `flash_attn_varlen_func`."""
     check_rank("q", q, PACKED_AXES)
     for name, tensor in (("k", k), ("v", v)):
-        check_rank(name, tensor, PACKED_AXES if block_table is None else _PAGED_AXES)
+        check_rank(name, tensor, PACKED_AXES if block_table is None else PAGED_AXES)
     q, k, v = _checked_qkv(q, k, v)
     cu_q = _as_offsets("cu_seqlens_q", cu_seqlens_q, q.device)
     same = cu_seqlens_k is cu_seqlens_q

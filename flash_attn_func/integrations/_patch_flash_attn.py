@@ -8,13 +8,14 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .. import bert_padding, flash_attn_3_interface, flash_attn_interface
+from .. import bert_padding, cute, flash_attn_3_interface, flash_attn_interface
 from .._interface.scalars import as_bool
 from ..layers import rotary
+from ._installed_cute import in_place_of
 from ._stand_ins import StandIns
 
 Undo = Callable[[], None]
@@ -26,6 +27,7 @@ _OUR_MODULES = {
     "flash_attn.bert_padding": bert_padding,
     "flash_attn.layers.rotary": rotary,
 }
+_CUTE = "flash_attn.cute.interface"
 _FA3_PACKAGES = ("flash_attn_interface", "flash_attn_3")
 # The others are for inference, where a FlashAttention-3 that works has nothing to gain from us.
 _FA3_DIFFERENTIABLE = ("flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func")
@@ -42,7 +44,7 @@ class FlashAttnPatch:
 
     def remove(self) -> None:
         """Give flash-attn its own functions back, and drop any stand-in. Safe to repeat."""
-        _take_back((_patch_fa2, _patch_fa3))
+        _take_back([_patch_fa2, _patch_fa3, _patch_fa4])
 
     def __enter__(self) -> FlashAttnPatch:
         return self
@@ -51,7 +53,9 @@ class FlashAttnPatch:
         _take_back(self._added)
 
 
-def patch_flash_attn(*, flash_attn_3: bool | None = None) -> FlashAttnPatch:
+def patch_flash_attn(
+    *, flash_attn_3: bool | None = None, flash_attn_4: bool | None = None
+) -> FlashAttnPatch:
     """Replace flash-attn's attention, padding and rotary functions with ours, process-wide.
 
     Call this before importing code that says `from flash_attn import ...`, since that code keeps
@@ -71,11 +75,17 @@ def patch_flash_attn(*, flash_attn_3: bool | None = None) -> FlashAttnPatch:
     Before flash-attention 2.8.2 those always returned (out, lse), so such a release is left alone,
     with a warning.
 
+    Where FlashAttention-4 works, its dense and varlen functions are replaced, and our kernels run
+    in the place of its own. A call that only it can compute, as with a CuTe score function, still
+    goes to it, with a warning.
+
     Args:
         flash_attn_3: By default, FlashAttention-3 is patched if it works, and otherwise stays
             missing. False leaves it alone. True also stands in for its `flash_attn_interface`, and
             for the package `flash_attn_3`. Many libraries prefer that module once it imports, so
             first check that they do not expect the older (out, lse), or drop dropout there.
+        flash_attn_4: Likewise for FlashAttention-4. True also stands in for `flash_attn.cute` and
+            its `interface`.
 
     Returns:
         An object whose `remove()` undoes the patch. As a `with` block, it restores the state that
@@ -91,12 +101,18 @@ def patch_flash_attn(*, flash_attn_3: bool | None = None) -> FlashAttnPatch:
     """
     if flash_attn_3 is not None:
         flash_attn_3 = as_bool("flash_attn_3", flash_attn_3)
+    if flash_attn_4 is not None:
+        flash_attn_4 = as_bool("flash_attn_4", flash_attn_4)
     with _lock:
+        if flash_attn_4 is not False:
+            _imported(_CUTE)  # if it can be, before a stand-in that would forget it at the end
         added = _apply(_patch_fa2)
         if flash_attn_3 is None:
             flash_attn_3 = _imported("flash_attn_interface") is not None
         if flash_attn_3:
             added += _apply(_patch_fa3)
+        if flash_attn_4 or (flash_attn_4 is None and _imported(_CUTE) is not None):
+            added += _apply(_patch_fa4)
     return FlashAttnPatch(added)
 
 
@@ -107,9 +123,9 @@ def _apply(patch: Callable[[], Undo]) -> list[Callable[[], Undo]]:
     return [patch]
 
 
-def _take_back(patches: Iterable[Callable[[], Undo]]) -> None:
+def _take_back(patches: list[Callable[[], Undo]]) -> None:
     with _lock:
-        for patch in patches:
+        for patch in reversed(patches):
             if patch in _in_place:
                 _in_place.pop(patch)()
 
@@ -162,6 +178,15 @@ def _patch_fa3() -> Undo:
         )
         pairs = []
     return _replace(pairs, _FA3_PACKAGES)
+
+
+def _patch_fa4() -> Undo:
+    theirs = _imported(_CUTE)
+    if theirs is None:
+        return StandIns({"flash_attn.cute": _exports(cute), _CUTE: _exports(cute)}).remove
+    names = [name for name in cute.__all__ if inspect.isfunction(getattr(theirs, name, None))]
+    pairs = [(getattr(theirs, name), in_place_of(theirs, name)) for name in names]
+    return _replace(pairs, ("flash_attn",))
 
 
 def _imported(name: str) -> ModuleType | None:

@@ -19,7 +19,7 @@ class StandIns:
 
     def __init__(self, contents: Mapping[str, Mapping[str, Any]]) -> None:
         """`contents` has the attributes of each module, a package before its modules."""
-        self._roots = {name.partition(".")[0] for name in contents}
+        self._prefixes = tuple(f"{name}." for name in contents)
         self._before = self._imported()
         for name, attributes in contents.items():
             _register(name, _stand_in(name, attributes))
@@ -32,14 +32,17 @@ class StandIns:
         for name, module in self._imported().items():
             del sys.modules[name]
             parent, _, child = name.rpartition(".")
-            siblings = getattr(self._before.get(parent), "__dict__", {})
+            is_inside = f"{parent}.".startswith(self._prefixes)
+            siblings = getattr(
+                (self._before if is_inside else sys.modules).get(parent), "__dict__", {}
+            )
             if module is not self._before.get(name) and siblings.get(child, self) is module:
                 del siblings[child]
         sys.modules.update(self._before)
 
     def _imported(self) -> dict[str, ModuleType]:
         modules = sys.modules.copy()
-        return {name: m for name, m in modules.items() if name.partition(".")[0] in self._roots}
+        return {name: m for name, m in modules.items() if f"{name}.".startswith(self._prefixes)}
 
 
 def _stand_in(name: str, attributes: Mapping[str, Any]) -> ModuleType:

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -170,3 +170,63 @@ def test_an_early_flash_attn_3_is_left_alone(monkeypatch, name, value):
     before = dict(vars(theirs))
     with pytest.warns(UserWarning, match="leaves flash_attn_interface"), fa.patch_flash_attn():
         assert vars(theirs) == before
+
+
+@pytest.fixture
+def fa4(launches, monkeypatch):
+    """Like an early release, whose parameters come in another order than ours."""
+
+    def flash_attn_func(
+        q, k, v, softmax_scale=None, causal=False, window_size=(None, None), score_mod=None,
+        full_block_cnt=None,
+    ):  # fmt: skip
+        return "its own kernel"
+
+    modules = [ModuleType(name) for name in ("flash_attn.cute", "flash_attn.cute.interface")]
+    for module in modules:
+        module.flash_attn_func = flash_attn_func
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setattr("flash_attn_func._warnings.warned", set())
+    return modules
+
+
+def test_a_flash_attn_4_that_works(fa4):
+    (package, interface), (q, k, v) = fa4, torch.randn(3, 2, 5, 2, 8, dtype=torch.float64)
+    own = package.flash_attn_func
+    with fa.patch_flash_attn(flash_attn_4=False):
+        assert package.flash_attn_func is own
+    with fa.patch_flash_attn():
+        attend = package.flash_attn_func
+        assert attend is interface.flash_attn_func
+    assert package.flash_attn_func is interface.flash_attn_func is own
+    expected = fa.reference.flash_attn_func(q, k, v, 0.0, 0.3, True, return_lse=True)
+    for function in (attend, torch.compile(attend, backend="eager", fullgraph=True)):
+        torch.testing.assert_close(function(q, k, v, 0.3, True, score_mod=None), expected)
+
+
+@pytest.mark.parametrize("name", ["score_mod", "full_block_cnt", "window_size"])
+def test_what_only_flash_attn_4_computes_still_goes_to_it(fa4, name):
+    with fa.patch_flash_attn(), pytest.warns(UserWarning, match=f"leaves a call with {name}"):
+        assert fa4[0].flash_attn_func(0, 0, 0, **{name: (2, -1)}) == "its own kernel"
+
+
+def test_a_window_is_read_as_the_installed_flash_attn_4_reads_it(fa4):
+    fa4[1]._resolve_causal_local_window = lambda causal, left, right: (False, True, left, None)
+    x = torch.randn(2, 5, 2, 8, dtype=torch.float64)
+    with fa.patch_flash_attn():
+        out, _ = fa4[0].flash_attn_func(x, x, x, window_size=(2, -1))
+    torch.testing.assert_close(out, fa.reference.flash_attn_func(x, x, x, window_size=(2, -1)))
+
+
+@pytest.mark.parametrize("window", [(2, -1), (None, -1), (-1, 3), (-1, None)], ids=str)
+def test_a_window_that_the_installed_flash_attn_4_moves_off_the_diagonal(fa4, window):
+    fa4[1]._resolve_causal_local_window = lambda causal, left, right: (False, True, left, right)
+    x = torch.randn(2, 5, 2, 8, dtype=torch.float64)
+    ahead = torch.arange(5) - torch.arange(5)[:, None]
+    left, right = (5 if side is None else side for side in window)
+    expected = fa.reference.flash_attn_func(x, x, x, attn_mask=(-left <= ahead) & (ahead <= right))
+    with fa.patch_flash_attn():
+        attend = fa4[0].flash_attn_func
+    for function in (attend, torch.compile(attend, backend="eager", fullgraph=True)):
+        torch.testing.assert_close(function(x, x, x, window_size=window)[0], expected)
+    torch.compiler.reset()

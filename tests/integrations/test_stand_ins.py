@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import flash_attn_func as fa
-from flash_attn_func import bert_padding, flash_attn_3_interface, flash_attn_interface
+from flash_attn_func import bert_padding, cute, flash_attn_3_interface, flash_attn_interface
 from flash_attn_func._backends.vendor import flash_attn_2
 from flash_attn_func.layers import rotary
 
@@ -129,15 +129,15 @@ def test_code_that_prefers_an_early_flash_attn_3_keeps_its_result():
 @pytest.mark.usefixtures("broken")
 def test_modules_that_were_imported_before_stay(monkeypatch):
     """FlashAttention-4 installs only flash_attn.cute, so `import flash_attn` works without ours."""
-    package, cute = ModuleType("flash_attn"), ModuleType("flash_attn.cute")
-    package.__path__, package.cute = [], cute
-    for module in (package, cute):
+    package, theirs = ModuleType("flash_attn"), ModuleType("flash_attn.cute")
+    package.__path__, package.cute = [], theirs
+    for module in (package, theirs):
         monkeypatch.setitem(sys.modules, module.__name__, module)
     with fa.patch_flash_attn():
         import flash_attn.cute
 
-        assert (flash_attn.cute, flash_attn.flash_attn_func) == (cute, fa.flash_attn_func)
-    assert (sys.modules["flash_attn"], sys.modules["flash_attn.cute"]) == (package, cute)
+        assert (flash_attn.cute, flash_attn.flash_attn_func) == (theirs, fa.flash_attn_func)
+    assert (sys.modules["flash_attn"], sys.modules["flash_attn.cute"]) == (package, theirs)
 
 
 def test_the_back_end_does_not_take_the_stand_in_for_flash_attn(request):
@@ -146,3 +146,19 @@ def test_the_back_end_does_not_take_the_stand_in_for_flash_attn(request):
     request.getfixturevalue("broken")
     with fa.patch_flash_attn():
         assert "undefined symbol" in flash_attn_2.unavailable()
+
+
+@pytest.mark.usefixtures("broken")
+def test_flash_attn_4_is_stood_in_for_only_on_request():
+    fa.patch_flash_attn().remove()
+    before = imported()
+    with fa.patch_flash_attn():
+        with fa.patch_flash_attn(flash_attn_4=True):
+            from flash_attn.cute import flash_attn_func
+            from flash_attn.cute.interface import flash_attn_varlen_func
+        assert "flash_attn.cute" not in sys.modules
+        assert "cute" not in vars(sys.modules["flash_attn"])
+    fa.patch_flash_attn(flash_attn_4=True).remove()
+    assert imported() == before
+    assert flash_attn_func is cute.flash_attn_func
+    assert flash_attn_varlen_func is cute.flash_attn_varlen_func

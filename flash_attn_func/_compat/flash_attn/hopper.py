@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..._api.flash import flash_attn_func, flash_attn_varlen_func
-from ..._interface.arguments import DENSE_AXES, PACKED_AXES, as_max_seqlen
+from ..._interface.arguments import DENSE_AXES, PACKED_AXES, PAGED_AXES, as_max_seqlen
 from ..._interface.scalars import LONGEST, as_int, describe
-from ..._interface.tensors import FP8, as_broadcast, as_floats, check_rank
+from ..._interface.tensors import FP8, as_broadcast, as_floats, as_integers, check_rank
 from ..._problem import is_autocasting
-from ..._torch_internals.onnx_export import count_reached, with_live_sizes
+from ..._torch_internals.onnx_export import count_reached, lengths_of, with_live_sizes
 from .kvcache.appending import append_and_attend
 from .kvcache.arguments import Step
 from .kvcache.attention import attend_to_cache, with_fewest_slots
@@ -26,6 +26,7 @@ from .repacking import (
     cut_into_chunks,
     keys_in_use,
     offsets_of,
+    per_sequence,
     used_first,
 )
 
@@ -36,11 +37,11 @@ _DESCALES = "q_descale", "k_descale", "v_descale"
 class Extras:
     """The options that change the result, and that FlashAttention-2 lacks."""
 
-    qv: Tensor | None
-    q_descale: Tensor | None
-    k_descale: Tensor | None
-    v_descale: Tensor | None
-    attention_chunk: int
+    qv: Tensor | None = None
+    q_descale: Tensor | None = None
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    attention_chunk: int = 0
 
     @property
     def chunk(self) -> int:
@@ -54,8 +55,10 @@ class Extras:
         return self.chunk > 0 or any(tensor is not None for tensor in tensors)
 
 
-def attend_dense(q: Tensor, k: Tensor, v: Tensor, extras: Extras, **options: Any) -> Any:
-    """The options are those of `flash_attn_func`."""
+def attend_dense(
+    q: Tensor, k: Tensor, v: Tensor, extras: Extras, shift: int = 0, **options: Any
+) -> Any:
+    """`shift` moves the diagonal to the right. The options are those of `flash_attn_func`."""
     q, k, v = with_live_sizes(q), with_live_sizes(k), with_live_sizes(v)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_rank(name, tensor, DENSE_AXES)
@@ -66,6 +69,8 @@ def attend_dense(q: Tensor, k: Tensor, v: Tensor, extras: Extras, **options: Any
         positions = torch.arange(length_k - length_q, length_k, device=q.device)
         options["q_segment_ids"] = chunk_of(positions, chunk)
         options["kv_segment_ids"] = torch.arange(length_k, device=q.device) // chunk
+    if shift:
+        options["q_offset"] = k.shape[1] - q.shape[1] + shift
     return flash_attn_func(q, k, v, **options)
 
 
@@ -78,11 +83,16 @@ def attend_varlen(
     longest_q: int | None,
     longest_k: int | None,
     extras: Extras,
+    page_table: Tensor | None = None,
     **options: Any,
 ) -> Any:
-    """A side without offsets is a padded batch. The options are those of `_attend_packed`."""
+    """A side without offsets is a padded batch. Paged keys need no offsets, and allow no extra but
+    qv. The options are those of `_attend_packed`."""
     q, k, v = with_live_sizes(q), with_live_sizes(k), with_live_sizes(v)
-    if cu_k is None:
+    if page_table is not None:
+        cu_k, capacity = _paged_offsets(k, page_table, options.pop("seqused_k"))
+        longest_k, options["block_table"] = capacity if longest_k is None else longest_k, page_table
+    elif cu_k is None:
         (k, cu_k, longest_k), v = _end_to_end("k", k), _end_to_end("v", v)[0]
     if cu_q is not None:
         return _attend_packed(q, k, v, cu_q, cu_k, longest_q, longest_k, extras, **options)
@@ -94,6 +104,17 @@ def attend_varlen(
         return results.reshape(*q.shape[:3], v.shape[-1])
     out, lse = as_batch(*results, *q.shape[:2])
     return out, lse.contiguous()
+
+
+def _paged_offsets(k: Tensor, page_table: object, seqused_k: object) -> tuple[Tensor, int]:
+    """Also how many keys a sequence has room for, which is its length by default."""
+    check_rank("k with a table of pages", k, PAGED_AXES)
+    table = as_integers("the table of pages", page_table, k.device, dtype=None)
+    check_rank("the table of pages", table, ("batch", "pages"))
+    batch, capacity = table.shape[0], table.shape[1] * k.shape[1]
+    if seqused_k is None:
+        return torch.arange(batch + 1, device=k.device) * capacity, capacity
+    return offsets_of(per_sequence("seqused_k", seqused_k, batch, k.device, capacity + 1)), capacity
 
 
 def _end_to_end(name: str, padded: Tensor) -> tuple[Tensor, Tensor, int]:
@@ -114,12 +135,14 @@ def _attend_packed(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    shift: int = 0,
     **options: Any,
 ) -> Any:
     """The other options are those of `flash_attn_varlen_func`."""
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_rank(name, tensor, PACKED_AXES)
-    if extras.any_given or q.dtype is FP8:
+    check_rank("q", q, PACKED_AXES)
+    for name, tensor in (("k", k), ("v", v)):
+        check_rank(name, tensor, PAGED_AXES if "block_table" in options else PACKED_AXES)
+    if extras.any_given or shift or q.dtype is FP8:
         cu_q = as_offsets("cu_seqlens_q", cu_q, q.device)
         cu_k = as_offsets("cu_seqlens_k", cu_k, q.device)
         if cu_q.shape != cu_k.shape:
@@ -142,6 +165,8 @@ def _attend_packed(
         cu_q, cu_k = chunks.query_offsets, offsets_of(chunks.key_counts)
         longest_q = at_most(as_max_seqlen("max_seqlen_q", longest_q, queries), chunk)
         longest_k = at_most(as_max_seqlen("max_seqlen_k", longest_k, keys), chunk)
+    if shift:
+        options["q_offset"] = lengths_of(cu_k) - lengths_of(cu_q) + shift
     result = flash_attn_varlen_func(q, k, v, cu_q, cu_k, longest_q, longest_k, **options)
     if order is None:
         return result
