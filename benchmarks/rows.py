@@ -97,6 +97,32 @@ def _short_sequences(device, dtype):
     return Contest(ours, {"padded fused SDPA": peer}, [(ours, lambda: [g[real] for g in peer()])])
 
 
+def _jagged(device, dtype, sequences=64, longest=256):
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(8, longest + 1, (sequences,), generator=generator).tolist()
+    offsets = torch.tensor([0, *accumulate(lengths)], device=device)
+    data = Data((sum(lengths), HEADS, DIM), device, dtype)
+
+    def nested(values):
+        return torch.nested.nested_tensor_from_jagged(values, offsets).transpose(1, 2)
+
+    def packed(q, k, v):
+        return fa.flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, causal=True)
+
+    leaves, cotangent = (
+        [nested(x).detach().requires_grad_() for x in data.qkv],
+        nested(data.cotangent),
+    )
+
+    def step():
+        out = fa.scaled_dot_product_attention(*leaves, is_causal=True)
+        return torch.autograd.grad(out, leaves, cotangent)
+
+    peer = work.step(packed, data)
+    check = (lambda: [gradient.values().transpose(0, 1) for gradient in step()], peer)
+    return Contest(step, {"our varlen function": peer}, [check])
+
+
 CPU_ROWS = [
     Row("causal step, 2048 tokens", 1.0, _against_fused((1, 2048, HEADS, DIM))),
     Row("vmap(grad), 32 x 256 tokens", 1.1, _per_sample),
@@ -109,10 +135,14 @@ CPU_ROWS = [
     Row("step with dropout, causal, 2048", 1 / 2.5, partial(_unfused, dropout_p=0.1)),
     Row("step with ALiBi, causal, 2048", 1 / 1.3, _alibi),
     Row("step, 2,000 packed sequences of 8-64", 1.0, _short_sequences),
+    Row("causal step, 64 jagged sequences of 8-256", 1.2, _jagged),
 ]
 
 # Shapes that nothing was tuned on.
 NEIGHBOUR_ROWS = [
+    Row(
+        "causal step, 8 jagged sequences of 8-128", None, partial(_jagged, sequences=8, longest=128)
+    ),
     Row("causal step, 8 x 500 tokens", None, _against_fused((8, 500, HEADS, DIM))),
     Row("causal step, 1500 tokens, 6 heads of 80", None, _against_fused((1, 1500, 6, 80))),
     Row("causal step, 4096 tokens, dim 128", None, _against_fused((1, 4096, 4, 128))),

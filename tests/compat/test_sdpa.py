@@ -172,9 +172,10 @@ def test_autocast_casts_as_torch_does():
 
 
 @pytest.mark.filterwarnings("ignore:flash_attn_func leaves nested tensors")
-def test_nested_tensors_go_to_torch():
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_strided_nested_tensors_go_to_torch():
     pieces = [torch.randn(3, 2, 8), torch.randn(5, 2, 8)]
-    x = torch.nested.nested_tensor(pieces, layout=torch.jagged).transpose(1, 2)
+    x = torch.nested.nested_tensor([piece.transpose(0, 1) for piece in pieces])
     for out, piece in zip(sdpa(x, x, x).unbind(), pieces, strict=True):
         torch.testing.assert_close(out, unfused(*[piece.transpose(0, 1)] * 3))
 

@@ -29,6 +29,7 @@ from .conventions import (
     torch_would_fuse,
     torch_would_fuse_as_one_row,
 )
+from .jagged import are_jagged_sequences, attend_jagged
 from .subclasses import HandBack, first_opaque, tensor_likes, warn_of_nested, warn_of_subclass
 
 
@@ -45,9 +46,10 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`, differentiable to any order.
 
     A tensor subclass that only carries metadata keeps every derivative, and gives the result the
-    type and metadata that torch's function would. Nested tensors, subclasses with a
-    `__torch_dispatch__` other than DTensor, and those that compute SDPA themselves go to torch's
-    function, with a warning.
+    type and metadata that torch's function would. Jagged nested tensors of shape (batch, heads,
+    ragged length, dim) run as packed sequences, and take `is_causal` but no mask. Other nested
+    tensors, subclasses with a `__torch_dispatch__` other than DTensor, and those that compute SDPA
+    themselves go to torch's function, with a warning.
 
     - On the CPU the result has the strides that torch's would have. On other devices a 4-D result
       is laid out like the query.
@@ -94,6 +96,8 @@ def scaled_dot_product_attention(
     mask = attn_mask if bias is None else None
     tensors = query, key, value, mask
     if _any_nested(tensors):
+        if are_jagged_sequences(query, key, value):
+            return attend_jagged(*arguments)
         warn_of_nested()
         return _call_torch(*arguments)
     if (wrappers := tensor_likes(tensors)) or subclassed(tensors):

@@ -19,8 +19,9 @@ _COST = "which may take quadratic memory and lack forward mode and second deriva
 
 def warn_of_nested() -> None:
     warn_of_bypass(
-        f"flash_attn_func leaves nested tensors to torch's attention, {_COST}. Call "
-        "flash_attn_varlen_func on their values and offsets, or pad them and pass a mask."
+        f"flash_attn_func leaves nested tensors to torch's attention, {_COST}. Give SDPA jagged "
+        "tensors of shape (batch, heads, ragged length, dim), call flash_attn_varlen_func on their "
+        "values and offsets, or pad them and pass a mask."
     )
 
 
