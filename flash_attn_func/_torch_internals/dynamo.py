@@ -98,7 +98,7 @@ def higher_order_type() -> Any:
     return private("torch._ops.HigherOrderOperator", "replace_sdpa in a compiled checkpoint", ())
 
 
-def never_a_frame_of_its_own(function: Callable[..., Any]) -> None:
+def never_a_frame_of_its_own(function: Callable[..., Any], nor_its_callees: bool = True) -> None:
     """Dynamo still traces into it, but does not compile it when uncompiled code calls it.
 
     `torch.compiler.disable` would break the graph instead, and load Dynamo.
@@ -113,5 +113,15 @@ def never_a_frame_of_its_own(function: Callable[..., Any]) -> None:
             find("skip_code")(function.__code__)
         else:
             apply, strategy = find("set_code_exec_strategy"), find("_FrameExecStrategy")
-            skip = find("_FrameAction").SKIP
-            apply(function.__code__, strategy(skip, skip))  # nor what it calls
+            actions = find("_FrameAction")
+            callees = actions.SKIP if nor_its_callees else actions.DEFAULT
+            apply(function.__code__, strategy(actions.SKIP, callees))
+
+
+def count_as_compiled() -> None:
+    """A call under `fullgraph=True` that compiles no frame raises, on a torch that counts them."""
+    if torch.__version__ >= "2.11":
+        path = "torch._C._dynamo.eval_frame.set_fullgraph_compiled_frame_count"
+        set_count = private(path, "replace_sdpa on a compiled flex_attention", lambda _: -1)
+        if set_count(-1) >= 0:  # a count that is running takes no other value
+            set_count(1)

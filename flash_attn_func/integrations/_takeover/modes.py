@@ -20,6 +20,7 @@ from ..._torch_internals.interception import function_modes, torch_sdpa, with_gl
 from ..._tracing import dynamo_leaves
 from ..._tracing.subclasses import overriding
 from .fast_path import OVERRIDES_IN_A_BLOCK
+from .rerouting import Rerouting
 
 _torch_multi_head_attention = F.multi_head_attention_forward
 _multi_head_attention = with_globals(
@@ -119,7 +120,11 @@ _LEAF = len(dynamo_leaves.LEAVES)
 dynamo_leaves.LEAVES.append(exact_layer)
 
 
-class OurSdpa(ExactLayers):
+class OurSdpa(ExactLayers, Rerouting):
+    def __init__(self) -> None:
+        ExactLayers.__init__(self)
+        self.reroute()
+
     def is_on(self) -> bool:
         return this_thread.settings.sdpa is not None
 

@@ -25,19 +25,19 @@ def replace_sdpa(model: Any = None, *, undo: bool = False) -> Any:
     """Send calls of torch's `scaled_dot_product_attention` to ours, with `exact_derivatives`.
 
     It sees them however the function was imported, and inside `nn.MultiheadAttention` and the
-    `nn.Transformer` layers.
+    `nn.Transformer` layers. torch's `flex_attention` and `varlen_attn` come to us in the same way.
 
     `replace_sdpa(model)` holds from then on wherever the model, one of its modules or one of their
     methods runs: in any thread, in a checkpoint's rerun, under DDP, FSDP2, `functional_call` and
     `torch.compile`, and in a copy or a pickle of the model. It changes neither the `state_dict`
-    nor anything of torch's. A module that you add later is covered while the model calls it, and
+    nor any other model. A module that you add later is covered while the model calls it, and
     so is the code in a property or in a `__call__` of its own. From outside, those need a block.
 
     `with replace_sdpa():` holds for whatever this thread runs in the block. Blocks nest, and end
     cleanly on an error. `@replace_sdpa()` decorates a function, a generator or a coroutine.
 
     - `nn.MultiheadAttention` calls no SDPA with `need_weights=True`, its default. That gets a
-      warning, as do nested tensors and subclasses that keep their own attention.
+      warning, as do strided nested tensors and subclasses that keep their own attention.
     - The inference fast path of those layers is off, except for nested input. So
       `nn.TransformerEncoder` does not zero its padded positions.
     - A checkpoint, torch's or any `autograd.Function`, recomputes with the attention that its
