@@ -120,7 +120,26 @@ class _AsOutsideVmap(TorchFunctionMode):
             if all(isinstance(index, (Tensor, int)) for index in indices):
                 as_tensors = [i if isinstance(i, Tensor) else torch.tensor(i) for i in indices]
                 return torch.ops.aten.index(table, as_tensors)
+            return _beside_slices(table, indices)
         return func(*args, **(kwargs or {}))
+
+
+def _beside_slices(table: Tensor, indices: tuple[Any, ...]) -> Tensor:
+    """Such as `table[i, :2]`: the scalar tensors pick their axes, then the other indices apply."""
+    axis, picks, others = 0, {}, []
+    for index in indices:
+        if isinstance(index, Tensor) and index.dim() == 0:
+            picks[axis] = index
+        else:
+            others.append(index)
+        if index is Ellipsis:
+            axis += table.dim() - sum(x is not None and x is not Ellipsis for x in indices)
+        elif index is not None:
+            axis += 1
+    if picks:
+        in_front = table.movedim(tuple(picks), tuple(range(len(picks))))
+        table = torch.ops.aten.index(in_front, list(picks.values()))
+    return table[tuple(others)]
 
 
 def _on_each_pair(function: Callable[..., Tensor], scores: Tensor) -> Tensor:

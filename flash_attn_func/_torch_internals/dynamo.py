@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
@@ -21,9 +22,47 @@ _names = map(str, count())
 Progress = tuple[str, int, int]
 
 
-def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def stand_in(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, label: int | Tensor = 0
+) -> Tensor:
     """A tensor without values, which Dynamo keeps as one node. No other node should use it."""
     return torch.empty(shape, dtype=dtype, device=device)
+
+
+def origin_of(tensor: Tensor) -> tuple[Any, ...] | None:
+    """If Dynamo took this tensor out of a `stand_in`: its label, then each index or attribute."""
+    from .trace_time import run_while_tracing
+
+    if not run_while_tracing(_has_parts):
+        return None
+    stand_in((), torch.float32, torch.device("cpu"), tensor)  # so that the graph shows its node
+    return run_while_tracing(_origin_of_last_label)
+
+
+def _origins(graph: Any) -> dict[Any, tuple[Any, ...]]:
+    """By node, for each `stand_in` and for each part of one."""
+    nodes = graph.find_nodes(op="call_function", target=stand_in)
+    origins = {node: tuple(node.args[3:]) for node in nodes}
+    for node in nodes:  # which grows
+        for user in node.users:
+            is_element = user.target is operator.getitem and type(user.args[1]) is int
+            if is_element or (user.target is getattr and user.args[1] in ("T", "mT")):
+                origins[user] = *origins[node], user.args[1]
+                nodes.append(user)
+    return origins
+
+
+def _has_parts() -> bool:
+    try:
+        return any(len(origin) > 1 for origin in _origins(_output().graph).values())
+    except (AttributeError, RuntimeError, TypeError):
+        return False  # `_progress` fails too, so the recording is not used
+
+
+def _origin_of_last_label() -> tuple[Any, ...] | None:
+    graph = _output().graph
+    label = graph.find_nodes(op="call_function", target=stand_in)[-1].args[3]
+    return _origins(graph).get(label)
 
 
 def trace_progress() -> Progress:
@@ -59,8 +98,9 @@ def _progress() -> Progress:
         output = _output()
         context = private("torch._dynamo.variables.AutogradFunctionContextVariable", _FEATURE)
         tracked = output.side_effects.id_to_variable.values()
-        stand_ins = output.graph.find_nodes(op="call_function", target=stand_in)
-        uses = [user.meta.get("example_value") for node in stand_ins for user in node.users]
+        known = _origins(output.graph)
+        users = [user for node in known for user in node.users if user not in known]
+        uses = [user.meta.get("example_value") for user in users]
         functions = sum(isinstance(variable, context) for variable in tracked)
     except (AttributeError, RuntimeError, TypeError):
         return next(_names), 0, 0

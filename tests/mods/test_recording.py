@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import flash_attn_func as fa
 from flash_attn_func._interface.arguments import dense_request
-from flash_attn_func._mods.callables import record, recorder
+from flash_attn_func._mods.callables import log, record, recorder
 from flash_attn_func._mods.program import read_program, stage_of
 
 from ..settings.test_blocks import InterruptAt
@@ -91,16 +91,13 @@ def too_long(s, b, h, i, j):
         (lambda s, b, h, i, j: s * [1, 2, 3, 4][h], ValueError, "__index__"),
         (lambda s, b, h, i, j: s * h.item(), ValueError, "item"),
         (lambda s, b, h, i, j: s.lgamma(), ValueError, "the operation lgamma"),
-        (lambda s, b, h, i, j: torch.stack([s, s]).sum(), ValueError, "the operation stack"),
         (lambda s, b, h, i, j: s + torch.rand_like(s), ValueError, "the operation rand_like"),
         (lambda s, b, h, i, j: torch.ops.aten.tanh(s), ValueError, "torch.ops.aten.tanh"),
-        (lambda s, b, h, i, j: torch.max(s, 0), ValueError, "the reduction max"),
         (lambda s, b, h, i, j: s.round(decimals=1), ValueError, "round with .*decimals="),
         (lambda s, b, h, i, j: s & i, ValueError, "bitwise_and on torch.float64"),
         (lambda s, b, h, i, j: torch.where(i, s, s), ValueError, "condition of torch.int64"),
         (lambda s, b, h, i, j: s + TABLE[h], ValueError, r"shape \(6,\) as a number"),
         (lambda s, b, h, i, j: s + TABLE, ValueError, r"shape \(4, 6\) as a number"),
-        (lambda s, b, h, i, j: s + TABLE[:, j][h], ValueError, "a slice"),
         (lambda s, b, h, i, j: s + TABLE[h, s], ValueError, "an index of torch.float64"),
         (lambda s, b, h, i, j: s + TABLE[h, i > j], ValueError, "an index of torch.bool"),
         (lambda s, b, h, i, j: s + TABLE[h, i, j], IndexError, r"3 indices .* \(4, 6\)"),
@@ -142,7 +139,7 @@ def test_an_interrupt_anywhere_in_a_recording_leaves_nothing_behind():
     q, compiled = torch.zeros(1), torch.compile(add, backend="eager")
     for line in count(1):
         tracer = sys.gettrace()
-        sys.settrace(InterruptAt(line, recorder.__file__, contextlib.__file__))
+        sys.settrace(InterruptAt(line, recorder.__file__, log.__file__, contextlib.__file__))
         try:
             record(None, lambda b, h, i, j: i >= 1 - j, q)
             break

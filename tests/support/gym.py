@@ -47,6 +47,7 @@ MASKS = {
     "sta 3d": lambda: masks.generate_sta_mask_mod_3d((3, 4, 4), (1, 2, 4), (1, 2, 2), 16),
     "svg spatial": lambda: masks.generate_spatial_head_mask_mod(4, 5, 12, 2, True, 8),
     "svg temporal": lambda: masks.generate_temporal_head_mask_mod(4, 5, 12, 1),
+    "vsa": lambda: masks.generate_vsa_mask_mod(_integers(4, BATCH, HEADS, 4, 2), 16),
     "vsa padding": lambda: masks.vsa.generate_vsa_padding_mask_mod(torch.tensor([16, 3, 9, 1]), 16),
 }
 _PAIRS = BATCH, LENGTH, LENGTH
@@ -64,22 +65,17 @@ SCORES = {
         ),
         [(HEADS, 3, 4)],
     ),
+    "latent attention": (
+        lambda *rotary: mods.generate_mla_rope_score_mod(*rotary, 1),
+        [(BATCH, HEADS, LENGTH, 4)] * 2,
+    ),
     "sandwich": (lambda: mods.generate_sandwich_bias(HEADS, LENGTH), ()),
     "softcap": (lambda: mods.generate_tanh_softcap(2), ()),
 }
-_ROPE = torch.zeros(BATCH, HEADS, LENGTH, 4)
 # The options, and the error. docs/mods.md names these.
 REFUSED = {
-    "latent attention": (
-        lambda: {"score_mod": mods.generate_mla_rope_score_mod(_ROPE, _ROPE, 1)},
-        "the operation dot",
-    ),
     "approximate softcap": (
         lambda: {"score_mod": lambda s, *_: mods.softcapping._tanh_approx(s)},
         "autograd.Function",
-    ),
-    "vsa": (
-        lambda: {"mask_mod": masks.generate_vsa_mask_mod(_integers(4, BATCH, HEADS, 4, 2), 16)},
-        "the operation unsqueeze",
     ),
 }

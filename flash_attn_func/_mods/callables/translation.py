@@ -27,6 +27,7 @@ from ..program import (
 )
 from . import vocabulary
 from .formulas import CONDITIONS, FORMULAS
+from .reductions import REDUCTIONS, pick
 from .vocabulary import Reference, Step, refusal
 
 _TAKES_BOOLS = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", *CONDITIONS)
@@ -105,6 +106,9 @@ class _Translator:
                 value = self._load(positional[0], _Typed(value, dtype))
         elif name == "index":
             value = self._load(positional[0], *map(self.typed, positional[1:]))
+        elif name == "pick":
+            index, *elements = map(self.typed, positional)
+            value = pick(_as_index(index), *(element.value for element in elements))
         elif name in vocabulary.CONVERSIONS:
             value = self.value_in(dtype, positional[0])
         else:
@@ -117,6 +121,8 @@ class _Translator:
             return self.values[which]
         if what == "int":
             return _Typed(self.graph.leaf("argument", "int", which), torch.int64)
+        if what == "literal":
+            return _Typed(self.graph.literal(which), torch.int64)
         if what == "float":
             return _Typed(self._python_float(which, torch.float64), torch.float64)
         if dtype is None:
@@ -172,13 +178,10 @@ class _Translator:
     def _load(self, table: Reference, *indices: _Typed) -> Value:
         what, position, dtype = table
         assert dtype is not None
-        for index in indices:
-            if index.value.kind != "int":
-                raise refusal(f"an index of {index.dtype}")
+        places = tuple(_as_index(index).place for index in indices)
         if what == "empty":  # every index is out of range, which fails where a division by 0 does
             zero = self.graph.literal(0)
             return self._cast(_Typed(apply("floor_divide", zero, zero), torch.int64), dtype)
-        places = tuple(index.value.place for index in indices)
         if what == "row":
             position, row = position
             places = (self.graph.literal(row).place, *places)
@@ -206,7 +209,7 @@ class _Translator:
         kwargs = {key: operand(key, reference) for key, reference in named}
         first_new = len(self.graph.nodes)
         try:
-            value = FORMULAS[name](*args, **kwargs)
+            value = (FORMULAS.get(name) or REDUCTIONS[name])(*args, **kwargs)
         except (TypeError, AttributeError):
             keys = "".join(f", {key}=" for key in kwargs)
             raise refusal(f"{name} with {len(args)} positional arguments{keys}") from None
@@ -229,6 +232,12 @@ class _Translator:
             has_float = any(what == "float" for what, _, _ in references)
             return vocabulary.promoted(tensors, True, has_float, self.default_dtype)
         return torch.int64 if dtype is torch.bool and name not in _TAKES_BOOLS else dtype
+
+
+def _as_index(index: _Typed) -> Value:
+    if index.value.kind != "int":
+        raise refusal(f"an index of {index.dtype}")
+    return index.value
 
 
 def _holds(dtype: torch.dtype, source: torch.dtype) -> bool:

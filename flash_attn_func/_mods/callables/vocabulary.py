@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 # (what, which, dtype): a "step", a captured "tensor", or an "int" or "float" of the recording, by
-# position; a "row" of a captured tensor, by both positions; a "constant" itself; or an "empty"
-# tensor. A "float" that a captured tensor holds has that tensor's reference for a position.
+# position; a "row" of a captured tensor, by both positions; a "constant" itself; a "literal"
+# index; or an "empty" tensor.
+# A "float" that a captured tensor holds has that tensor's reference for a position.
 Reference = tuple[str, Any, torch.dtype | None]
 # (name, dtype of the result, arguments, keyword arguments)
 Step = tuple[str, torch.dtype, tuple[Reference, ...], tuple[tuple[str, Reference], ...]]
@@ -50,13 +51,14 @@ KNOWN = frozenset(PROMOTED + FLOATING + COMPARISONS + PREDICATES + LIKE_THE_FIRS
 
 # What a placeholder answers by itself.
 QUESTIONS = frozenset(
-    {"dtype", "shape", "ndim", "dim", "size", "numel", "is_floating_point", "repr", "format"}
+    {"dtype", "shape", "ndim", "dim", "size", "numel", "len", "is_floating_point", "repr", "format"}
 )
 MAY_RETURN_SELF = (*CONVERSIONS, "contiguous", "positive")
 TAKE_INPLACE = ("relu", "leaky_relu", "elu", "silu", "hardtanh")  # as their last argument
 RANDOM = ("rand", "randn", "randint")
 IDLE_KEYWORDS = ("dtype", "device", "inplace", "memory_format")
 _OPERATOR_TYPES = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
+_ATTRIBUTES = {"aten.numpy_T": "T", "aten.mT": "mT"}  # as Dynamo 2.16 passes them
 _BRANCHES = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "is_nonzero")
 
 _OPERATORS = {
@@ -70,7 +72,7 @@ _ALIASES = {
     **{f"__r{operator}__": _OPERATORS[operator] for operator in ("add", "mul", "and", "or", "xor")},
     **{f"__{name}__": name for name in ("rsub", "rdiv", "rpow", "rfloordiv", "rmod", "rlshift")},
     **{f"__{name}__": name for name in ("rrshift", "neg", "abs", "getitem", "repr", "format")},
-    **{f"__{name}__": name for name in COMPARISONS},
+    **{f"__{name}__": name for name in ("len", "matmul", "rmatmul", *COMPARISONS)},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     **{f"special_{name}": name for name in ("exp2", "expm1", "log1p", "erf", "round")},
     "__rtruediv__": "rdiv", "__invert__": "bitwise_not", "__pos__": "positive",
@@ -91,7 +93,7 @@ def name_of(func: Any) -> str:
     Dynamo runs this rather than trace it.
     """
     if isinstance(func, _OPERATOR_TYPES):  # whose last name says nothing of what it computes
-        return f"torch.ops.{func}"
+        return _ATTRIBUTES.get(str(func), f"torch.ops.{func}")
     name: str = getattr(func, "__name__", type(func).__name__)
     if name == "__get__":
         name = func.__self__.__name__
@@ -160,8 +162,6 @@ def result_dtype(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> torc
         if name == "type" and not given:
             raise refusal("type() without a dtype")
         return given[0] if given else dtypes[-1 if name in CONVERSIONS else 0]
-    if name in ("min", "max") and len(dtypes) != 2:
-        raise refusal(f"the reduction {name}")
     rounds = name == "div" and kwargs.get("rounding_mode") is not None
     numbers = [x for x in values if not (x is None or isinstance(x, (Tensor, bool, str)))]
     has_float = not all(isinstance(x, (Integral, torch.SymInt)) for x in numbers)
