@@ -39,7 +39,10 @@ def register() -> None:
       that `attention_mask` keeps, since image encoders are handed the text's offsets.
     - `output_attentions=True` returns the weights and makes the output from them, in quadratic
       memory. T5 builds its position bias at full size.
-    - Per-token sinks, a paged cache, or sparse key indices without a mask raise
+    - `generate_batch` and the rest of continuous batching run on our varlen path, for the models
+      that transformers can batch with flash attention. For this, its manager's choice of attention
+      is wrapped.
+    - Per-token sinks, a block table, or sparse key indices without a mask raise
       NotImplementedError.
     - A model whose first uncompiled forward pass never calls us warns, as DeBERTa-v2 does, which
       has attention code of its own. One that takes its layers from a closed list, such as SAM,

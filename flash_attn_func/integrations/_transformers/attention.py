@@ -14,6 +14,7 @@ from ..._api.weights import attention_weights
 from ..._interface.scalars import describe
 from ..._problem import UNBOUNDED
 from .compact_mask import decode, is_compact
+from .continuous_batching import attend_to_requests
 from .packing import Texts, split, texts_at_offsets
 
 _CAPTURING_MODULE = "transformers.utils.output_capturing"
@@ -36,6 +37,9 @@ def attention_forward(
     """Takes (batch, heads, length, dim). Returns (batch, length, heads, dim), and any weights."""
     if any(name in kwargs for name in _REFUSED):
         _refuse_what_would_be_ignored(attention_mask, kwargs)
+    if attention_mask is None and "read_index" in kwargs:  # a step of generate_batch
+        window = kwargs.get("sliding_window") or _configured_size(module, "sliding_window")
+        return attend_to_requests(query, key, value, scaling, window, kwargs), None
     (batch_q, _, length_q, _), (batch, _, length_k, _) = query.shape, key.shape
     if batch_q != batch and batch_q == 1:  # learned, shared by the batch
         query = query.expand(batch, -1, -1, -1)

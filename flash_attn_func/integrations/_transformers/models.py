@@ -12,6 +12,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from .._takeover.marking import set_marks
+from .continuous_batching import allow_continuous_batching
 from .own_attention import explain_closed_lists, watch_first_pass
 from .positions import set_noting
 
@@ -21,6 +22,7 @@ def watch_models(name: str) -> None:
     _follow("get_correct_attn_implementation", partial(explain_closed_lists, name))
     _follow("post_init", partial(_take_over, name))
     _follow("set_attn_implementation", partial(_take_over, name))
+    allow_continuous_batching(name)
 
 
 def _follow(method_name: str, after: Callable[[PreTrainedModel], None]) -> None:
