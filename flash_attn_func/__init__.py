@@ -1,6 +1,7 @@
 """FlashAttention that works under every PyTorch transform."""
 
 from . import distributed, reference
+from ._api.checkpointing import checkpoint_operators
 from ._api.explain import explain
 from ._api.flash import (
     flash_attn_func,
@@ -27,6 +28,7 @@ __version__ = "0.2.0"
 __all__ = [
     "attention_weights",
     "check_derivatives",
+    "checkpoint_operators",
     "distributed",
     "exact_derivatives",
     "explain",

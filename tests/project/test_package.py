@@ -23,6 +23,7 @@ def test_the_public_names():
         "attention_weights",
         "check_derivatives",
         "exact_derivatives",
+        "checkpoint_operators",
         "distributed",
         "explain",
         "flex_attention",
