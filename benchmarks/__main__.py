@@ -19,6 +19,7 @@ from . import (
     host_time,
     kernels,
     memory,
+    pinn,
     processor,
     report,
     rows,
@@ -29,7 +30,7 @@ from . import (
 from .contest import with_peers_in_float32
 
 IN_EACH_DTYPE = "fastest", "best-peer", "targets", "sweep", "kernels"
-PARTS = "growth", "memory", *IN_EACH_DTYPE, "calls", "functions", "neighbours", "exact"
+PARTS = "growth", "memory", *IN_EACH_DTYPE, "calls", "functions", "neighbours", "exact", "pinn"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 CAN_PLOT = importlib.util.find_spec("matplotlib") is not None
 
@@ -146,6 +147,11 @@ def time_once(run, dtype):
         run.time_rows("exact", exact_layers.ROWS, "float32")
         peaks = exact_layers.peak_memory(args.device, args.match)
         run.publish("exact, peak memory", peaks, report.peaks_table(peaks))
+    if "pinn" in args.parts:
+        run.time_rows("pinn", pinn.ROWS, "float32", most_rounds=3)
+        if on_cpu:
+            peaks = exact_layers.peak_memory(args.device, args.match, pinn.ROWS)
+            run.publish("pinn, peak memory", peaks, report.peaks_table(peaks))
 
 
 def main():

@@ -129,9 +129,9 @@ ROWS = [
 ]
 
 
-def peak_memory(device, match):
+def peak_memory(device, match, rows=(*FIRST_ORDER[:3], *HIGHER_ORDERS)):
     """By row: the most bytes of tensors that our work adds at any moment, and the peer's."""
-    rows = [row for row in (*FIRST_ORDER[:3], *HIGHER_ORDERS) if match in row.name]
+    rows = [row for row in rows if match in row.name]
     contests = ((row.name, row.build(device, torch.float32)) for row in rows)
     return {name: [_peak(work) for work in (c.ours, *c.peers.values())] for name, c in contests}
 

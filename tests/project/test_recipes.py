@@ -175,3 +175,11 @@ def test_wavefunction():
     laplacians = laplacians_by_differences(plain_log_psi, params, page.x)
     assert_close(page.energies, -(laplacians + slopes) / 2)
     assert_trains_rightly(page.log_psi, lambda: torch.vmap(page.kinetic_energy)(page.x))
+
+
+def test_a_pinn():
+    page, step = run("A PINN over a long sequence"), 1e-4
+    u, points = page.u, page.points
+    stencil = sum(u(points + x) - 2 * u(points) + u(points - x) for x in step * torch.eye(2))
+    torch.testing.assert_close(page.laplacians, stencil / step**2, rtol=1e-4, atol=1e-6)
+    assert page.embed.weight.grad.abs().sum() > 0

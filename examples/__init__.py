@@ -1,0 +1,1 @@
+"""Scripts to run. As a package, it is not hidden by an installed one of the same name."""
