@@ -124,6 +124,8 @@ def _apply(patch: Callable[[], Undo]) -> list[Callable[[], Undo]]:
 
 
 def _take_back(patches: list[Callable[[], Undo]]) -> None:
+    if _patch_fa2 in patches and _patch_fa4 not in patches:  # whose modules lie inside flash_attn
+        patches = [*patches, _patch_fa4]
     with _lock:
         for patch in reversed(patches):
             if patch in _in_place:

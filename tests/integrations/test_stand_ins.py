@@ -162,3 +162,12 @@ def test_flash_attn_4_is_stood_in_for_only_on_request():
     assert imported() == before
     assert flash_attn_func is cute.flash_attn_func
     assert flash_attn_varlen_func is cute.flash_attn_varlen_func
+
+
+@pytest.mark.usefixtures("broken")
+def test_flash_attn_4_is_stood_in_for_again_after_a_block_took_its_package_away():
+    with fa.patch_flash_attn():
+        fa.patch_flash_attn(flash_attn_4=True)
+    with fa.patch_flash_attn(flash_attn_4=True):
+        from flash_attn.cute import flash_attn_func
+    assert flash_attn_func is cute.flash_attn_func
