@@ -122,6 +122,28 @@ def test_a_flex_attention_that_was_compiled_by_itself(form, fullgraph, x):
     assert not wrong_orders(lambda x: ours(x).sin().sum(), x, ["FR", "AA"])
 
 
+def beyond_us(x, attend=flex_attention):
+    return attend(x, x, x, lambda s, b, h, i, j: s + torch.lgamma(1.0 + j))
+
+
+@pytest.mark.parametrize("what", ["nothing", "flex_attention", "model"])
+def test_a_score_function_that_only_torch_computes_stays_with_it(what, x, monkeypatch):
+    monkeypatch.setattr("flash_attn_func._warnings.warned", set())
+    torch.compiler.reset()
+    attend = compiled(flex_attention) if what == "flex_attention" else flex_attention
+    model = fa.replace_sdpa(Layer(partial(beyond_us, attend=attend)))
+    model = compiled(model, fullgraph=False) if what == "model" else model
+    with pytest.warns(UserWarning, match="flex_attention to torch.*the operation lgamma"):
+        out = model(x)
+    bias = torch.arange(1.0, 7.0).lgamma()
+    assert_close(out, torch.softmax(x @ x.mT / 2 + bias, -1) @ x)
+
+
+def test_a_score_function_that_only_torch_computes_is_refused_in_forward_mode(x):
+    with fa.replace_sdpa(), pytest.raises(ValueError, match="cannot use the operation lgamma"):
+        torch.func.jvp(beyond_us, (x,), (x,))
+
+
 def test_other_threads_and_exact_derivatives_keep_torchs(x):
     def passes(attend, block=nullcontext):
         with block(), torch.profiler.profile() as profile:

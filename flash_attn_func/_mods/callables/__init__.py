@@ -3,11 +3,13 @@
 from .attach import with_program
 from .recorder import MaskMod, ScoreMod, record, recording_of, traced_recording
 from .recording import Recording
+from .vocabulary import is_refusal
 
 __all__ = [
     "MaskMod",
     "Recording",
     "ScoreMod",
+    "is_refusal",
     "record",
     "recording_of",
     "traced_recording",

@@ -87,6 +87,11 @@ def refusal(what: str) -> ValueError:
     return ValueError(f"score_mod and mask_mod cannot use {what}")
 
 
+def is_refusal(error: ValueError) -> bool:
+    """Of an operation, or of a count that is beyond our limits."""
+    return str(error).startswith("score_mod and mask_mod ")
+
+
 def name_of(func: Any) -> str:
     """One name for a function, its method and its operator. An in-place one ends in "_".
 

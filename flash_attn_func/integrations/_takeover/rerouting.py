@@ -20,11 +20,14 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..._compat.bypass import warn_of_bypass
 from ..._compat.flex.attention import flex_attention
 from ..._compat.sdpa.subclasses import warn_of_nested
 from ..._compat.torch_varlen import varlen_attn, varlen_attn_out
 from ..._core.kernels import uncompiled
 from ..._interface.scalars import describe
+from ..._mods.callables import is_refusal
+from ..._torch_internals import forward_mode_active, transforms_active
 from ..._torch_internals.dynamo import count_as_compiled, never_a_frame_of_its_own
 from ..._torch_internals.interception import function_modes
 
@@ -69,20 +72,33 @@ def route(path: str, arguments: dict[str, Any]) -> Any:
         warn_of_nested()  # which flex_attention took in torch 2.6
         return _theirs[path](**arguments)
     for name, default in _unknown[path].items():
-        if (value := arguments.pop(name)) is not default:
+        if (value := arguments[name]) is not default:
             raise NotImplementedError(
                 f"replace_sdpa cannot compute the argument {name} of torch.nn.attention.{path}, "
                 f"got {describe(value)}"
             )
+    known = {name: value for name, value in arguments.items() if name not in _unknown[path]}
     if is_dynamo_compiling():
-        return _OURS[path](**arguments)
-    return uncompiled(_call_ours, modes[-1], path, arguments)
+        return _OURS[path](**known)
+    result = uncompiled(_call_ours, modes[-1], path, known)
+    return _theirs[path](**arguments) if result is NotImplemented else result
 
 
 def _call_ours(mode: Any, path: str, arguments: dict[str, Any]) -> Any:
+    """NotImplemented for a score or mask function that only torch can compute."""
     mode.reach_reruns()
     count_as_compiled()
-    return _OURS[path](**arguments)
+    try:
+        return _OURS[path](**arguments)
+    except ValueError as error:
+        # torch's fails under a transform too, and would not say what to rewrite.
+        if not is_refusal(error) or transforms_active() or forward_mode_active():
+            raise
+        warn_of_bypass(
+            "replace_sdpa leaves a call of flex_attention to torch, which may take quadratic "
+            f"memory and lack forward mode and second derivatives, since our {error}"
+        )
+    return NotImplemented
 
 
 @cache
