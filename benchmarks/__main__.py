@@ -19,6 +19,7 @@ from . import (
     host_time,
     kernels,
     memory,
+    pinn,
     processor,
     ranks,
     report,
@@ -30,7 +31,8 @@ from . import (
 from .contest import with_peers_in_float32
 
 IN_EACH_DTYPE = "fastest", "best-peer", "targets", "sweep", "kernels"
-PARTS = "growth", "memory", *IN_EACH_DTYPE, "calls", "functions", "neighbours", "exact", "ranks"
+ONCE = "calls", "functions", "neighbours", "exact", "pinn", "ranks"
+PARTS = "growth", "memory", *IN_EACH_DTYPE, *ONCE
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 CAN_PLOT = importlib.util.find_spec("matplotlib") is not None
 
@@ -150,6 +152,11 @@ def time_once(run, dtype):
     if "ranks" in args.parts and on_cpu:
         figures = ranks.measure(args.rounds)
         run.publish("ranks", figures, report.figures_table(figures))
+    if "pinn" in args.parts:
+        run.time_rows("pinn", pinn.ROWS, "float32", most_rounds=3)
+        if on_cpu:
+            peaks = exact_layers.peak_memory(args.device, args.match, pinn.ROWS)
+            run.publish("pinn, peak memory", peaks, report.peaks_table(peaks))
 
 
 def main():
