@@ -3,6 +3,7 @@
 import functools
 from itertools import combinations
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -11,6 +12,10 @@ from torch.distributed.tensor import DTensor
 
 from tests.support.compare import assert_accurate
 from tests.support.tools import randn
+
+FSDP2_ON_CPU = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU"
+)
 
 
 def as_tuple(result):

@@ -240,6 +240,14 @@ def test_a_model_reaches_the_backward_pass_of_its_own_function(name):
 
 
 @on_ranks(2)
+def test_a_second_backward_pass_through_an_in_place_collective_raises():
+    x, u = randn(2, 4, 2)
+    refused = pytest.raises(NotImplementedError, match="allreduce in a backward pass has no grad")
+    with fa.exact_derivatives(), refused:
+        DERIVATIVES["Backward twice"](Layer(OwnAllReduce.apply), x, u)
+
+
+@on_ranks(2)
 @pytest.mark.parametrize("is_in_place", [False, True])
 def test_a_compiled_tangent_is_right_or_raises(is_in_place):
     def reduced(x):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import func, nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -13,7 +13,15 @@ import flash_attn_func as fa
 from flash_attn_func.distributed import sequence_parallel_attn_func
 from tests.support.tools import Calls, randn
 
-from .helpers import Attention, assert_same_gradients, mesh_of, own_slice
+from .derivatives import DERIVATIVES
+from .helpers import (
+    FSDP2_ON_CPU,
+    Attention,
+    assert_all_accurate,
+    assert_same_gradients,
+    mesh_of,
+    own_slice,
+)
 from .ranks import on_ranks
 
 
@@ -23,9 +31,6 @@ def with_fsdp2(model):
     return model
 
 
-FSDP2_ON_CPU = pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU"
-)
 WRAPPERS = {"ddp": DistributedDataParallel, "fsdp2": with_fsdp2}
 SPLITS = {"batch": (fa.flash_attn_func, 0), "sequence": (sequence_parallel_attn_func, 1)}
 
@@ -69,3 +74,23 @@ def test_a_model_that_replaces_sdpa(wrapper, is_taken_over_first):
         wrapped(own_slice(x, 0)).sin().mean().backward()
     assert calls.counts == {"forward": 2, "backward": 2}
     assert_same_gradients(parallel, single)
+
+
+@on_ranks(2)
+@FSDP2_ON_CPU
+def test_higher_derivatives_under_fsdp2():
+    single = nn.Sequential(Attention(fa.flash_attn_func), Attention(fa.flash_attn_func))
+    parallel = fa.exact_derivatives(with_fsdp2(copy.deepcopy(single)))
+    x, u = randn(2, 4, 3, 16)
+    own = own_slice(x, 0), own_slice(u, 0)
+
+    def train_on_the_tangent(model, x, u):
+        out, tangent = func.jvp(model, (x,), (u,))
+        (tangent.square().mean() + 0 * out.sum()).backward()
+
+    train_on_the_tangent(single, x, u)
+    train_on_the_tangent(parallel, *own)
+    assert_same_gradients(parallel, single)
+    for name in ("forward_ad under no_grad", "jvp", "Grad", "Jvp(grad)"):
+        derivative = DERIVATIVES[name]
+        assert_all_accurate(derivative(parallel, *own), own_slice(derivative(single, x, u), 0))

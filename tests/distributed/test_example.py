@@ -5,6 +5,7 @@ import sys
 
 from tests.support.tools import ROOT
 
+from .helpers import FSDP2_ON_CPU
 from .ranks import CALL_TIMEOUT, LOOPBACK
 
 # A group that outlives its destruction keeps threads that can abort the process as it exits.
@@ -48,5 +49,6 @@ def test_ddp_and_an_hvp(tmp_path):
     assert check_under_torchrun(script).count("group freed") == 2
 
 
+@FSDP2_ON_CPU
 def test_meanflow_with_fsdp2():
     check_under_torchrun("examples/meanflow_fsdp.py")

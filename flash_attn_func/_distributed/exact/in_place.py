@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ..._torch_internals.engine import in_backward
 from ..._torch_internals.interception import Override
 from .linear import Linear, Tensors, is_beyond_autograd
-from .refusals import refuse_gradients_under_func
+from .refusals import refuse_gradients_under_func, without_gradient
 from .tangents import agree_on_tangents, inexact_among, refuse_tangents
 
 _METHODS = (  # by the start of their names
@@ -59,6 +60,9 @@ def _guarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
                 return _all_reduce(method, group, tensors[0], args[-1])
             refuse_tangents(f"the in-place collective {name}", tensors)
             refuse_gradients_under_func(f"the in-place collective {name}", tensors)
+        elif in_backward() and torch.is_grad_enabled():
+            tensors = list(inexact_among([*args, *kwargs.values()]))
+            without_gradient(f"the in-place collective {name} in a backward pass", tensors)
         return method(group, *args, **kwargs)
 
     return collective

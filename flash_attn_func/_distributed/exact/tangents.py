@@ -9,8 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._torch_internals import LeanFunction, has_values, outside_transforms
+from ..._torch_internals import (
+    LeanFunction,
+    has_values,
+    is_transformed,
+    outside_transforms,
+    transforms_active,
+)
 from ..._torch_internals.tracers import is_tracing
+from ..._torch_internals.transforms import is_dual
 from .linear import is_forward_mode_on
 
 _USE_FUNCTIONAL = (
@@ -54,8 +61,11 @@ def inexact_among(values: Iterable[object]) -> Iterator[Tensor]:
 def _count_tangents(tensors: Iterable[Tensor]) -> int:
     counts = [0]
     for tensor in tensors if is_forward_mode_on() else ():
-        _Probe.apply(counter := _Counter(), tensor)
-        counts.append(counter.levels)
+        if transforms_active() and not is_transformed(tensor):
+            counts.append(is_dual(tensor))  # FSDP2 gathers these where no Function can run
+        else:
+            _Probe.apply(counter := _Counter(), tensor)
+            counts.append(counter.levels)
     return max(counts)
 
 
