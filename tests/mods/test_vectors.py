@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import flash_attn_func as fa
 
 from ..support.compare import curvatures, gradients
-from ..support.tools import Calls, qkv, randn
+from ..support.tools import Calls, qkv, randn, run_python
 from .test_vocabulary import each_value, recorded_dtype
 
 on_tiled = pytest.mark.usefixtures("_on_tiled")
@@ -158,6 +158,76 @@ def test_indexing(bias):
         assert_close(
             module.flash_attn_func(q, k, v, score_mod=lambda s, *x: s + bias(*x)), expected
         )
+
+
+OFFSET, BUCKETS = torch.tensor([-1]), torch.tensor([2, 0, 1, 3, 3, 0], dtype=torch.uint8)
+
+
+def doubled_element(h, i, j, offset):
+    element = TABLE.clone()[h, j % 3][1]
+    element *= 2
+    return element
+
+
+@on_tiled
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(
+    "bias",
+    [
+        lambda h, i, j, offset: TABLE[h + offset][i % 3][j],
+        lambda h, i, j, offset: TABLE[h, i % 3 + offset, ..., :][j + offset],
+        lambda h, i, j, offset: TABLE[h][offset][j],
+        lambda h, i, j, offset: F.embedding((i + j + offset) % 6, P[0])[0],
+        lambda h, i, j, offset: TABLE[BUCKETS[j + offset].long(), 0][i],
+        lambda h, i, j, offset: (P[0, i] - P[0, j]).norm() * P[1, j + offset].sum(),
+        doubled_element,
+    ],
+)
+def test_a_captured_tensor_of_one_element_is_a_number(bias, is_compiled):
+    def attend(*tensors):
+        return fa.flash_attn_func(
+            *tensors, score_mod=lambda s, b, h, i, j: s + bias(h, i, j, OFFSET)
+        )
+
+    tensors, places = qkv(), torch.cartesian_prod(*map(torch.arange, (4, 6, 6)))
+    dense = torch.stack([bias(*place, OFFSET[0]) for place in places]).view(4, 6, 6)
+    torch.compiler.reset()
+    attend = torch.compile(attend, backend="eager", fullgraph=True) if is_compiled else attend
+    assert_close(attend(*tensors), fa.reference.flash_attn_func(*tensors, attn_mask=dense))
+
+
+@on_tiled
+def test_an_index_of_one_byte_is_no_mask():
+    found = each_value(lambda i: X[BUCKETS[i + OFFSET], 0], torch.arange(6))
+    assert_close(found, X[BUCKETS.roll(1).long(), 0])
+
+
+@on_tiled
+def test_a_mask_may_use_vectors_beside_a_score_of_numbers():
+    def attend(module, offset):
+        return module.flash_attn_func(
+            *tensors,
+            score_mod=lambda s, b, h, i, j: s + TABLE[h + offset][0][j],
+            mask_mod=lambda b, h, i, j: (NEIGHBOURS[i] == j).any(),
+        )
+
+    tensors = qkv()
+    assert_close(attend(fa, OFFSET), attend(fa.reference, OFFSET[0]))
+
+
+def test_a_thread_that_outlives_the_main_one_can_record():
+    script = """
+import threading, torch
+from flash_attn_func._mods.callables import record
+
+def serve():
+    threading.main_thread().join()
+    record(lambda score, b, h, i, j: score * torch.ones(1), None, torch.zeros(1))
+    print("recorded")
+
+threading.Thread(target=serve).start()
+"""
+    assert run_python("-c", script).strip() == "recorded"
 
 
 def molecule(module, q, k, v, p, box):
@@ -311,6 +381,11 @@ def under_a_view(x):
     return first
 
 
+def through_an_element(x):
+    x[0].add_(1)
+    return x.sum()
+
+
 @on_tiled
 @pytest.mark.parametrize(
     ("function", "error", "message"),
@@ -337,6 +412,8 @@ def under_a_view(x):
         (lambda x: x @ BOX[:1], ValueError, r"shapes \(3,\) and \(1,\)"),
         (lambda x: (x[0] + 1).add_(x).sum(), ValueError, r"in place on shape \(\)"),
         (through_a_view, ValueError, "in place on .* a view has shared"),
+        (through_an_element, ValueError, "both vectors and add in place on a row's element"),
+        (lambda x: CELL[x[0].long() + OFFSET][0].sum(), ValueError, r"\(1,\); squeeze"),
         (under_a_view, ValueError, "in place on .* a view has shared"),
         (lambda x: torch.zeros(3).add_(x).sum(), ValueError, "on a captured vector"),
     ],

@@ -34,6 +34,15 @@ class Log:
         self.traced: dict[Tensor, Sequence[Reference]] = {}
         self.rows: dict[Tensor, tuple[Reference, ...]] = {}  # a captured tensor and some indices
         self.shared: dict[Tensor, bool] = {}  # placeholders that share their memory with another
+        self.row_elements: dict[Tensor, bool] = {}  # such as table[i][0], which is a view in torch
+        # A function of numbers alone may do two things that mean something else among vectors.
+        self.has_vectors = False
+        self.only_for_numbers: str | None = None
+
+    def end_function(self) -> None:
+        if self.has_vectors and self.only_for_numbers is not None:
+            raise refusal(f"both vectors and {self.only_for_numbers}")
+        self.has_vectors, self.only_for_numbers = False, None
 
     def step(
         self, name: str, dtype: torch.dtype, positional: Sequence[Reference], named: Any = ()
@@ -98,6 +107,8 @@ class Log:
             raise refusal(
                 f"{name} in place on shape {tuple(target.shape)}, as it gives {tuple(result.shape)}"
             )
+        if target in self.row_elements:
+            self.only_for_numbers = f"{name} in place on a row's element; assign its result instead"
         self.traced[target] = [self.step("to", target.dtype, [x]) for x in self.traced[result]]
         if target in self.rows:
             self.rows[target] = ()
@@ -167,6 +178,12 @@ class Log:
         """Fewer indices than axes give a row."""
         earlier = self.rows[table] if table in self.traced else (self._captured(table),)
         (shape, rows), rest = self.broadcast(indices), table.shape[len(indices) :]
+        if len(rest) > 0 and len(shape) > 0 and not self.has_vectors:
+            # A captured tensor of one element is a number, so that table[i + offset][h] works.
+            self.only_for_numbers = (
+                f"a row whose index has shape {shape}; squeeze() the captured tensor in that index"
+            )
+            shape = ()
         if len(rest) > 0 and len(shape) == 0:
             row = self.placeholder((), table.dtype, rest)
             self.rows[row] = (*earlier, *rows[0])
@@ -187,9 +204,11 @@ class Log:
     def elements(self, tensor: Tensor) -> Sequence[Reference]:
         is_traced = tensor in self.traced
         if is_traced and len(self.traced[tensor]) > 0:
+            self.has_vectors = self.has_vectors or tensor.numel() > 1
             return self.traced[tensor]
         if not is_traced and tensor.numel() == 1:
             return [self._captured(tensor if tensor.dim() == 0 else tensor.reshape(()))]
+        self.has_vectors = True
         earlier = self.rows[tensor] if is_traced else (self._captured(tensor),)
         elements = self._each(earlier, tensor.shape, tensor.dtype)
         if is_traced:

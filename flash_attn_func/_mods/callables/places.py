@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 import operator
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import lru_cache
 from numbers import Integral
 from typing import Any
@@ -113,6 +114,17 @@ def _untraced_answer(function: Callable[..., Any], *constants: Any) -> Any:
 
 @lru_cache(maxsize=1024)
 def _kept_answer(function: Callable[..., Any], *constants: Any) -> Any:
-    # A new thread has none of the caller's tracers, transforms and fake tensors.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *constants).result()
+    """A new thread has none of the caller's tracers, transforms and fake tensors.
+
+    An executor would refuse the work once the main thread has ended.
+    """
+    answer: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            answer.set_result(function(*constants))
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=work).start()
+    return answer.result()

@@ -101,7 +101,9 @@ class _Recorder(TorchFunctionMode):
         if not isinstance(result, (Tensor, bool, int, float)):
             raise TypeError(f"{name} must return a tensor, got {result!r}")
         self._has_placeholder([result])  # which adopts it
-        return self.log.reference(result)
+        reference = self.log.reference(result)
+        self.log.end_function()
+        return reference
 
     def _recorded_call(self, function: Callable[..., Any], arguments: list[Tensor]) -> Any:
         if not torch.compiler.is_dynamo_compiling():

@@ -35,7 +35,7 @@ def move(name: str, log: Log, *args: Any, **kwargs: Any) -> Any:
     """An operation that only rearranges elements."""
     tensors: list[Tensor] = []
     is_several, placed = places.moved(name, args, kwargs, tensors)
-    joins = name in _JOINS
+    joins, log.has_vectors = name in _JOINS, True
     if len(tensors) > 1 and not joins and name != "expand_as":
         raise refusal(f"a tensor as a size, an axis or a slice's bound, in {name}")
     dtypes = [x.dtype for x in (tensors if joins else tensors[:1])]
@@ -49,11 +49,12 @@ def move(name: str, log: Log, *args: Any, **kwargs: Any) -> Any:
 
 
 def index(log: Log, table: Tensor, key: Any) -> Tensor:
-    items = list(key) if isinstance(key, tuple) else [key]
+    given = list(key) if isinstance(key, tuple) else [key]
+    items = list(given)
     while items and vocabulary.selects_everything(items[-1]):
-        if any(item is Ellipsis for item in items[:-1]):
-            break
         items.pop()
+    if any(item is Ellipsis for item in items):  # what follows it counts from the last axis
+        items = given
     for item in items:
         _require_index(item)
     named_axes = len([item for item in items if item is not None and item is not Ellipsis])
@@ -64,7 +65,8 @@ def index(log: Log, table: Tensor, key: Any) -> Tensor:
     if log.is_table(table) and all(isinstance(x, (Tensor, Integral, torch.SymInt)) for x in items):
         part = log.load(table, items)
         if not any(isinstance(x, Tensor) for x in items):  # a view
-            log.shared[table] = log.shared[part] = True
+            views = log.shared if part.dim() > 0 else log.row_elements
+            log.shared[table] = views[part] = True
         return part
     if not any(isinstance(item, Tensor) for item in items):
         return move("__getitem__", log, table, tuple(items))
@@ -73,7 +75,7 @@ def index(log: Log, table: Tensor, key: Any) -> Tensor:
 
 def _require_index(item: Any) -> None:
     if isinstance(item, Tensor):
-        if item.dtype is torch.uint8 and item.dim() > 0:
+        if item.dtype is torch.uint8 and item.numel() > 1:
             raise refusal("a vector of torch.uint8 as an index, which torch takes for a mask")
     elif isinstance(item, (list, tuple)):
         if not all(type(x) is int for x in item):
@@ -124,7 +126,7 @@ def _over(
 ) -> Tensor:
     """One step for each element of the result, on all the elements that it reduces."""
     shape, groups = places.grouped(places.settled(input.shape), dim, keepdim)
-    elements = log.elements(input)
+    elements, log.has_vectors = log.elements(input), True
     steps = [log.step(name, dtype, (*first, *[elements[n] for n in x]), named) for x in groups]
     return log.placeholder(steps, dtype, shape)
 
