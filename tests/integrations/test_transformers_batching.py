@@ -83,6 +83,15 @@ def test_a_model_that_was_taken_over(passes):
     assert passes
 
 
+@pytest.mark.parametrize("is_training", [False, True])
+def test_dropout_applies_in_training(is_training):
+    x, offsets = torch.ones(1, 2, 8, 4), torch.tensor([0, 8], dtype=torch.int32)
+    step = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "read_index": []}
+    step |= {"max_length_q": 8, "max_length_k": 8}
+    out, _ = attention_forward(torch.nn.Module().train(is_training), x, x, x, dropout=0.5, **step)
+    assert torch.allclose(out, torch.ones_like(out)) != is_training
+
+
 def test_a_model_that_needs_a_mask_is_refused():
     with pytest.raises(ValueError, match="cannot batch DogeForCausalLM continuously"):
         generated(model_pair("doge")[0])

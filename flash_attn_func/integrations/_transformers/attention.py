@@ -37,9 +37,10 @@ def attention_forward(
     """Takes (batch, heads, length, dim). Returns (batch, length, heads, dim), and any weights."""
     if any(name in kwargs for name in _REFUSED):
         _refuse_what_would_be_ignored(attention_mask, kwargs)
+    dropout = dropout if module.training else 0.0
     if attention_mask is None and "read_index" in kwargs:  # a step of generate_batch
         window = kwargs.get("sliding_window") or _configured_size(module, "sliding_window")
-        return attend_to_requests(query, key, value, scaling, window, kwargs), None
+        return attend_to_requests(query, key, value, dropout, scaling, window, kwargs), None
     (batch_q, _, length_q, _), (batch, _, length_k, _) = query.shape, key.shape
     if batch_q != batch and batch_q == 1:  # learned, shared by the batch
         query = query.expand(batch, -1, -1, -1)
@@ -66,7 +67,6 @@ def attention_forward(
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options["softmax_scale"] = scaling
     options["softcap"], options["sinks"] = kwargs.get("softcap") or 0.0, kwargs.get("s_aux")
-    dropout = dropout if module.training else 0.0
     if _wants_weights(module, kwargs):
         # Attribution methods differentiate in the weights, so the output must be made from them.
         weights = torch.nn.functional.dropout(attention_weights(q, k, **options), dropout)
