@@ -106,6 +106,15 @@ def test_per_sample_gradients():
         assert_is_the_gradient(actual, lambda p, x=x, y=y: plain_loss(p, x[None], y), page.params)
 
 
+def test_gradient_norms_are_those_of_each_text_without_its_padding():
+    page = run("Gradient norms of a transformers model")
+    page.llama.set_attn_implementation("sdpa")
+    for norm, tokens, mask in zip(page.norms, page.tokens, page.mask, strict=True):
+        text = tokens[mask.bool()][None]
+        slopes = torch.autograd.grad(page.llama(text, labels=text).loss, [*page.llama.parameters()])
+        assert_close(norm, torch.cat([slope.flatten() for slope in slopes]).norm())
+
+
 def test_hessian_vector_products():
     page = run("Hessian-vector products")
 
