@@ -23,7 +23,7 @@ from ._tracing.flops import unmasked_flop_mapping
 from .integrations._patch_flash_attn import patch_flash_attn
 from .integrations._takeover import exact_derivatives, replace_sdpa
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "attention_weights",
