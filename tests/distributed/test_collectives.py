@@ -7,6 +7,7 @@ import torch.distributed._functional_collectives as funcol
 import torch.distributed.nn.functional as nn_functions
 from torch import func, nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import flash_attn_func as fa
 from tests.support.tools import randn
@@ -245,6 +246,16 @@ def test_a_second_backward_pass_through_an_in_place_collective_raises():
     refused = pytest.raises(NotImplementedError, match="allreduce in a backward pass has no grad")
     with fa.exact_derivatives(), refused:
         DERIVATIVES["Backward twice"](Layer(OwnAllReduce.apply), x, u)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_a_checkpoint_may_rerun_an_in_place_collective(use_reentrant):
+    layer, x = Layer(in_place(dist.all_reduce)), randn(4, 2).requires_grad_()
+    expected = gradient(layer, x)
+    with fa.exact_derivatives():
+        checkpoint(layer, x, use_reentrant=use_reentrant).sin().sum().backward()
+    assert_all_accurate(x.grad, expected)
 
 
 @on_ranks(2)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._torch_internals.engine import in_backward
 from ..._torch_internals.interception import Override
 from .linear import Linear, Tensors, is_beyond_autograd
-from .refusals import refuse_gradients_under_func, without_gradient
+from .refusals import refuse_gradients_under_func, without_later_pass
 from .tangents import agree_on_tangents, inexact_among, refuse_tangents
 
 _METHODS = (  # by the start of their names
@@ -61,8 +61,7 @@ def _guarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
             refuse_tangents(f"the in-place collective {name}", tensors)
             refuse_gradients_under_func(f"the in-place collective {name}", tensors)
         elif in_backward() and torch.is_grad_enabled():
-            tensors = list(inexact_among([*args, *kwargs.values()]))
-            without_gradient(f"the in-place collective {name} in a backward pass", tensors)
+            without_later_pass(f"the in-place collective {name}", [*args, *kwargs.values()])
         return method(group, *args, **kwargs)
 
     return collective

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ..._torch_internals import transform_order
 from ..._torch_internals.engine import in_backward
+from ..._torch_internals.reruns import node_that_runs
+from ..._torch_internals.stack import frames
 from .linear import as_tuple, is_recorded
 from .tangents import inexact_among
 
@@ -34,6 +36,21 @@ def without_second_derivative(name: str, results: Sequence[Tensor], advice: str)
     for tensor in results:
         if tensor.requires_grad:
             tensor.register_hook(refuse_graph)
+
+
+def without_later_pass(name: str, values: Iterable[Tensor]) -> None:
+    """For a collective in a backward pass that autograd records. That may also be the rerun of a
+    reentrant checkpoint, whose own pass then comes from within its `backward`."""
+
+    def refuse(_: Tensor) -> None:
+        if all(node_that_runs(frame, "backward") is None for frame in frames()):
+            raise NotImplementedError(
+                f"{name} in a backward pass has no gradient; use torch.func.jvp of torch.func.grad"
+            )
+
+    for tensor in inexact_among(values):
+        if tensor.requires_grad:
+            tensor.register_hook(refuse)
 
 
 def refuse_gradients_under_func(name: str, values: Iterable[Tensor]) -> None:

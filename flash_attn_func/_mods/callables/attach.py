@@ -64,7 +64,8 @@ def _as_operand(tensor: Tensor, q: Tensor) -> Tensor:
         )
     if tensor.dim() > MOST_AXES:
         raise ValueError(
-            f"a captured tensor may have {MOST_AXES} axes, got shape {tuple(tensor.shape)}"
+            f"score_mod and mask_mod may capture tensors of up to {MOST_AXES} axes, "
+            f"got shape {tuple(tensor.shape)}"
         )
     dtype = tensor.dtype
     if dtype not in _STORED:
