@@ -10,7 +10,6 @@ import sys
 from functools import cache
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 
 from .interception import torch_sdpa
@@ -18,6 +17,7 @@ from .lookup import Missing, disproof
 
 _PACKAGE = "torch.distributed.tensor.experimental"
 _MODULES = f"{_PACKAGE}._context_parallel._attention", f"{_PACKAGE}._attention"
+_FLASH_OPERATOR = "aten._scaled_dot_product_flash_attention.default"
 _FEATURE = "attention inside context_parallel"
 
 
@@ -57,4 +57,4 @@ def may_have_reordered_tokens() -> bool:
         return False
     handlers = module.DTensor._op_dispatcher._custom_op_handlers
     has_styles = getattr(getattr(module, "_dispatch_mode", None), "name", "") == "MODULE_WRAPPER"
-    return has_styles or torch.ops.aten._scaled_dot_product_flash_attention.default in handlers
+    return has_styles or _FLASH_OPERATOR in map(str, handlers)

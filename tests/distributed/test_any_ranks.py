@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given, settings
@@ -145,3 +146,11 @@ check_call.on_rank = check_call
 @given(call=calls())
 def test_matches_one_process(groups, call):
     groups[len(call.queries)].run(check_call, {"call": call})
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_a_rings_backward_pass_on_the_fused_kernel(groups, option):
+    """That kernel is given the whole lse, so its rows hold only a part of their weights."""
+    lengths, gradient = [7, 5], [("vjp", 0)]
+    call = Call((2,), "ring", "zigzag", lengths, lengths, (1, 2), {option}, gradient, None, 0)
+    groups[2].run(check_call, {"call": call})

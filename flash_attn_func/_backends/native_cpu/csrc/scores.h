@@ -142,11 +142,12 @@ class ScoreStage {
   }
 
   // A row of dS sums to the lse's cotangent. Using that for the distance to the nearest key keeps
-  // far-away rows from magnifying the sum's rounding error.
+  // far-away rows from magnifying the sum's rounding error. A part of a row has no known sum.
   NEVER_INLINE void add_slope_gradient(Row row, const Real* d_scores) const {
     const double position = position_of(row);
     const Range keys = {block_.runs().begin()->keys.begin, (block_.runs().end() - 1)->keys.end};
-    const double nearest = clamp(position, double(keys.begin), double(keys.end - 1));
+    const double nearest =
+        unit_.whole_lse ? position : clamp(position, double(keys.begin), double(keys.end - 1));
     double total = __builtin_fabs(position - nearest) * lse_cotangent(row) / lift_.inverse();
     for (const Run run : block_.runs()) {
       total += sum_of_lanes(sum_over_columns(run.padded(), [&](Index key) {
