@@ -34,8 +34,8 @@ _ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
-def _data(tokens, heads=HEADS):
-    return work.Data((1, tokens, heads, DIM), "cpu", torch.float32)
+def _data(tokens, heads=HEADS, dtype=torch.float32):
+    return work.Data((1, tokens, heads, DIM), "cpu", dtype)
 
 
 def _from_every_rank(number):
@@ -95,8 +95,11 @@ def _step_times(rounds):
         "one process": alone if is_first else lambda: None,
     }
     if all(map(importlib.util.find_spec, ("ring_flash_attn", "flash_attn"))):
-        steps["ring-flash-attn"] = work.step(partial(_ring_flash_attn(), causal=True), own)
-        torch.testing.assert_close(steps["ring"](), steps["ring-flash-attn"](), atol=1e-4, rtol=0)
+        # Its gradients are right only in half types.
+        half = _data(TIMED_TOKENS // dist.get_world_size(), dtype=torch.float16)
+        ours = steps["ring in float16"] = work.step(_ring, half)
+        peer = steps["ring-flash-attn"] = work.step(partial(_ring_flash_attn(), causal=True), half)
+        torch.testing.assert_close(ours(), peer(), atol=1e-2, rtol=0)
 
     def seconds(step):
         dist.barrier()
@@ -143,12 +146,7 @@ def measure(rounds):
     times = _on_ranks(2, partial(_step_times, rounds), _LOOPBACK)
     targets = {"one process": "1.7x", "ring-flash-attn": "1x", "heads": ""}
     for peer in filter(times.__contains__, targets):
-        figure = f"{times[peer] / times['ring']:.2f}x ({1e3 * times['ring']:.0f} ms)"
-        rows.append(
-            (
-                f"2 ranks, {TIMED_TOKENS} tokens: a step's speed-up over {peer}",
-                figure,
-                targets[peer],
-            )
-        )
+        ours = times["ring in float16" if peer == "ring-flash-attn" else "ring"]
+        name = f"2 ranks, {TIMED_TOKENS} tokens: a step's speed-up over {peer}"
+        rows.append((name, f"{times[peer] / ours:.2f}x ({1e3 * ours:.0f} ms)", targets[peer]))
     return rows

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core.kernels import uncompiled
 from .._distributed.detection import is_dtensor
-from .._distributed.grid import LAYOUTS, Grid, check_choice, names_of, place_in, process_groups
+from .._distributed.grid import LAYOUTS, Grid, check_choice, names_of, place_of
 from .._distributed.sequence_parallel import attend_on_grid
 from .._interface.scalars import as_bool, as_int, describe
 from .._mods.callables import MaskMod, ScoreMod
@@ -160,7 +160,7 @@ def shard_sequence(
         tensor([0, 1, 2, 3])
         >>> dist.destroy_process_group()
     """
-    axis, (rank, ranks) = _token_axis(tensor, dim, layout), place_in(process_groups(group))
+    axis, (rank, ranks) = _token_axis(tensor, dim, layout), place_of(group)
     return Deal.even(tensor.shape[axis], ranks, layout == "zigzag").slice_of(tensor, axis, rank)
 
 

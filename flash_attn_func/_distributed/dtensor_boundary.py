@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
 from .._torch_internals import forward_mode_active
+from .._torch_internals.dtensor import add_alias_strategy
 from .exact.conversions import as_dual, reveal
 
 Placements = tuple[Placement, ...]
@@ -99,6 +100,7 @@ class _FromLocal(_Crossing):
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        add_alias_strategy()
         return ctx.boundary.from_local(tangent)
 
     @staticmethod

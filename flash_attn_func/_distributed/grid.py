@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._ranks.agreement import Lengths, report_rejection, require_agreement
 from .._ranks.deal import Deal
@@ -16,6 +17,8 @@ from .._torch_internals.process_groups import group_named
 from .all_to_all import gather
 
 LAYOUTS = ("contiguous", "zigzag")
+
+Fact = TypeVar("Fact")
 
 
 def process_groups(group: Any) -> list[dist.ProcessGroup]:
@@ -45,7 +48,28 @@ def _require_rising(mesh: Any, axes: Sequence[dist.ProcessGroup]) -> None:
 
 
 def names_of(group: Any) -> tuple[str, ...]:
+    return _found_out(_names_of, group)
+
+
+def place_of(group: Any) -> tuple[int, int]:
+    return _found_out(_place_of, group)
+
+
+def _names_of(group: Any) -> tuple[str, ...]:
     return tuple([each.group_name for each in process_groups(group)])
+
+
+def _place_of(group: Any) -> tuple[int, int]:
+    return place_in(process_groups(group))
+
+
+def _found_out(fact: Callable[[Any], Fact], group: Any) -> Fact:
+    """Dynamo guards on a mesh, but in torch 2.6 cannot trace a look at its axes."""
+    if is_dynamo_compiling() and not (group is None or isinstance(group, dist.ProcessGroup)):
+        from .._torch_internals.trace_time import run_while_tracing
+
+        return run_while_tracing(fact, group)
+    return fact(group)
 
 
 def place_in(groups: Sequence[dist.ProcessGroup]) -> tuple[int, int]:

@@ -36,8 +36,11 @@ def own_tokens(is_balanced, length=LENGTH, mesh=None):
     positions = torch.arange(length)[None]
     with mock.patch.object(_cp_options, "enable_load_balance", is_balanced):
         block = context_parallel(mesh or mesh_of(), buffers=[positions], buffer_seq_dims=[1])
-        with block:
+        block.__enter__()
+        try:
             yield positions[0].clone()
+        finally:  # torch 2.6's block stays open after an exception, as ends a checkpoint's rerun
+            block.__exit__(None, None, None)
 
 
 def by_torch(*args, **kwargs):

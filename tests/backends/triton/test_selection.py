@@ -68,8 +68,11 @@ def test_devices_that_it_declines(monkeypatch, architecture, version, reason):
 def test_an_old_triton_is_declined(monkeypatch):
     monkeypatch.setattr(target, "triton_version", lambda: (3, 2))
     monkeypatch.setattr(target, "why_no_triton", target.why_no_triton.__wrapped__)
-    with fa.use_backend("triton"), pytest.raises(RuntimeError, match=r"3\.3 or later, got 3\.2"):
-        fa.flash_attn_func(*qkv(dtype=torch.float32))
+    monkeypatch.setattr(target, "is_too_old", target.is_too_old.__wrapped__)
+    with fa.use_backend("triton"):
+        forward = fa.explain(*qkv(dtype=torch.float32)).passes["forward"]
+    assert forward.backend == "tiled"
+    assert "3.3 or later, got 3.2" in forward.declined["triton"]
 
 
 @pytest.mark.parametrize(("hip", "expected"), [(None, "sm94"), ("6.4", "gfx942")])
