@@ -249,6 +249,17 @@ def test_a_second_backward_pass_through_an_in_place_collective_raises():
 
 
 @on_ranks(2)
+def test_so_does_one_inside_a_reentrant_checkpoint():
+    @torch.enable_grad()
+    def penalty(x):
+        return gradient(Layer(OwnAllReduce.apply), x, create_graph=True).square()
+
+    refused = pytest.raises(NotImplementedError, match="allreduce in a backward pass has no grad")
+    with fa.exact_derivatives(), refused:
+        checkpoint(penalty, randn(4, 2).requires_grad_(), use_reentrant=True).sum().backward()
+
+
+@on_ranks(2)
 @pytest.mark.parametrize("use_reentrant", [True, False])
 def test_a_checkpoint_may_rerun_an_in_place_collective(use_reentrant):
     layer, x = Layer(in_place(dist.all_reduce)), randn(4, 2).requires_grad_()

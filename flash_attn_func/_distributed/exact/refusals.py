@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,12 +38,19 @@ def without_second_derivative(name: str, results: Sequence[Tensor], advice: str)
             tensor.register_hook(refuse_graph)
 
 
+def _running_backwards() -> Iterator[int]:
+    """The ids of the nodes whose `backward` is on the stack, innermost first."""
+    nodes = (node_that_runs(frame, "backward") for frame in frames())
+    return (id(node) for node in nodes if node is not None)
+
+
 def without_later_pass(name: str, values: Iterable[Tensor]) -> None:
     """For a collective in a backward pass that autograd records. That may also be the rerun of a
     reentrant checkpoint, whose own pass then comes from within its `backward`."""
+    owner = next(_running_backwards(), None)
 
     def refuse(_: Tensor) -> None:
-        if all(node_that_runs(frame, "backward") is None for frame in frames()):
+        if owner is None or owner not in _running_backwards():
             raise NotImplementedError(
                 f"{name} in a backward pass has no gradient; use torch.func.jvp of torch.func.grad"
             )
