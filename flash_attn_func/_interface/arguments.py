@@ -28,7 +28,15 @@ from .band import within_range, without_idle_sides
 from .paging import as_block_table, with_pages_copied
 from .scalars import LONGEST, as_bool, as_dropout_p, as_int, as_window, describe
 from .scale import as_softcap, with_scale
-from .tensors import as_broadcast, as_floats, as_int32, as_integers, attention_dtype, check_rank
+from .tensors import (
+    as_broadcast,
+    as_floats,
+    as_int32,
+    as_integers,
+    as_sinks,
+    attention_dtype,
+    check_rank,
+)
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MASK_DTYPES = (torch.bool, *_DTYPES)
@@ -161,8 +169,7 @@ def _request(
         axes = {"batch": batch * sequences, "heads": heads}
         slopes = as_broadcast("alibi_slopes", savable(slopes), axes).view(batch, sequences, heads)
     if sinks is not None:
-        sink_logits = as_floats("sinks", sinks, q.device, accumulation_dtype(q.dtype))
-        sink_logits = as_broadcast("sinks", sink_logits, {"heads": heads})
+        sink_logits = as_sinks("sinks", sinks, q)
     if attn_mask is not None:
         mask = _as_mask(attn_mask, q, k)
     if q_segment_ids is not None or kv_segment_ids is not None:

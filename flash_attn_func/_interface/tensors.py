@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._problem import is_autocasting
+from .._problem import accumulation_dtype, is_autocasting
 from .._torch_internals.sizes import is_assured, is_known
 from .scalars import LONGEST, describe
 from .unstacking import unstack
@@ -83,6 +83,12 @@ def as_broadcast(
     if not fits or (exact_last and not (shape and is_assured(shape[-1] == sizes[-1]))):
         raise ValueError(f"{name} must fit ({', '.join(axes)}) = {sizes}, got shape {shape}")
     return tensor.expand(sizes)
+
+
+def as_sinks(name: str, sinks: object, q: Tensor) -> Tensor:
+    """One logit for each of q's heads."""
+    logits = as_floats(name, sinks, q.device, accumulation_dtype(q.dtype))
+    return as_broadcast(name, logits, {"heads": q.shape[-2]})
 
 
 def unpack(name: str, packed: Any, axes: tuple[str, ...]) -> tuple[Tensor, ...]:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..._interface.scalars import as_bool, as_int, describe
-from ..._interface.tensors import FP8, as_broadcast, as_floats
-from ..._problem import UNBOUNDED, accumulation_dtype
+from ..._interface.tensors import FP8, as_sinks
+from ..._problem import UNBOUNDED
 from . import hopper
 
 _OURS = "flash_attn_func.flash_attn_func or flash_attn_varlen_func"
@@ -68,8 +68,7 @@ def attend_by(
             x.bfloat16() if isinstance(x, Tensor) and x.dtype is fp8 else x for x in (q, k, v, qv)
         )
     if sinks is not None and isinstance(q, Tensor) and q.dim() > 2:  # for an error in its own name
-        sinks = as_floats("learnable_sink", sinks, q.device, accumulation_dtype(q.dtype))
-        sinks = as_broadcast("learnable_sink", sinks, {"heads": q.shape[-2]})
+        sinks = as_sinks("learnable_sink", sinks, q)
     window, shift = _window_and_shift(window_size, as_bool("causal", causal))
     out, lse = attend(
         q, k, v, extras=hopper.Extras(qv), window_size=window, shift=shift, sinks=sinks,

@@ -13,7 +13,7 @@ from ...._interface.arguments import DENSE_AXES, PACKED_AXES, as_max_seqlen
 from ...._interface.band import without_idle_sides
 from ...._interface.scalars import LONGEST, as_bool, as_int, as_window
 from ...._interface.scale import as_scale, as_softcap
-from ...._interface.tensors import FP8, as_broadcast, as_floats, as_integers, check_rank
+from ...._interface.tensors import FP8, as_broadcast, as_floats, as_integers, as_sinks, check_rank
 from ...._problem import UNBOUNDED, accumulation_dtype, is_autocasting
 from ...._torch_internals import has_values, transforms_active
 from ...._torch_internals.onnx_export import with_live_sizes
@@ -163,8 +163,7 @@ def checked_step(
         slopes = as_floats("alibi_slopes", slopes, q.device, accumulation_dtype(q.dtype))
         slopes = as_broadcast("alibi_slopes", slopes, {"batch": batch, "heads": heads})
     if sinks is not None:
-        sinks = as_floats("sinks", sinks, q.device, accumulation_dtype(q.dtype))
-        sinks = as_broadcast("sinks", sinks, {"heads": heads})
+        sinks = as_sinks("sinks", sinks, q)
     if softmax_scale is not None and not (isinstance(softmax_scale, Tensor) and is_traced):
         softmax_scale = as_scale("softmax_scale", softmax_scale, q.dtype)
     step = Step(
