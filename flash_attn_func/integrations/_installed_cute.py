@@ -12,9 +12,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from .. import cute
 from .._compat.bypass import warn_of_bypass
 from .._compat.flash_attn.cute import REFUSED, ResolvedWindow
+from .._distributed.exact.refusals import without_second_derivative
+from .._distributed.exact.tangents import inexact_among
 from .._tracing.dynamo_leaves import by_name
 
 
@@ -46,7 +50,12 @@ def in_place_of(interface: ModuleType, name: str) -> Callable[..., Any]:
                 "only first derivatives and no torch.func. flash_attn_func.flash_attn_func takes "
                 "score_mod and mask_mod written in torch, and moves the diagonal by q_offset."
             )
-            return theirs(*args, **kwargs)
+            result = theirs(*args, **kwargs)
+            if not is_dynamo_compiling():  # a compiled graph refuses a second pass by itself
+                # Autograd cannot see its backward kernel, and would take that term for zero.
+                advice = "call flash_attn_func.flash_attn_func"
+                without_second_derivative("FlashAttention-4", [*inexact_among([result])], advice)
+            return result
         given.update(causal=causal, window_size=ResolvedWindow(left, right))
         return ours(**{key: x for key, x in given.items() if key in computed})
 

@@ -210,6 +210,19 @@ def test_what_only_flash_attn_4_computes_still_goes_to_it(fa4, name):
         assert fa4[0].flash_attn_func(0, 0, 0, **{name: (2, -1)}) == "its own kernel"
 
 
+def test_a_call_left_to_flash_attn_4_refuses_a_second_derivative(fa4):
+    def own(q, k, v, score_mod=None):
+        return q.sin(), None
+
+    fa4[0].flash_attn_func = fa4[1].flash_attn_func = own
+    x = torch.randn(3, requires_grad=True)
+    with fa.patch_flash_attn(), pytest.warns(UserWarning, match="leaves a call with score_mod"):
+        out, _ = fa4[0].flash_attn_func(x, x, x, score_mod=print)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), x, retain_graph=True)[0], x.cos())
+    with pytest.raises(NotImplementedError, match="FlashAttention-4 does not support create_graph"):
+        torch.autograd.grad(out.sum(), x, create_graph=True)
+
+
 def test_a_window_is_read_as_the_installed_flash_attn_4_reads_it(fa4):
     fa4[1]._resolve_causal_local_window = lambda causal, left, right: (False, True, left, None)
     x = torch.randn(2, 5, 2, 8, dtype=torch.float64)
